@@ -1,0 +1,76 @@
+"""DeepSeek-V4.1-Flash on Apple Silicon.
+
+import ds4mlx
+
+with ds4mlx.load("deepseek-ai/DeepSeek-V4.1-Flash") as engine:
+    print(ds4mlx.generate(engine, "Why is the sky blue?"))
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ds4mlx.errors import (
+    CheckpointError,
+    ContextError,
+    DownloadError,
+    Error,
+    InputError,
+    RankError,
+    ResourceError,
+    SessionFileError,
+)
+
+if TYPE_CHECKING:
+    from ds4mlx.engine.engine import Engine, generate, stream_generate
+    from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
+    from ds4mlx.engine.loading import load
+    from ds4mlx.engine.session import Session
+    from ds4mlx.text.events import Reasoning, Text, ToolCall
+    from ds4mlx.tools.convert import convert
+
+__version__ = "0.1.0"
+__all__ = [
+    "CheckpointError",
+    "ContextError",
+    "Done",
+    "DownloadError",
+    "Engine",
+    "Error",
+    "Event",
+    "InputError",
+    "Progress",
+    "RankError",
+    "Reasoning",
+    "Reply",
+    "ResourceError",
+    "Session",
+    "SessionFileError",
+    "Stats",
+    "Text",
+    "ToolCall",
+    "convert",
+    "generate",
+    "load",
+    "stream_generate",
+]
+
+# Imported on first use, so that `ds4mlx --help` does not wait for MLX.
+_HOMES = {
+    "engine.engine": ("Engine", "generate", "stream_generate"),
+    "engine.events": ("Done", "Event", "Progress", "Reply", "Stats"),
+    "engine.loading": ("load",),
+    "engine.session": ("Session",),
+    "text.events": ("Reasoning", "Text", "ToolCall"),
+    "tools.convert": ("convert",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"ds4mlx.{home}"), name)
+    raise AttributeError(f"module 'ds4mlx' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""One sequence's state."""

@@ -1,0 +1,1 @@
+"""All weight I/O."""

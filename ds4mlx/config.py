@@ -1,0 +1,277 @@
+"""A checkpoint's config.json, checked and resolved to one small spec for each layer. Fields keep DeepSeek's names."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from ds4mlx.errors import CheckpointError
+
+STEP_ROWS = 8
+"""A step is 1 to this many rows, each of whose bits do not depend on the others. Anything longer is a prefill chunk."""
+
+BLOCK = 32
+"""Channels that share one scale in FP8 and FP4 weights."""
+
+
+@dataclass(frozen=True)
+class Yarn:
+    factor: float
+    beta_fast: float
+    beta_slow: float
+    original_max_position_embeddings: int
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    dims: int
+    theta: float
+    yarn: Yarn | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """What one layer of the backbone, or one stage of the drafter, is made of."""
+
+    name: str  # the prefix of its tensors: "layers.3" or "mtp.0"
+    rope: RopeSpec
+    experts: int
+    experts_per_token: int
+    ratio: int = 0  # positions in each compressed row that it attends to; 0 for the window alone
+    compresses: bool = False  # makes compressed rows, for itself and the layers up to the next that does
+    indexes: bool = False  # selects among them, likewise
+    candidates: Literal["makes", "uses"] | None = None
+    hashed: bool = False  # routes by token id
+
+
+@dataclass(frozen=True)
+class CandidateSpec:
+    block_size: int
+    topk_blocks: int
+
+
+@dataclass(frozen=True)
+class EngramSpec:
+    layer_ids: tuple[int, ...]
+    num_embeddings: tuple[int, ...]
+    max_ngram_size: int
+    vocab_size: int
+    n_heads: int
+    head_dim: int
+    pad_token_id: int
+    compressed_vocab_size: int
+
+    @property
+    def columns(self) -> int:
+        """Rows that one token reads from one table."""
+        return (self.max_ngram_size - 1) * self.n_heads
+
+
+@dataclass(frozen=True)
+class DraftSpec:
+    stages: tuple[LayerSpec, ...]
+    block_size: int
+    noise_token_id: int
+    markov_rank: int
+    taps: tuple[int, ...]  # the drafter reads the streams after this many layers
+
+
+@dataclass(frozen=True)
+class Config:
+    model_type: Literal["deepseek_v41", "deepseek_v4"]
+    vocab_size: int
+    hidden_size: int
+    moe_intermediate_size: int
+    num_attention_heads: int
+    head_dim: int
+    q_lora_rank: int
+    o_lora_rank: int
+    o_groups: int
+    sliding_window: int
+    index_n_heads: int
+    index_head_dim: int
+    index_topk: int
+    hc_mult: int
+    hc_sinkhorn_iters: int
+    max_position_embeddings: int
+    hc_eps: float
+    rms_norm_eps: float
+    routed_scaling_factor: float
+    swiglu_limit: float  # infinite where the config has none
+    scale_tile: int  # released FP8 weights share a scale over a square of this side
+    layers: tuple[LayerSpec, ...]
+    candidates: CandidateSpec | None
+    engram: EngramSpec | None
+    draft: DraftSpec | None
+
+    @classmethod
+    def from_dict(cls, document: Any, origin: str = "config.json") -> Config:
+        """Raises CheckpointError, naming `origin`, for a config that is not a usable V4.1 or V4 one."""
+        model_type = document.get("model_type") if isinstance(document, Mapping) else None
+        if model_type not in ("deepseek_v41", "deepseek_v4"):
+            raise CheckpointError(
+                f"{origin} describes a model of type {model_type!r}. ds4mlx runs DeepSeek-V4.1-Flash and "
+                "DeepSeek-V4-Flash; try mlx-lm for other models."
+            )
+        try:
+            return _resolve(model_type, document)
+        except (TypeError, ValueError, AttributeError) as error:
+            raise CheckpointError(f"{origin} is not usable: {error}. Download it again.") from error
+
+
+class _Fields:
+    """Typed access to one JSON object. A missing or unfit value raises ValueError with its key."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self.get = values.get
+
+    def count(self, key: str, least: int = 1, multiple: int = 1) -> int:
+        value = self.get(key)
+        _require(type(value) is int and value >= least, f"{key} must be a whole number from {least} up, not {value!r}")
+        assert value is not None
+        _require(value % multiple == 0, f"{key} must be a multiple of {multiple}")
+        return int(value)
+
+    def real(self, key: str) -> float:
+        value = self.get(key, "")
+        _require(type(value) in (int, float) and value > 0, f"{key} must be a positive number, not {value!r}")
+        return float(value)
+
+    def counts(self, key: str, below: float = math.inf) -> tuple[int, ...]:
+        values = tuple(self.get(key) or ())
+        _require(all(type(v) is int and 0 <= v < below for v in values), f"{key} holds a value out of range")
+        return values
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise ValueError(complaint)
+
+
+def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: Mapping[str, Any]) -> Config:
+    text = _Fields(document.get("text_config", document))
+    v41 = model_type == "deepseek_v41"
+    for key, only in ("scoring_func", "sqrtsoftplus"), ("n_shared_experts", 1), ("norm_topk_prob", True):
+        _require(text.get(key, only) == only, f"{key} must be {only!r}")
+    heads, groups = text.count("num_attention_heads"), text.count("o_groups")
+    _require(heads % groups == 0, "o_groups must divide num_attention_heads")
+    layers = _layers(text, v41)
+    candidates = None
+    if any(layer.candidates == "makes" for layer in layers):
+        candidates = CandidateSpec(text.count("candidate_block_size"), text.count("candidate_topk_blocks"))
+    tile = (document.get("quantization_config") or {}).get("weight_block_size") or [BLOCK if v41 else 128]
+    return Config(
+        model_type=model_type,
+        vocab_size=text.count("vocab_size"),
+        hidden_size=text.count("hidden_size", multiple=BLOCK),
+        moe_intermediate_size=text.count("moe_intermediate_size", multiple=BLOCK),
+        num_attention_heads=heads,
+        head_dim=text.count("head_dim", layers[0].rope.dims, multiple=BLOCK),
+        q_lora_rank=text.count("q_lora_rank", multiple=BLOCK),
+        o_lora_rank=text.count("o_lora_rank", multiple=BLOCK),
+        o_groups=groups,
+        sliding_window=text.count("sliding_window"),
+        index_n_heads=text.count("index_n_heads"),
+        index_head_dim=text.count("index_head_dim", layers[0].rope.dims, multiple=BLOCK),
+        index_topk=text.count("index_topk"),
+        hc_mult=text.count("hc_mult"),
+        hc_sinkhorn_iters=text.count("hc_sinkhorn_iters"),
+        max_position_embeddings=text.count("max_position_embeddings"),
+        hc_eps=text.real("hc_eps"),
+        rms_norm_eps=text.real("rms_norm_eps"),
+        routed_scaling_factor=text.real("routed_scaling_factor"),
+        swiglu_limit=text.real("swiglu_limit") if text.get("swiglu_limit") else math.inf,
+        scale_tile=_Fields({"weight_block_size": tile[0]}).count("weight_block_size", multiple=BLOCK),
+        layers=layers,
+        candidates=candidates,
+        engram=_engram(text, len(layers)),
+        draft=_draft(text, layers, v41),
+    )
+
+
+def _rope(text: _Fields, ratio: int) -> RopeSpec:
+    dims = text.count("qk_rope_head_dim", multiple=2)
+    if not ratio:
+        return RopeSpec(dims, text.real("rope_theta"))
+    yarn = None
+    if (scaling := _Fields(text.get("rope_scaling") or {})).get("original_max_position_embeddings"):
+        factor, fast, slow = map(scaling.real, ("factor", "beta_fast", "beta_slow"))
+        yarn = Yarn(factor, fast, slow, scaling.count("original_max_position_embeddings"))
+    return RopeSpec(dims, text.real("compress_rope_theta"), yarn)
+
+
+def _layers(text: _Fields, v41: bool) -> tuple[LayerSpec, ...]:
+    count, per_token = text.count("num_hidden_layers"), text.count("num_experts_per_tok")
+    ratios = text.counts("compress_ratios")[:count]
+    _require(len(ratios) == count, "compress_ratios needs an entry for each layer")
+    if v41:
+        sources, indexers = text.counts("kv_source_layer_ids", count), text.counts("index_source_layer_ids", count)
+        _require(set(sources) <= set(indexers), "every KV source must also be an index source")
+    else:
+        sources = tuple(i for i, ratio in enumerate(ratios) if ratio)
+        indexers = tuple(i for i, ratio in enumerate(ratios) if ratio == 4)
+
+    def source_of(layer: int) -> int | None:
+        return max((s for s in sources if s <= layer), default=None)
+
+    def candidates(layer: int) -> Literal["makes", "uses"] | None:
+        maker = text.get("candidate_source_layer_id")
+        if maker not in indexers or layer not in indexers or layer < maker or source_of(layer) != source_of(maker):
+            return None
+        return "makes" if layer == maker else "uses"
+
+    for layer, ratio in enumerate(ratios):
+        source = source_of(layer)
+        _require(bool(ratio) or layer not in indexers, f"layer {layer} is a source, so its ratio cannot be 0")
+        _require(not ratio or (source is not None and ratios[source] == ratio), f"layer {layer} has no KV source")
+    return tuple(
+        LayerSpec(
+            name=f"layers.{layer}",
+            rope=_rope(text, ratio),
+            experts=text.count("n_routed_experts", per_token),
+            experts_per_token=per_token,
+            ratio=ratio,
+            compresses=layer in sources,
+            indexes=layer in indexers,
+            candidates=candidates(layer),
+            hashed=layer < (text.get("num_hash_layers") or 0),
+        )
+        for layer, ratio in enumerate(ratios)
+    )
+
+
+def _engram(text: _Fields, layers: int) -> EngramSpec | None:
+    if not (layer_ids := text.counts("engram_layer_ids", layers)):
+        return None
+    rows = text.counts("engram_num_embeddings")
+    _require(len(rows) == len(layer_ids), "engram_num_embeddings needs an entry for each Engram layer")
+    return EngramSpec(
+        layer_ids=layer_ids,
+        num_embeddings=rows,
+        max_ngram_size=text.count("engram_max_ngram_size", 2),
+        vocab_size=text.count("engram_vocab_size"),
+        n_heads=text.count("engram_n_heads"),
+        head_dim=text.count("engram_head_dim", multiple=BLOCK),
+        pad_token_id=text.count("engram_pad_token_id", 0),
+        compressed_vocab_size=text.count("engram_compressed_vocab_size"),
+    )
+
+
+def _draft(text: _Fields, layers: tuple[LayerSpec, ...], v41: bool) -> DraftSpec | None:
+    # V4's num_nextn_predict_layers says 1 for three stages; in both generations each stage has a surplus ratio.
+    stages = len(text.counts("compress_ratios")) - len(layers)
+    if not (stages and text.get("dspark_block_size")):
+        return None
+    targets = text.counts("dspark_target_layer_ids", len(layers))
+    _require(bool(targets), "dspark_target_layer_ids is empty")
+    experts = text.get("dspark_n_routed_experts") or layers[0].experts
+    per_token = text.get("dspark_num_experts_per_tok") or layers[0].experts_per_token
+    return DraftSpec(
+        stages=tuple(LayerSpec(f"mtp.{s}", _rope(text, 0), experts, per_token) for s in range(stages)),
+        block_size=text.count("dspark_block_size"),
+        noise_token_id=text.count("dspark_noise_token_id", 0),
+        markov_rank=text.count("dspark_markov_rank"),
+        taps=tuple(sorted(layer if v41 else layer + 1 for layer in targets)),  # V4.1 reads inputs, V4 outputs
+    )

@@ -1,0 +1,1 @@
+"""Speculative decoding: the drafter, and the policy that decides when to use it."""

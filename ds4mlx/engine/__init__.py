@@ -1,0 +1,1 @@
+"""Loading, sessions and the generation loop."""

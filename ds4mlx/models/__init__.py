@@ -1,0 +1,1 @@
+"""The two generations: blocks and their wiring."""

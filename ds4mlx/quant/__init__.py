@@ -1,0 +1,1 @@
+"""Packed number formats, as pure functions."""

@@ -1,0 +1,74 @@
+"""Weight matrices as MLX holds them: packed, with their scales beside them."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import mlx.core as mx
+
+
+class Format(NamedTuple):
+    """MLX's description of a packing: its quantization mode, the bits of a weight, and the weights under one scale."""
+
+    mode: Literal["dense", "mxfp8", "mxfp4", "affine"]
+    bits: int = 0
+    group: int = 0
+
+
+DENSE = Format("dense")
+FP8 = Format("mxfp8", 8, 32)
+FP4 = Format("mxfp4", 4, 32)
+
+
+class Matrix:
+    """A matrix [rows, columns], or a stack of them [count, rows, columns].
+
+    `arrays` is (weight,) when dense, (uint32 codes, uint8 E8M0 scales) for FP8 and FP4, and (uint32 codes, scales,
+    biases) when affine. Every row has scales of its own.
+    """
+
+    __slots__ = ("arrays", "form", "format", "shape")
+
+    def __init__(self, format: Format, *arrays: mx.array) -> None:
+        *leading, stored = arrays[0].shape
+        self.format, self.arrays = format, arrays
+        self.shape = (*leading, stored * 32 // format.bits if format.bits else stored)
+        self.form = Form(format, *self.shape[-2:], arrays[-1].dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    def __getitem__(self, index: slice | mx.array) -> Matrix:
+        """Some of the rows, or of the stack's matrices. A slice copies nothing."""
+        return Matrix(self.format, *(array[index] for array in self.arrays))
+
+    def split(self, count: int) -> Matrix:
+        """The rows cut into a stack of `count` equal bands."""
+        return Matrix(self.format, *(array.reshape(count, -1, array.shape[-1]) for array in self.arrays))
+
+    def dequantize(self, dtype: mx.Dtype = mx.float32) -> mx.array:
+        if self.format == DENSE:
+            return self.arrays[0].astype(dtype)
+        mode, bits, group = self.format
+        codes, *scaling = self.arrays
+        if mode == "affine":  # MLX would otherwise round each weight to the scales' own dtype
+            scaling = [array.astype(dtype) for array in scaling]
+        return mx.dequantize(codes, *scaling, group_size=group, bits=bits, mode=mode, dtype=dtype)
+
+
+class Form(NamedTuple):
+    """All that a kernel's source depends on: hashable, and the same for a matrix and a stack of such."""
+
+    format: Format
+    rows: int
+    columns: int
+    dtype: mx.Dtype  # of the weights when dense, else of the scales
+
+
+class ExpertStack(NamedTuple):
+    """Routed experts, stacked along the first axis: gate (w1), down (w2) and up (w3) projections."""
+
+    w1: Matrix
+    w2: Matrix
+    w3: Matrix

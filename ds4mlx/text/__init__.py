@@ -1,0 +1,1 @@
+"""Tokenizer, prompts and reply parsing, on deepseek-recipe. Nothing here imports MLX."""

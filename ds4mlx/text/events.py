@@ -1,0 +1,26 @@
+"""The pieces that a reply is parsed into."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Reasoning:
+    """The next piece of the model's thinking."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    """The next piece of the answer."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A complete call. `arguments` is the text of a JSON object."""
+
+    id: str
+    name: str
+    arguments: str

@@ -1,0 +1,44 @@
+"""Checkpoints that many tests share, and a private home for whatever the product stores."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from make_checkpoint import make_checkpoint
+
+os.environ.setdefault("MLX_ENABLE_TF32", "0")  # `load` sets it too, but tests use MLX before they load
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+            patch.setenv(name, str(tmp_path_factory.mktemp("home")))
+        yield
+
+
+def _built(tmp_path_factory, name, seed):
+    folder = tmp_path_factory.mktemp(name)
+    make_checkpoint(json.loads((DATA / f"{name}.json").read_text()), folder, seed)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def v41_tiny(tmp_path_factory):
+    """The 12-layer checkpoint of the goldens, rebuilt byte for byte from its seed. Copy it before changing it."""
+    return _built(tmp_path_factory, "v41-tiny", 41)
+
+
+@pytest.fixture(scope="session")
+def deep_narrow(tmp_path_factory):
+    """The release's 40-layer schedule, window, top-k and cache widths, with everything else small."""
+    return _built(tmp_path_factory, "deep-narrow", 0)
+
+
+@pytest.fixture(scope="session")
+def v4_tiny():
+    return DATA / "v4-tiny"

@@ -1,0 +1,5 @@
+import sys
+
+from ds4mlx.cli import main
+
+sys.exit(main())

@@ -1,0 +1,87 @@
+"""The `ds4mlx` command.
+
+Each command is a module with `add_arguments(parser)` and `run(args) -> int | None`. Only the chosen one is imported,
+and it imports anything slow inside `run`, so that help appears at once.
+"""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from ds4mlx import Error, __version__
+from ds4mlx.cli.wording import printable
+
+COMMANDS = {
+    "chat": "talk to a model in the terminal",
+    "generate": "write one reply to standard output",
+    "serve": "answer OpenAI and Anthropic API requests",
+    "plan": "show how a model would fit this machine, before downloading it",
+    "convert": "make a smaller copy of a model",
+    "eval": "measure a model's quality",
+    "bench": "measure this machine's speed",
+    "doctor": "check the installation and the kernels",
+}
+
+EXAMPLES = """\
+first steps:
+  ds4mlx chat                                    the bundled toy model; nothing to download
+  ds4mlx plan deepseek-ai/DeepSeek-V4.1-Flash    will the real one fit?
+  ds4mlx chat deepseek-ai/DeepSeek-V4.1-Flash    download it and talk to it
+
+`ds4mlx COMMAND --help` lists a command's options."""
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line and return its exit status."""
+    argv = sys.argv[1:] if argv is None else argv
+    parser = _parser(chosen=argv[0] if argv else None)
+    args = parser.parse_args(argv)
+    if args.command is None:
+        parser.print_help()
+        return 0
+    notices = _Notices()
+    logging.getLogger("ds4mlx").addHandler(notices)
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+        return status or 0
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        # Python flushes standard output once more as it exits, and would complain then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (Error, OSError) as error:
+        print(f"ds4mlx: error: {printable(str(error))}", file=sys.stderr)
+        return 1
+    finally:
+        logging.getLogger("ds4mlx").removeHandler(notices)
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ds4mlx",
+        description="DeepSeek-V4.1-Flash on Apple Silicon.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"ds4mlx {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name == chosen:
+            module = import_module(f"ds4mlx.cli.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
+    return parser
+
+
+class _Notices(logging.Handler):
+    """Looks up `sys.stderr` each time, because a live display replaces it to print above itself."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"ds4mlx: {printable(self.format(record))}", file=sys.stderr)

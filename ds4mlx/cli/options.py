@@ -1,0 +1,111 @@
+"""Flags that several commands share. Each carries the name of an argument of `load` or `generate`.
+
+A flag that is not given stays None and is not passed on, so the defaults are the library's own.
+"""
+
+import argparse
+import os
+from pathlib import Path
+from typing import Any
+
+from ds4mlx.errors import InputError
+
+DEMO = "demo"
+RELEASE = "deepseek-ai/DeepSeek-V4.1-Flash"
+
+LOAD_OPTIONS = ("dtype", "kernels", "exact", "memory", "context", "expert_slots", "cache_dir")
+GENERATE_OPTIONS = (
+    *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "think", "draft"),
+)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the bundled demo") -> None:
+    """MODEL, and all that `open_engine` reads. `default` tells the user what runs when no model is named."""
+    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"a folder, a Hub id or '{DEMO}'; default: {default}")
+    add = parser.add_argument_group("loading").add_argument
+    add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
+    add("--memory", metavar="SIZE", help="a budget, such as 96GB or 96GiB; default: what the machine can give")
+    add("--context", type=tokens, metavar="TOKENS", help="the longest sequence to plan for, such as 8192 or 128K")
+    add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N; default: the plan decides")
+    add("--dtype", choices=("bfloat16", "float32"), help="of the activations; default: bfloat16")
+    add(
+        "--kernels",
+        choices=("auto", "metal", "ops"),
+        help="auto (default): the Metal kernels that pass their self-check; metal: all, unchecked; ops: none",
+    )
+    add(
+        "--exact",
+        action=argparse.BooleanOptionalAction,
+        help="--no-exact allows faster kernels, with which drafting may change a reply",
+    )
+    add("--cache-dir", type=path, metavar="FOLDER", help="keep prompt prefixes on disk here")
+    add_download_arguments(parser)
+
+
+def add_download_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("downloading").add_argument
+    add("--revision", help="a branch, tag or commit of a Hub id")
+    add("--download-dir", type=path, metavar="FOLDER", help="where models from the Hub are kept; remembered")
+    add("-y", "--yes", action="store_true", help="download without asking")
+
+
+def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("generating").add_argument
+    add("--max-tokens", type=tokens, metavar="TOKENS", help="the longest reply, reasoning included")
+    add("--temperature", "--temp", type=float, metavar="T", help="0 always takes the likeliest token; default: 1")
+    add("--top-p", type=float, metavar="P", help="keep the likeliest tokens that add up to P; default: 1")
+    add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens; default: all")
+    add("--min-p", type=float, metavar="P", help="drop tokens below P times the likeliest; default: 0")
+    add("--seed", type=int, metavar="N", help="makes a reply repeatable")
+    add("--repetition-penalty", type=float, metavar="X", help="above 1 discourages repeats; default: 1")
+    add("--presence-penalty", type=float, metavar="X", help="taken from each token already used; default: 0")
+    add("--frequency-penalty", type=float, metavar="X", help="the same, once for each use; default: 0")
+    add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
+    add("--think", action=argparse.BooleanOptionalAction, help="reason before answering; default: on")
+    add("--effort", dest="think", type=effort, metavar="1..100", help="how hard to reason")
+    add(
+        "--draft",
+        action=argparse.BooleanOptionalAction,
+        help="always or never speculate with DSpark; default: whenever it is faster",
+    )
+
+
+def named_model(args: argparse.Namespace) -> str | None:
+    """The model that the command line names, in either spelling."""
+    if args.model and args.model_flag and args.model != args.model_flag:
+        raise InputError(f"Two models are named, {args.model} and {args.model_flag}. Give one.")
+    return args.model or args.model_flag
+
+
+def load_options(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, LOAD_OPTIONS)
+
+
+def generate_options(args: argparse.Namespace) -> dict[str, Any]:
+    return _given(args, GENERATE_OPTIONS)
+
+
+def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+
+
+# argparse words its complaints from these functions' names: "invalid tokens value: 'many'".
+
+
+def tokens(text: str) -> int:
+    """A count such as 4096, 4,096, 32K or 1M. K is 1,024, as in the names of context lengths."""
+    digits = text.strip().upper().replace(",", "")
+    scale = {"K": 1 << 10, "M": 1 << 20}.get(digits[-1:])
+    return int(digits[:-1]) * scale if scale else int(digits)
+
+
+def effort(text: str) -> int:
+    if not 1 <= int(text) <= 100:
+        raise ValueError(text)
+    return int(text)
+
+
+def path(text: str) -> Path:
+    """Shells leave the tilde in `--flag=~/folder` alone."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on a name such as ~$draft.txt)

@@ -1,0 +1,26 @@
+"""How foreign text and figures are written for a terminal."""
+
+# A terminal obeys control characters, so each is shown instead: as its Unicode picture, where it has one.
+_PICTURES = (
+    {code: 0x2400 + code for code in range(0x20) if chr(code) not in "\t\n"}
+    | {0x7F: 0x2421, ord("\r"): None}
+    | dict.fromkeys([*range(0x80, 0xA0), *range(0xD800, 0xE000)], 0xFFFD)
+)
+
+
+def printable(text: str) -> str:
+    """`text` with nothing left in it that a terminal would take as a command."""
+    return text.translate(_PICTURES)
+
+
+def size(count: float) -> str:
+    """A number of bytes in decimal units, as the Finder and the Hub show them: '7.9 GB', '510 GB'."""
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= 0.9995 * scale:
+            return f"{count / scale:.{1 if count < 99.95 * scale else 0}f} {unit}"
+    return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    """'1 token', '4,096 tokens'."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -42,3 +42,31 @@ def deep_narrow(tmp_path_factory):
 @pytest.fixture(scope="session")
 def v4_tiny():
     return DATA / "v4-tiny"
+
+
+@pytest.fixture(scope="session")
+def _simulator():
+    """One for the whole run, so that each kernel is loaded once."""
+    import mslsim
+
+    if reason := mslsim.missing_tools():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no Metal here, and {reason}")
+    return mslsim.Simulator()
+
+
+@pytest.fixture
+def gpu(request):
+    """Somewhere to run kernels: real Metal (None), or else the simulator, in all three thread orders."""
+    import mlx.core as mx
+
+    if mx.metal.is_available():
+        yield None
+    else:
+        with request.getfixturevalue("_simulator").installed() as simulator:
+            yield simulator
+
+
+@pytest.fixture
+def simulator(gpu):
+    """For what only the simulator can tell, such as the bytes that a kernel loads."""
+    return gpu or pytest.skip("needs the simulator; this machine has real Metal")

@@ -1,0 +1,183 @@
+"""What a model holds and where, from its config and headers alone, with every tensor checked against the config."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from ds4mlx.checkpoint.files import CONFIG, Files
+from ds4mlx.checkpoint.schema import PROJECTIONS, Entry, projection_shapes, schema
+from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
+from ds4mlx.config import BLOCK, Config
+from ds4mlx.errors import CheckpointError
+from ds4mlx.quant.matrix import DENSE, FP4, FP8, Format
+
+FORMAT_VERSION = 1
+"""Of converted models, which state it in their config as {"ds4mlx": {"format": 1}}."""
+
+_FLOATS = ("BF16", "F16", "F32")
+_VISION = ("vision.", "aligner.", "image_")
+_ADVICE = "ds4mlx reads DeepSeek's own releases, its own conversions, and mlx-vlm's conversions of V4.1"
+
+
+class Catalog:
+    """Each of the four tables is keyed by the names of `schema`, and holds its entries of one kind."""
+
+    def __init__(self, files: Files) -> None:
+        self.files, self.document = files, files.config()
+        config = Config.from_dict(self.document, files.where(CONFIG))
+        _check_version(self.document, files)
+        tensors = _read_headers(files, config)
+        if not any(name.startswith("mtp.") for name in tensors):
+            config = dataclasses.replace(config, draft=None)
+        self.config = config
+        self.arrays: dict[str, Tensor] = {}
+        self.matrices: dict[str, StoredMatrix] = {}
+        self.experts: dict[str, list[StoredExpert]] = {}
+        self.tables: dict[str, StoredMatrix] = {}
+        matcher = _Matcher(tensors, config, files)
+        for name, entry in schema(config).items():
+            if entry.kind == "array":
+                self.arrays[name] = matcher.array(entry)
+            elif entry.kind == "matrix":
+                self.matrices[name] = matcher.matrix(name, entry.shape, tiled=True)
+            elif entry.kind == "experts":
+                self.experts[name] = matcher.experts(entry)
+            else:
+                self.tables[name] = matcher.matrix(name, entry.shape)
+        matcher.finish()
+
+    def tensors(self) -> Iterator[Tensor]:
+        yield from self.arrays.values()
+        routed = (matrix for layer in self.experts.values() for expert in layer for matrix in expert)
+        for matrix in (*self.matrices.values(), *self.tables.values(), *routed):
+            yield from matrix.parts
+
+    @property
+    def file_bytes(self) -> int:
+        """The size of the shards that are needed."""
+        return sum(shard.size for shard in {tensor.shard for tensor in self.tensors()})
+
+
+def shard_names(files: Files, config: Config, index: dict[str, str] | None) -> list[str]:
+    """The shards that hold something we use."""
+    if index is not None:
+        return sorted({shard for name, shard in index.items() if _used(name, config)})
+    if names := sorted(name for name in files.names if name.endswith(".safetensors") and not name.startswith(".")):
+        return names
+    raise CheckpointError(f"{files.origin} has a {CONFIG} but no .safetensors files. Finish the download.")
+
+
+def _used(name: str, config: Config) -> bool:
+    # The original V4's mtp.0 is a one-token predictor, not DSpark.
+    return not (name.startswith(_VISION) or name.endswith(".bias_vl") or (name.startswith("mtp.") and not config.draft))
+
+
+def _check_version(document: dict[str, Any], files: Files) -> None:
+    stamp = document.get("ds4mlx", {"format": FORMAT_VERSION})
+    if (version := stamp.get("format") if isinstance(stamp, dict) else None) != FORMAT_VERSION:
+        raise CheckpointError(
+            f"{files.where(CONFIG)} is of a model converted to format {version!r}, and this ds4mlx reads format "
+            f"{FORMAT_VERSION}. Upgrade ds4mlx, or convert the model again."
+        )
+
+
+def _read_headers(files: Files, config: Config) -> dict[str, Tensor]:
+    index = files.index()
+    files.require(shards := shard_names(files, config, index))
+    tensors: dict[str, Tensor] = {}
+    for shard in shards:
+        for name, tensor in files.tensors(shard).items():
+            if _used(name, config) and (index is None or index.get(name, shard) == shard):
+                if name in tensors:
+                    raise CheckpointError(
+                        f"{files.where(shard)} and {tensors[name].shard.path.name} both hold {name!r}. "
+                        "Keep one model's files in a folder."
+                    )
+                tensors[name] = tensor
+    if "embed.weight" not in tensors and not any(name.startswith("layers.") for name in tensors):
+        raise CheckpointError(
+            f"{files.origin} is in another program's layout, with tensors such as {min(tensors, default='')!r}. "
+            f"{_ADVICE}."
+        )
+    return tensors
+
+
+class _Matcher:
+    """Takes tensors out of the headers as the schema asks for them. Dtypes and shapes alone tell how each is packed."""
+
+    def __init__(self, tensors: dict[str, Tensor], config: Config, files: Files) -> None:
+        self._left, self._tile, self._files = tensors, config.scale_tile, files
+
+    def array(self, entry: Entry) -> Tensor:
+        tensor = self._take(entry.name)
+        if tensor.shape != entry.shape or tensor.dtype not in (("I64", "I32") if entry.released == "I64" else _FLOATS):
+            raise self._misfit(entry.name, (tensor,), entry.shape)
+        return tensor
+
+    def matrix(self, name: str, shape: tuple[int, ...], tiled: bool = False) -> StoredMatrix:
+        rows, columns = shape
+        parts = [self._take(f"{name}.weight")]
+        if parts[0].dtype not in _FLOATS:
+            parts.append(self._take(f"{name}.scales" if parts[0].dtype == "U32" else f"{name}.scale"))
+            if parts[0].dtype == "U32" and parts[1].dtype in _FLOATS:
+                parts.append(self._take(f"{name}.biases"))
+        if all(len(part.shape) == 2 for part in parts) and (format := _format(parts, rows, columns)):
+            if format == DENSE or all(part.shape == (rows, columns // format.group) for part in parts[1:]):
+                return StoredMatrix(format, rows, columns, tuple(parts))
+            if tiled and format == FP8 and parts[1].shape == (-(-rows // self._tile), -(-columns // self._tile)):
+                return StoredMatrix(format, rows, columns, tuple(parts), (self._tile, self._tile // BLOCK))
+        raise self._misfit(name, tuple(parts), shape)
+
+    def experts(self, entry: Entry) -> list[StoredExpert]:
+        stacks = []
+        for projection, shape in zip(PROJECTIONS, projection_shapes(entry), strict=True):
+            stacks.append([self.matrix(f"{entry.name}.{e}.{projection}", shape) for e in range(entry.shape[0])])
+            if len({(matrix.format, matrix.parts[-1].dtype) for matrix in stacks[-1]}) > 1:
+                raise CheckpointError(
+                    f"{self._files.origin} packs the {projection} of {entry.name} in several ways. {_ADVICE}."
+                )
+        return [StoredExpert(*matrices) for matrices in zip(*stacks, strict=True)]
+
+    def finish(self) -> None:
+        # Ignoring a tensor of the backbone would give wrong replies. One of the drafter cannot change a token.
+        if surplus := sorted(name for name in self._left if not name.startswith("mtp.")):
+            raise CheckpointError(
+                f"{self._files.where(self._left[surplus[0]].shard.path.name)} holds {surplus[0]!r}, one of "
+                f"{len(surplus):,} tensors for which {CONFIG} has no place. Use the one that came with them."
+            )
+
+    def _take(self, name: str) -> Tensor:
+        if (tensor := self._left.pop(name, None)) is None:
+            raise CheckpointError(
+                f"{self._files.origin} lacks the tensor {name}, which its {CONFIG} calls for. If the files are of one "
+                f"whole download, they are in another program's layout: {_ADVICE}."
+            )
+        return tensor
+
+    def _misfit(self, name: str, parts: tuple[Tensor, ...], shape: tuple[int, ...]) -> CheckpointError:
+        found = " with ".join(f"{part.dtype!r} {list(part.shape)}" for part in parts)
+        return CheckpointError(
+            f"{self._files.where(parts[0].shard.path.name)} holds {name} as {found}, which is no packing we know of "
+            f"the {list(shape)} that {CONFIG} calls for. Use the {CONFIG} that came with the weights; {_ADVICE}."
+        )
+
+
+def _format(parts: list[Tensor], rows: int, columns: int) -> Format | None:
+    weight, scales = parts[0], parts[-1]
+    bits, spare = divmod(8 * weight.nbytes, rows * columns)
+    if spare or weight.shape[0] != rows:
+        return None
+    if len(parts) == 1:
+        return DENSE if weight.shape[1] == columns else None
+    if len(parts) == 3:
+        group = columns // max(1, scales.shape[1])
+        known = bits in (2, 3, 4, 5, 6, 8) and group in (32, 64, 128) and columns % group == 0
+        return Format("affine", bits, group) if known and scales.dtype == parts[1].dtype else None
+    if scales.dtype not in ("F8_E8M0", "U8"):
+        return None
+    return _MICROSCALED.get((weight.dtype, bits))
+
+
+_MICROSCALED = {("F8_E4M3", 8): FP8, ("U32", 8): FP8, ("I8", 4): FP4, ("U32", 4): FP4}

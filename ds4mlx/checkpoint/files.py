@@ -1,0 +1,159 @@
+"""A model's files: its JSON documents and the headers of its shards, with a message for each way they come broken."""
+
+from __future__ import annotations
+
+import json
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from ds4mlx.checkpoint.shard import Shard
+from ds4mlx.checkpoint.stored import ITEM_BYTES, Tensor
+from ds4mlx.errors import CheckpointError
+
+CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+JOURNAL = "conversion.json"
+"""In the output of `convert` until it is finished."""
+
+_JSON_LIMIT = 100_000_000  # safetensors' own limit on a header
+_LFS = b"version https://git-lfs"
+
+
+class Files(ABC):
+    """The top level of a folder or of a Hub repository."""
+
+    origin: str  # as messages name it
+    names: Collection[str]
+
+    @abstractmethod
+    def shard(self, name: str) -> Shard: ...
+
+    def read(self, name: str, offset: int = 0, size: int = _JSON_LIMIT) -> bytes:
+        """Up to `size` bytes of a file that is in `names`."""
+        shard = self.shard(name)
+        buffer = bytearray(max(0, min(size, shard.size - offset)))
+        shard.open().read(offset, [memoryview(buffer)])
+        return bytes(buffer)
+
+    def where(self, name: str) -> str:
+        return f"{self.origin}/{name}"
+
+    def config(self) -> dict[str, Any]:
+        if CONFIG in self.names:
+            return self.document(CONFIG)
+        if JOURNAL in self.names:
+            raise CheckpointError(f"{self.origin} is an unfinished conversion. Run the same `ds4mlx convert` again.")
+        if ggufs := sorted(name for name in self.names if name.lower().endswith(".gguf")):
+            raise _gguf(self.where(ggufs[0]))
+        raise CheckpointError(f"{self.where(CONFIG)} is missing. Name the folder that holds it and the weights.")
+
+    def document(self, name: str) -> dict[str, Any]:
+        data = self.read(name)
+        self._refuse_stand_in(name, data)
+        try:
+            document = json.loads(data)
+        except (ValueError, RecursionError) as error:
+            raise self._damaged(name, f"is not valid JSON ({error})") from error
+        if not isinstance(document, dict):
+            raise self._damaged(name, "does not hold a JSON object")
+        return document
+
+    def index(self) -> dict[str, str] | None:
+        """The shard of each tensor, if the model says."""
+        if INDEX not in self.names:
+            return None
+        index = self.document(INDEX).get("weight_map")
+        if not (isinstance(index, dict) and index and all(type(name) is str for name in index.values())):
+            raise self._damaged(INDEX, "has no usable weight_map")
+        for name in set(index.values()):
+            if "/" in name or name.startswith(".") or not name.isprintable():
+                raise self._damaged(INDEX, f"names {name!r}, which is not a file in the model's own folder")
+        return index
+
+    def require(self, shards: Collection[str]) -> None:
+        if missing := sorted(set(shards) - set(self.names)):
+            others = f", and so are {len(missing) - 1} more of the {len(shards)} shards" if missing[1:] else ""
+            raise CheckpointError(f"{self.where(missing[0])} is missing{others}. Finish the download.")
+
+    def tensors(self, name: str) -> dict[str, Tensor]:
+        """What a shard's header lists, checked against the file's size."""
+        shard, start = self.shard(name), self.read(name, 0, len(_LFS))
+        self._refuse_stand_in(name, start)
+        data_start = 8 + int.from_bytes(start[:8], "little")
+        if data_start > _JSON_LIMIT:
+            raise self._damaged(name, "is not a safetensors file")
+        if shard.size < data_start:
+            raise self._damaged(name, f"is cut off inside its header, at {shard.size:,} bytes")
+        try:
+            tensors, end = _parse(json.loads(self.read(name, 8, data_start - 8)), shard, data_start)
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise self._damaged(name, "has a damaged header") from error
+        if shard.size < end:
+            raise self._damaged(name, f"is cut off: it has {shard.size:,} of {end:,} bytes")
+        return tensors
+
+    def _refuse_stand_in(self, name: str, start: bytes) -> None:
+        if start.startswith(_LFS):
+            raise CheckpointError(
+                f"{self.where(name)} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
+            )
+        if start.startswith(b"GGUF"):
+            raise _gguf(self.where(name))
+
+    def _damaged(self, name: str, complaint: str) -> CheckpointError:
+        return CheckpointError(f"{self.where(name)} {complaint}. Delete it and download it again.")
+
+
+class Folder(Files):
+    def __init__(self, path: Path) -> None:
+        self.path, self.origin = path.absolute(), str(path)
+        try:
+            # Not dangling links, which an interrupted clean-up of the Hub's cache leaves
+            self.names = {entry.name for entry in self.path.iterdir() if entry.is_file()}
+        except FileNotFoundError:
+            raise CheckpointError(
+                f"There is no folder {path}. Check the path, and that its disk is connected."
+            ) from None
+        except NotADirectoryError:
+            if path.suffix.lower() == ".gguf":
+                raise _gguf(self.origin) from None
+            raise CheckpointError(f"{path} is a file. Name the folder that holds {CONFIG} and the weights.") from None
+        except OSError as error:
+            raise CheckpointError(f"Cannot open {path}: {error.strerror}. Check its permissions and disk.") from error
+        self._shards: dict[str, Shard] = {}
+
+    def shard(self, name: str) -> Shard:
+        if name not in self._shards:
+            try:
+                status = (self.path / name).stat()
+            except OSError as error:
+                raise CheckpointError(f"Cannot open {self.where(name)}: {error.strerror}. Check its disk.") from error
+            self._shards[name] = Shard(self.path / name, status.st_size, status.st_mtime_ns)
+        return self._shards[name]
+
+
+def _gguf(where: str) -> CheckpointError:
+    return CheckpointError(
+        f"{where} is a GGUF file, which ds4mlx does not read. Use the safetensors release, "
+        "deepseek-ai/DeepSeek-V4.1-Flash, or open this file with llama.cpp or ds4."
+    )
+
+
+def _parse(header: dict[str, Any], shard: Shard, data_start: int) -> tuple[dict[str, Tensor], int]:
+    """The tensors, and the offset at which the last of them ends."""
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
+        items, nbytes = math.prod(shape), stop - start
+        if type(items + nbytes) is not int or (dtype in ITEM_BYTES and nbytes != items * ITEM_BYTES[dtype]):
+            raise ValueError(f"{name} has the wrong size")
+        tensors[name] = Tensor(shard, data_start + start, nbytes, dtype, shape)
+    end = data_start
+    for offset, nbytes in sorted(tensor[1:3] for tensor in tensors.values()):
+        if offset < end or nbytes < 0:
+            raise ValueError("tensors overlap")
+        end = offset + nbytes
+    return tensors, end

@@ -1,0 +1,62 @@
+"""Rows of an Engram table, read from disk as they are needed. The table itself never enters memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import Executor, Future
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4mlx.checkpoint.shard import OpenShard
+from ds4mlx.checkpoint.stored import StoredMatrix
+from ds4mlx.quant.host import Floats, dequantize
+
+_BATCH = 512
+
+
+class PendingRows:
+    """Reads in flight. Each batch fills its own part of `values`."""
+
+    def __init__(self, batches: Sequence[Future[None]], values: Floats, order: NDArray[np.intp]) -> None:
+        self._batches, self._values, self._order = batches, values, order
+
+    def result(self) -> Floats:
+        """float32 [*ids.shape, width]."""
+        try:
+            for batch in self._batches:
+                batch.result()
+        finally:
+            for batch in self._batches:
+                batch.cancel()
+        return self._values[self._order]
+
+
+class RowReader:
+    def __init__(self, table: StoredMatrix, threads: Executor) -> None:
+        self._table, self._threads = table, threads
+
+    def read(self, ids: NDArray[np.integer[Any]]) -> PendingRows:
+        """Starts to read the rows `ids`, of any shape."""
+        table = self._table
+        rows, order = np.unique(ids.astype(np.int64), return_inverse=True)
+        if rows.size and not 0 <= rows[0] <= rows[-1] < table.rows:
+            raise IndexError(f"rows {rows[0]} to {rows[-1]} of a table of {table.rows}")
+        files = {shard: shard.open() for shard in {part.shard for part in table.parts}}
+        parts = [(files[part.shard], part.offset + rows * part.row_bytes, part.row_bytes) for part in table.parts]
+        values = np.empty((len(rows), table.columns), np.float32)
+        batches = [
+            self._threads.submit(self._fill, parts, values, slice(start, start + _BATCH))
+            for start in range(0, len(rows), _BATCH)
+        ]
+        return PendingRows(batches, values, order.reshape(ids.shape))
+
+    def _fill(self, parts: list[tuple[OpenShard, NDArray[np.int64], int]], values: Floats, batch: slice) -> None:
+        wanted = [(file, offsets[batch].tolist(), size) for file, offsets, size in parts]
+        for file, offsets, size in wanted:
+            file.announce(offsets, size)
+        packed = [
+            np.frombuffer(file.gather(offsets, size), np.uint8).reshape(-1, size) for file, offsets, size in wanted
+        ]
+        values[batch] = dequantize(self._table.format, self._table.parts[-1].dtype, *packed)

@@ -1,0 +1,87 @@
+"""What layers are built from: a checkpoint's tensors by name, read straight into MLX's buffers."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Self
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.checkpoint.rows import RowReader
+from ds4mlx.checkpoint.shard import Read, read_all
+from ds4mlx.checkpoint.stored import DTYPES, Bytes, StoredMatrix, Tensor, allocate, bytes_of
+from ds4mlx.quant.matrix import ExpertStack, Matrix
+
+ALL = slice(None)
+
+
+class Weights:
+    """Each method has finished reading when it returns, so no GPU work ever waits on a disk.
+
+    Names are those of `schema`, less `prefix`. `advance` is told of bytes as they arrive, on the calling thread.
+    """
+
+    prefix = ""
+
+    def __init__(self, checkpoint: Checkpoint, advance: Callable[[int], None] | None = None) -> None:
+        self.checkpoint, self._advance = checkpoint, advance
+
+    def under(self, name: str) -> Self:
+        """The same weights, with names relative to `name`. A shallow copy, so a subclass's state is shared."""
+        view = copy.copy(self)
+        view.prefix = f"{self.prefix}{name}."
+        return view
+
+    def array(self, name: str) -> mx.array:
+        tensor = self.checkpoint.arrays[self.prefix + name]
+        array = mx.zeros(tensor.shape, DTYPES[tensor.dtype])
+        self._read([tensor.into(*bytes_of([array]))])
+        return array
+
+    def matrix(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Matrix:
+        """A matrix, or a block of it whose columns start and end between scale groups."""
+        stored = self.checkpoint.matrices[self.prefix + name]
+        down, across = range(stored.rows)[rows], range(stored.columns)[columns]
+        assert down.step == across.step == 1
+        assert across.start % (stored.format.group or 1) == across.stop % (stored.format.group or 1) == 0
+        matrix = allocate(stored.form._replace(rows=len(down), columns=len(across)))
+        for index, target in enumerate(bytes_of(matrix.arrays)):
+            self._read_block(stored, index, down, across, target)
+        return matrix
+
+    def experts(self, name: str, ids: Sequence[int] | None = None) -> ExpertStack:
+        """A layer's routed experts, or those with the given ids in that order."""
+        layer = self.checkpoint.experts[self.prefix + name]
+        chosen = layer if ids is None else [layer[i] for i in ids]
+        stack = ExpertStack(*(allocate(matrix.form, len(chosen)) for matrix in layer[0]))
+        views = [bytes_of(matrix.arrays) for matrix in stack]
+        self._read(
+            read
+            for slot, expert in enumerate(chosen)
+            for matrix, targets in zip(expert, views, strict=True)
+            for read in matrix.reads([target[slot] for target in targets])
+        )
+        return stack
+
+    def rows(self, name: str) -> RowReader:
+        return RowReader(self.checkpoint.tables[self.prefix + name], self.checkpoint.threads)
+
+    def _read_block(self, stored: StoredMatrix, index: int, down: range, across: range, target: Bytes) -> None:
+        tall, wide = stored.tile if index else (1, 1)
+        band: Tensor = stored.parts[index].band(down.start // tall, -(-down.stop // tall))
+        if tall == 1 and len(across) == stored.columns:
+            self._read([band.into(target)])
+            return
+        staged = np.empty((band.shape[0], band.row_bytes), np.uint8)
+        self._read([band.into(staged)])
+        if tall > 1:
+            staged = staged.repeat(wide, axis=1).repeat(tall, axis=0)[down.start % tall :][: len(down)]
+        first = across.start * target.shape[1] // len(across)
+        target[:] = staged[:, first : first + target.shape[1]]
+
+    def _read(self, reads: Iterable[Read]) -> None:
+        # Past the page cache: a second copy of the weights would only push something useful out of memory.
+        read_all(reads, self.checkpoint.threads, self._advance, cached=False)

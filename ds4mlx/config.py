@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from ds4mlx.errors import CheckpointError
 
@@ -16,16 +16,14 @@ BLOCK = 32
 """Channels that share one scale in FP8 and FP4 weights."""
 
 
-@dataclass(frozen=True)
-class Yarn:
+class Yarn(NamedTuple):
     factor: float
     beta_fast: float
     beta_slow: float
     original_max_position_embeddings: int
 
 
-@dataclass(frozen=True)
-class RopeSpec:
+class RopeSpec(NamedTuple):
     dims: int
     theta: float
     yarn: Yarn | None = None

@@ -25,6 +25,10 @@ class ResourceError(Error):
     """There is too little memory or disk space."""
 
 
+class KernelError(Error):
+    """A Metal kernel that was asked for cannot run."""
+
+
 class SessionFileError(Error):
     """A saved session cannot be read or written."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import mlx.core as mx
 
@@ -38,6 +38,12 @@ class Matrix:
     @property
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays)
+
+    @property
+    def packing(self) -> dict[str, Any]:
+        """The keyword arguments with which MLX's quantized products read `arrays[0]`."""
+        mode, bits, group = self.format
+        return dict(zip(("scales", "biases"), self.arrays[1:], strict=False), group_size=group, bits=bits, mode=mode)
 
     def __getitem__(self, index: slice | mx.array) -> Matrix:
         """Some of the rows, or of the stack's matrices. A slice copies nothing."""

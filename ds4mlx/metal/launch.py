@@ -1,0 +1,103 @@
+"""From a .metal file and a set of sizes to something that can be called with arrays.
+
+A .metal file is a kernel's body; MLX writes the signature. Its `#include "name.h"` lines move above the signature,
+after the launch's constants, which are macros and type aliases. So helpers see the sizes and `#if` works on them, and
+the host pays for no template arguments at each call.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from ds4mlx.config import STEP_ROWS
+
+Constant = bool | int | float | mx.Dtype
+
+_INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
+_MOST_PLANS = 4096  # shapes follow the context's length, so a long run would otherwise collect plans without end
+
+
+def available() -> bool:
+    return mx.metal.is_available()
+
+
+class Launch(NamedTuple):
+    """One dispatch, but for its input arrays."""
+
+    source: str  # the stem of a .metal file beside this module
+    inputs: Sequence[str]
+    outputs: Mapping[str, tuple[Sequence[int], mx.Dtype]]
+    constants: Mapping[str, Constant]
+    threadgroups: tuple[int, int, int]
+    threads: int  # in each threadgroup, along x
+
+
+class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
+    """One operation's prepared launches: `launcher[plan, *sizes](inputs=[...])` runs the Launch `plan(*sizes)`.
+
+    A decode step makes some 800 of these calls, so all but the first are one dictionary look-up.
+    """
+
+    def __init__(self) -> None:
+        self.untried = False  # set when a launch needs a Metal compile that has not been checked yet
+        self._kernels: dict[tuple[str, int], Any] = {}
+
+    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., list[mx.array]]:
+        launch: Launch = key[0](*key[1:])
+        shapes, dtypes = zip(*launch.outputs.values(), strict=True)
+        header, body = assemble(launch)
+        name = f"{launch.source}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
+        # MLX passes inputs of under 8 elements in another address space, so each row count may be a new compile.
+        variant = name, min(shapes[0][0], STEP_ROWS)
+        if variant not in self._kernels:
+            self._kernels[variant] = mx.fast.metal_kernel(name, list(launch.inputs), list(launch.outputs), body, header)
+            self.untried = True
+        if len(self) >= _MOST_PLANS:
+            self.clear()
+        x, y, z = launch.threadgroups
+        self[key] = prepared = partial(
+            self._kernels[variant],
+            output_shapes=list(shapes),
+            output_dtypes=list(dtypes),
+            grid=(x * launch.threads, y, z),
+            threadgroup=(launch.threads, 1, 1),
+        )
+        return prepared
+
+
+def assemble(launch: Launch) -> tuple[str, str]:
+    """The header and the body that MLX is given."""
+    body, included = _read(f"{launch.source}.metal"), dict[str, str]()
+
+    def include(text: str) -> str:
+        for name in _INCLUDE.findall(text):
+            if name not in included:
+                included[name] = include(_read(name))
+        return _INCLUDE.sub("", text)
+
+    body = include(body)
+    lines = [_declare(name, value) for name, value in launch.constants.items()]
+    return "\n".join([*lines, *included.values(), ""]), body
+
+
+@cache
+def _read(name: str) -> str:
+    """Without comments and indentation: MLX copies the source for each call, and hashes it for each dispatch."""
+    return re.sub(r"^ +| *//.*", "", files("ds4mlx.metal").joinpath(name).read_text("utf-8"), flags=re.MULTILINE)
+
+
+def _declare(name: str, value: Constant) -> str:
+    if isinstance(value, mx.Dtype):
+        kind = str(value).rpartition(".")[2]
+        return f"using {name} = {'float' if value == mx.float32 else f'{kind}_t'};"
+    if isinstance(value, float):
+        return f"#define {name} {f'{value!r}f' if math.isfinite(value) else 'INFINITY'}"
+    return f"#define {name} {int(value)}"

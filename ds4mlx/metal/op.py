@@ -1,0 +1,54 @@
+"""An operation: a plain-MLX twin that says what it computes, and a launcher for the kernel that does it fast."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
+
+import mlx.core as mx
+
+from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.metal.launch import Launcher
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Arguments = tuple[Any, ...]
+
+
+def arrays(result: Any) -> Sequence[mx.array]:
+    """An operation's result, one array or a tuple of them, as a sequence."""
+    return (result,) if isinstance(result, mx.array) else result
+
+
+def close(got: Any, expected: Any, args: Arguments) -> bool:
+    """Integers and infinities are equal; other floats agree to a few roundings of the coarsest dtype involved."""
+    coarse = any(isinstance(a, mx.array) and a.dtype == mx.bfloat16 for a in (args[0], *arrays(expected)))
+    for a, b in zip(arrays(got), arrays(expected), strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return False
+        if mx.issubdtype(b.dtype, mx.floating):
+            a, b = a.astype(mx.float32), b.astype(mx.float32)
+            peak = mx.where(mx.isfinite(b), mx.abs(b), 0).max()
+            same = mx.all((a == b) | (mx.abs(a - b) <= peak * (2**-6 if coarse else 1e-4)))
+        else:
+            same = mx.array_equal(a, b)
+        if not same.item():
+            return False
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class Op(Generic[P, R]):
+    """Arguments are positional. The first `row_args` of them, like the results, have one entry for each row."""
+
+    twin: Callable[P, R]
+    row_args: int
+    launch: Callable[Concatenate[Launcher, P], R] | None = None
+    examples: Callable[[Config, int, mx.Dtype], Iterable[Arguments]] | None = None  # (config, rows, dtype)
+    agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, twin's result, arguments)
+    most_rows: float = STEP_ROWS  # longer inputs go to the twin, whose large matmuls MLX does better
+
+    @property
+    def name(self) -> str:
+        return self.twin.__name__

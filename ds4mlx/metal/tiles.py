@@ -1,0 +1,45 @@
+"""Running a function over a few rows at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import mlx.core as mx
+
+from ds4mlx.metal.op import arrays
+
+R = TypeVar("R")
+
+TILE_BYTES = 1 << 28
+"""The size that a tile's largest temporary is kept to."""
+
+
+def by_row(function: Callable[..., R], *per_row: mx.array | None) -> R:
+    """`function` of each row alone. MLX picks kernels by shape, so only this keeps a row's bits from its neighbours."""
+    return _joined([function(*piece) for piece in _pieces(per_row, 1)])
+
+
+def tiled(function: Callable[..., R], row_bytes: int, *per_row: mx.array | None) -> R:
+    """`function` of as many rows at a time as keep a temporary of `row_bytes` a row within TILE_BYTES."""
+    pieces = _pieces(per_row, max(1, TILE_BYTES // row_bytes))
+    results = []
+    for piece in pieces:
+        results.append(function(*piece))
+        if len(pieces) > 1:  # left lazy, MLX would go breadth first and hold many tiles' temporaries at once
+            mx.eval(results[-1])
+    return _joined(results)
+
+
+def _pieces(per_row: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    rows = len(per_row[0])
+    if rows <= size:
+        return [per_row]
+    return [[a if a is None else a[start : start + size] for a in per_row] for start in range(0, rows, size)]
+
+
+def _joined(results: list[Any]) -> Any:
+    if len(results) == 1:
+        return results[0]
+    joined = tuple(mx.concatenate(list(parts)) for parts in zip(*map(arrays, results), strict=True))
+    return joined[0] if isinstance(results[0], mx.array) else joined

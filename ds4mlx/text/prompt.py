@@ -42,7 +42,7 @@ def encode_prompt(
     stop: str | Sequence[str] | None = (),
 ) -> Prompt:
     """`prompt` is one user message, a list of OpenAI-style messages, or token ids, which are used as they are."""
-    stops = _stop_strings(stop)
+    stops = stop_strings(stop)
     if not isinstance(think, Integral) or not (isinstance(think, bool) or 1 <= int(think) <= 100):
         raise InputError(f"think must be True, False or an effort from 1 to 100, not {think!r}.")
     if isinstance(prompt, str):
@@ -73,22 +73,30 @@ def checked_ids(tokenizer: Tokenizer, ids: Sequence[Any]) -> list[int]:
     return [int(token) for token in ids]
 
 
-def _stop_strings(stop: Any) -> list[str]:
+def stop_strings(stop: Any) -> list[str]:
     stops = [stop] if isinstance(stop, str) else () if stop is None else stop
     if not isinstance(stops, list | tuple | set) or not all(isinstance(text, str) and text for text in stops):
         raise InputError(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
     return list(stops)
 
 
-def _from_ids(tokenizer: Tokenizer, items: Sequence[Any], stops: list[str]) -> Prompt:
-    ids = checked_ids(tokenizer, items)
+def continuation(tokenizer: Tokenizer, ids: list[int], stop: Any) -> Prompt:
+    """A prompt whose reply is all text, whatever tokens it holds."""
+    # The parser swallows a stray </think>. Have it look instead for the one token that it is never given.
+    markers = recipe.SpecialTokens(thinking_end=tokenizer.spellings[tokenizer.eos_id])
     with conversion():
-        parsing = recipe.ParsingOptions(parse_tool_calls=False, stop_sequences=stops)
-    if ids[-1] == tokenizer.think_id:
-        parsing.thinking_initial_stage = recipe.ThinkingInitialStage.ReasoningStart
-    else:  # the parser swallows a stray </think>; have it look instead for the one token that it is never given
-        parsing.special_tokens = recipe.SpecialTokens(thinking_end=tokenizer.spellings[tokenizer.eos_id])
+        parsing = recipe.ParsingOptions(
+            parse_tool_calls=False, stop_sequences=stop_strings(stop), special_tokens=markers
+        )
     return Prompt(ids, parsing)
+
+
+def _from_ids(tokenizer: Tokenizer, items: Sequence[Any], stops: list[str]) -> Prompt:
+    prompt = continuation(tokenizer, checked_ids(tokenizer, items), stops)
+    if prompt.ids[-1] == tokenizer.think_id:
+        prompt.parsing.thinking_initial_stage = recipe.ThinkingInitialStage.ReasoningStart
+        prompt.parsing.special_tokens = recipe.SpecialTokens()
+    return prompt
 
 
 @contextmanager
@@ -112,7 +120,9 @@ def conversion_options(config: Config, model: str) -> recipe.ConversionOptions:
     """Options under which `model`, whatever it is, names the loaded model."""
     v41 = config.model_type == "deepseek_v41"
     version = recipe.ModelVersion.DeepseekV41Flash if v41 else recipe.ModelVersion.DeepseekV4Pro
-    return recipe.ConversionOptions().with_model_alias(model, version)
+    most = 2**31 - 1  # a reply's limit is cut to the room in the context, not refused
+    options = recipe.ConversionOptions(thinking_max_tokens_upper_bound=most, non_thinking_max_tokens_upper_bound=most)
+    return options.with_model_alias(model, version)
 
 
 def with_system_roles(messages: Sequence[Any]) -> list[Any]:
@@ -123,6 +133,21 @@ def with_system_roles(messages: Sequence[Any]) -> list[Any]:
 def tool_names(conversation: recipe.Conversation) -> frozenset[str]:
     added = (m.tools or () for m in conversation.messages if isinstance(m, recipe.SystemMessage))
     return frozenset(tool.name for tools in (conversation.tools, *added) for tool in tools)
+
+
+def revised(conversation: recipe.Conversation, **changes: Any) -> recipe.Conversation:
+    kept = (
+        "messages",
+        "thinking_mode",
+        "tools",
+        "tool_choice",
+        "reasoning_effort",
+        "response_schema",
+        "response_regex",
+    )
+    fields = {name: getattr(conversation, name) for name in kept}
+    fields["response_format"] = "json_object" if conversation.response_format == "json_object" else "text"
+    return recipe.Conversation(**fields | changes)
 
 
 def encode_conversation(tokenizer: Tokenizer, conversation: recipe.Conversation, effort: int | None) -> list[int]:
@@ -151,15 +176,7 @@ def encode_conversation(tokenizer: Tokenizer, conversation: recipe.Conversation,
 def _render(config: Config, conversation: recipe.Conversation, effort: int | None) -> tuple[list[str], list[str]]:
     """The prompt's control tokens, and the plain text before, between and after them."""
     v41 = config.model_type == "deepseek_v41"
-    conversation = recipe.Conversation(
-        conversation.messages,
-        thinking_mode=conversation.thinking_mode,
-        tools=conversation.tools,
-        tool_choice=conversation.tool_choice,
-        reasoning_effort="high" if v41 else _v4_effort(config, effort),
-        response_format="json_object" if conversation.response_format == "json_object" else "text",
-        response_schema=conversation.response_schema,
-    )
+    conversation = revised(conversation, reasoning_effort="high" if v41 else _v4_effort(config, effort))
     rendered = (recipe.DeepseekV41Encoding() if v41 else recipe.DeepseekV4Encoding()).render_conversation(conversation)
     text, edges = rendered.prompt, [0, *(edge for span in rendered.special_ranges for edge in span), None]
     pieces = [text[start:end] for start, end in pairwise(edges)]

@@ -40,6 +40,12 @@ class Replays:
             while self._room < 0:
                 self._room += len(self._turns.popitem(last=False)[1].ids)
 
+    def rename(self, call_id: str, new_id: str) -> None:
+        """The client will know the turn's first call by another id."""
+        with self._lock:
+            if call_id in self._turns:
+                self._turns[new_id] = self._turns.pop(call_id)
+
     def find(self, opener: int, text: str, reasoning: str, calls: Sequence[ToolCall]) -> Sequence[int] | None:
         """The ids of this turn, unless it is unknown, was edited, or was sampled in the other thinking mode."""
         with self._lock:

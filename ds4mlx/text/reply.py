@@ -60,6 +60,7 @@ class ReplyParser:
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: Literal["stop", "length", "tool_calls", "invalid_tool_call"] = "length"
         self.stopped = False  # a stop string has matched
+        self.calling = False  # the finished reply set out to call a tool, whether or not it managed
         self._tokenizer, self._prompt = tokenizer, prompt
         self._tokens: list[int] = []
         self._text: list[str] = []
@@ -104,12 +105,12 @@ class ReplyParser:
         self.finish_reason = "stop" if ended or self.stopped else "length"
         if not self._prompt.parsing.parse_tool_calls or self.stopped:
             return pieces
-        ids, tokens = self._prompt.ids, self._tokens
-        if self._prompt.parsing.starts_in_tool_calls:  # the prompt ends in the opening tag
-            markup = Markup(self._tokenizer, ids[len(ids) - ids[::-1].index(self._tokenizer.dsml_id) - 2 :] + tokens)
-        else:
-            markup = Markup(self._tokenizer, tokens)
-        if not (markup.present or self._calls) or not (ended or markup.closed):
+        ids = self._prompt.ids
+        # The prompt may hold more of the turn than its first token: a forced call starts with the opening tag.
+        turn = ids[len(ids) - ids[::-1].index(self._tokenizer.assistant_id) :] + self._tokens
+        markup = Markup(self._tokenizer, turn)
+        self.calling = markup.present or bool(self._calls)
+        if not self.calling or not (ended or markup.closed):
             return pieces
         calls = [ToolCall(call_id, name, "".join(arguments)) for call_id, name, arguments in self._calls]
         usable = all(call.name in self._prompt.tool_names and is_json(call.arguments) for call in calls)
@@ -117,7 +118,7 @@ class ReplyParser:
             self.finish_reason = "invalid_tool_call"
             return pieces
         self.tool_calls, self.finish_reason = calls, "tool_calls"
-        self._tokenizer.replays.keep([ids[-1], *tokens, self._tokenizer.eos_id], self.text, self.reasoning, calls)
+        self._tokenizer.replays.keep([*turn, self._tokenizer.eos_id], self.text, self.reasoning, calls)
         return [*pieces, *calls]
 
     def _read(self, chunks: Sequence[Any]) -> list[Piece]:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ds4mlx.checkpoint.files import CONFIG, Files
+from ds4mlx.checkpoint.foreign import from_mlx_vlm
 from ds4mlx.checkpoint.schema import PROJECTIONS, Entry, projection_shapes, schema
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.config import BLOCK, Config
@@ -31,13 +32,13 @@ class Catalog:
         tensors = _read_headers(files, config)
         if not any(name.startswith("mtp.") for name in tensors):
             config = dataclasses.replace(config, draft=None)
-        self.config = config
+        self.config, self.schema = config, schema(config)
         self.arrays: dict[str, Tensor] = {}
         self.matrices: dict[str, StoredMatrix] = {}
         self.experts: dict[str, list[StoredExpert]] = {}
         self.tables: dict[str, StoredMatrix] = {}
         matcher = _Matcher(tensors, config, files)
-        for name, entry in schema(config).items():
+        for name, entry in self.schema.items():
             if entry.kind == "array":
                 self.arrays[name] = matcher.array(entry)
             elif entry.kind == "matrix":
@@ -87,8 +88,8 @@ def _read_headers(files: Files, config: Config) -> dict[str, Tensor]:
     index = files.index()
     files.require(shards := shard_names(files, config, index))
     tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        for name, tensor in files.tensors(shard).items():
+    for shard, header in zip(shards, files.headers(shards), strict=True):
+        for name, tensor in header.items():
             if _used(name, config) and (index is None or index.get(name, shard) == shard):
                 if name in tensors:
                     raise CheckpointError(
@@ -96,7 +97,8 @@ def _read_headers(files: Files, config: Config) -> dict[str, Tensor]:
                         "Keep one model's files in a folder."
                     )
                 tensors[name] = tensor
-    if "embed.weight" not in tensors and not any(name.startswith("layers.") for name in tensors):
+    tensors = from_mlx_vlm(tensors) if config.model_type == "deepseek_v41" else tensors
+    if not any(name.startswith("layers.") for name in tensors):
         raise CheckpointError(
             f"{files.origin} is in another program's layout, with tensors such as {min(tensors, default='')!r}. "
             f"{_ADVICE}."

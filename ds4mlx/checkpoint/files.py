@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,14 @@ from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import ITEM_BYTES, Tensor
 from ds4mlx.errors import CheckpointError
 
-CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+CONFIG, INDEX, TOKENIZER = "config.json", "model.safetensors.index.json", "tokenizer.json"
+COMPANIONS = (TOKENIZER, "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "LICENSE")
+"""Small files that are downloaded with the weights and copied into a conversion. None of them is a program."""
+
 JOURNAL = "conversion.json"
 """In the output of `convert` until it is finished."""
 
-_JSON_LIMIT = 100_000_000  # safetensors' own limit on a header
+JSON_LIMIT = 100_000_000  # safetensors' own limit on a header
 _LFS = b"version https://git-lfs"
 
 
@@ -30,7 +33,7 @@ class Files(ABC):
     @abstractmethod
     def shard(self, name: str) -> Shard: ...
 
-    def read(self, name: str, offset: int = 0, size: int = _JSON_LIMIT) -> bytes:
+    def read(self, name: str, offset: int = 0, size: int = JSON_LIMIT) -> bytes:
         """Up to `size` bytes of a file that is in `names`."""
         shard = self.shard(name)
         buffer = bytearray(max(0, min(size, shard.size - offset)))
@@ -72,17 +75,20 @@ class Files(ABC):
                 raise self._damaged(INDEX, f"names {name!r}, which is not a file in the model's own folder")
         return index
 
-    def require(self, shards: Collection[str]) -> None:
-        if missing := sorted(set(shards) - set(self.names)):
-            others = f", and so are {len(missing) - 1} more of the {len(shards)} shards" if missing[1:] else ""
+    def require(self, names: Collection[str]) -> None:
+        if missing := sorted(set(names) - set(self.names)):
+            others = f", and so are {len(missing) - 1} more files" if missing[1:] else ""
             raise CheckpointError(f"{self.where(missing[0])} is missing{others}. Finish the download.")
+
+    def headers(self, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
+        return map(self.tensors, names)
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """What a shard's header lists, checked against the file's size."""
         shard, start = self.shard(name), self.read(name, 0, len(_LFS))
         self._refuse_stand_in(name, start)
         data_start = 8 + int.from_bytes(start[:8], "little")
-        if data_start > _JSON_LIMIT:
+        if data_start > JSON_LIMIT:
             raise self._damaged(name, "is not a safetensors file")
         if shard.size < data_start:
             raise self._damaged(name, f"is cut off inside its header, at {shard.size:,} bytes")

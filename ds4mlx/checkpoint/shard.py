@@ -30,7 +30,7 @@ class Shard:
 
     path: Path
     size: int
-    modified: int = 0
+    modified: int | None = None  # unknown for one that is yet to be downloaded
 
     def open(self, cached: bool = True) -> OpenShard:
         """`cached=False` keeps what is read out of the page cache, where the system allows."""
@@ -50,7 +50,7 @@ class OpenShard:
                 fcntl.fcntl(self._descriptor, fcntl.F_NOCACHE, 1)
         except OSError as error:
             raise self._failure(error.strerror) from error
-        if (status.st_size, status.st_mtime_ns) != (shard.size, shard.modified):
+        if status.st_size != shard.size or shard.modified not in (None, status.st_mtime_ns):
             raise CheckpointError(f"{self.path} has changed since the model was opened. Load the model again.")
 
     def read(self, offset: int, buffers: Sequence[memoryview]) -> None:

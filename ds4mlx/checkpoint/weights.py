@@ -39,6 +39,9 @@ class Weights:
         tensor = self.checkpoint.arrays[self.prefix + name]
         array = mx.zeros(tensor.shape, DTYPES[tensor.dtype])
         self._read([tensor.into(*bytes_of([array]))])
+        if self.checkpoint.schema[self.prefix + name].released == "F32":  # mlx-vlm narrows these; kernels expect not
+            array = array.astype(mx.float32)
+            mx.eval(array)
         return array
 
     def matrix(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Matrix:

@@ -1,0 +1,45 @@
+"""For long transfers: whether the bytes will fit, and how many have gone."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from ds4mlx.errors import ResourceError
+
+Progress = Callable[[str, int, int], None]
+"""Called with a stage's name, its bytes done and its bytes in all."""
+
+
+class Meter:
+    """Adds up one stage's bytes for a `Progress`."""
+
+    def __init__(self, stage: str, total: int, progress: Progress | None, done: int = 0) -> None:
+        self._stage, self._total, self._progress, self._done = stage, total, progress, done
+        self.advance(0)
+
+    def advance(self, count: int) -> None:
+        self._done = min(self._done + count, self._total)
+        if self._progress:
+            self._progress(self._stage, self._done, self._total)
+
+    def finish(self) -> None:
+        self.advance(self._total)
+
+
+def nearest_folder(path: Path) -> Path:
+    """`path`, or if it does not exist yet, the folder in which it would be made."""
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(nearest_folder(path)).free
+
+
+def require_space(path: Path, needed: int, job: str, remedy: str) -> None:
+    if needed > (free := free_bytes(path)):
+        raise ResourceError(
+            f"{job} needs {needed / 1e9:,.2f} GB more in {path}, and that disk has {free / 1e9:,.2f} GB free. "
+            f"Make room, or {remedy}."
+        )

@@ -67,7 +67,7 @@ def catalog(source: Source, revision: str | None = None, download_dir: Source | 
 
 def local_folder(source: Source, revision: str | None = None, download_dir: Source | None = None) -> Path | None:
     """The path that `source` is, or a Hub id's finished download. None for a Hub id that has none."""
-    path = _expand(source)
+    path = expand(source)
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)) or os.path.lexists(path):
         if revision is not None and path.exists():
             raise InputError(f"{source} is a folder, and a revision applies only to a Hub id. Leave it out.")
@@ -90,7 +90,7 @@ def local_folder(source: Source, revision: str | None = None, download_dir: Sour
     return None
 
 
-def _expand(path: Source) -> Path:
+def expand(path: Source) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
@@ -98,7 +98,7 @@ def _cache(download_dir: Source | None) -> Path:
     """Laid out as huggingface_hub's own, so that what `hf download` or mlx-lm fetched is not fetched again."""
     from huggingface_hub import constants
 
-    return _expand(download_dir or constants.HF_HUB_CACHE).absolute()
+    return expand(download_dir or constants.HF_HUB_CACHE).absolute()
 
 
 def _shards(files: Files) -> list[str]:

@@ -1,0 +1,79 @@
+"""Writing safetensors shards piece by piece, so that a file is either whole or not there."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ds4mlx.checkpoint.stored import ITEM_BYTES
+
+Write = Callable[[int, bytes | memoryview], None]
+"""Puts bytes at an offset."""
+
+_PAGE = 16384  # Apple Silicon's
+_METADATA_ROOM = 1024
+
+
+class Declared(NamedTuple):
+    """A tensor that is yet to be written."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class Header:
+    """Places tensors in the order given, from a page boundary.
+
+    It leaves room for metadata, so it can be written last and say what was learnt from the data.
+    """
+
+    def __init__(self, tensors: Iterable[Declared]) -> None:
+        self._entries, starts, end = {}, {}, 0
+        for tensor in tensors:
+            starts[tensor.name], end = end, end + tensor.nbytes
+            span = [starts[tensor.name], end]
+            self._entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
+        self._data_start = -(-(8 + len(self._json({})) + _METADATA_ROOM) // _PAGE) * _PAGE
+        self.offsets = {name: self._data_start + start for name, start in starts.items()}
+        self.file_size = self._data_start + end
+
+    def encode(self, metadata: Mapping[str, str]) -> bytes:
+        text, room = self._json(metadata), self._data_start - 8
+        assert len(text) <= room
+        return room.to_bytes(8, "little") + text.ljust(room)
+
+    def _json(self, metadata: Mapping[str, str]) -> bytes:
+        return json.dumps(
+            {"__metadata__": {"format": "mlx", **metadata}, **self._entries}, separators=(",", ":")
+        ).encode()
+
+
+@contextmanager
+def writing(path: Path, scratch: Path) -> Iterator[Write]:
+    """Writes in the folder `scratch`, and moves the file to `path` once all of it is on the disk."""
+    partial = scratch / f"{path.name}.partial"
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+
+    def write(offset: int, data: bytes | memoryview) -> None:
+        left = memoryview(data).cast("B")
+        while left:
+            count = os.pwrite(descriptor, left, offset)
+            offset, left = offset + count, left[count:]
+
+    try:
+        yield write
+        os.fsync(descriptor)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+        os.close(descriptor)

@@ -1,0 +1,86 @@
+"""The small files of a converted model: its config, its index, its model card and the module that mlx-lm imports."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.tools.convert.layout import PARTS, OutputShard
+from ds4mlx.tools.convert.recipe import RELEASED_BITS
+
+SHIM_FILE = "ds4mlx_model.py"
+SHIM = "from ds4mlx.tools.mlx_lm import Model, ModelArgs\n"
+
+_DROPPED = ("vision_config", "quantization", "auto_map")  # they describe tensors and code that are not carried over
+
+
+def model_config(catalog: Catalog, stamp: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in catalog.document.items() if key not in _DROPPED} | {
+        # Under a method of our own, so that no other loader takes these tensors for the release's.
+        "quantization_config": {"quant_method": "ds4mlx", "weight_block_size": [catalog.config.scale_tile] * 2},
+        "model_file": SHIM_FILE,
+        "ds4mlx": stamp,
+    }
+
+
+def model_index(shards: Sequence[OutputShard]) -> dict[str, Any]:
+    tensors = [(tensor, shard.name) for shard in shards for piece in shard.pieces for tensor in piece.targets]
+    return {
+        "metadata": {"total_size": sum(tensor.nbytes for tensor, _ in tensors)},
+        "weight_map": {tensor.name: name for tensor, name in tensors},
+    }
+
+
+def describe_experts(expert_bits: Sequence[int]) -> str:
+    """'2-bit', or 'FP4 in layers 0-3, 36-39; 3-bit in layers 4-35'."""
+    spans: dict[str, list[str]] = {}
+    for bits, run in itertools.groupby(range(len(expert_bits)), expert_bits.__getitem__):
+        first, *rest = run
+        label = "FP4" if bits == RELEASED_BITS else f"{bits}-bit"
+        spans.setdefault(label, []).append(f"{first}-{rest[-1]}" if rest else str(first))
+    if len(spans) == 1:
+        return next(iter(spans))
+    return "; ".join(f"{label} in layers {', '.join(runs)}" for label, runs in spans.items())
+
+
+def model_card(
+    catalog: Catalog, stamp: Mapping[str, Any], sizes: Mapping[str, tuple[int, int]], errors: Mapping[str, float]
+) -> str:
+    hub_id, _, commit = stamp["source"].rpartition("@")
+    family = "DeepSeek-V4.1" if catalog.config.model_type == "deepseek_v41" else "DeepSeek-V4"
+    rows = (
+        f"| {PARTS[part]} | {before:,} | {after:,} | {f'{errors[part]:.3g}' if part in errors else 'none: copied'} |"
+        for part, (before, after) in sizes.items()
+    )
+    facts = [
+        f"Source: {f'`{hub_id}` at `{commit}`' if hub_id else f'a local checkpoint with the fingerprint `{commit}`'}",
+        *([f"Routed experts: {describe_experts(stamp['expert_bits'])}"] if "experts" in errors else []),
+        *(["Their scales were searched with weights from a calibration text"] if stamp["calibration"] else []),
+        *([f"Engram tables: {stamp['engram_bits']}-bit"] if "engram" in errors else []),
+    ]
+    return "\n".join(
+        [
+            "---",
+            "library_name: mlx",
+            "pipeline_tag: text-generation",
+            *([f"base_model: {hub_id}"] if hub_id else []),
+            "---",
+            "",
+            f"# {family} for ds4mlx, recipe `{stamp['recipe']}`",
+            "",
+            "The text model alone. Run it with `ds4mlx chat FOLDER`. The source's licence applies.",
+            "",
+            *(f"- {fact}." for fact in facts),
+            "",
+            "| Part | Bytes in the source | Bytes here | Relative squared error |",
+            "|---|--:|--:|--:|",
+            *rows,
+            "",
+            "The error is Σ(converted − source)² / Σ source², measured on every weight of the matrices that changed.",
+            "It says how far the weights moved, not how far the replies do. For that, run",
+            "`ds4mlx eval FOLDER --text FILE --against SOURCE`.",
+            "",
+        ]
+    )

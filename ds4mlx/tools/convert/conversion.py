@@ -1,0 +1,118 @@
+"""`convert`: work out every shard from the source's headers, then write those that the output lacks."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ds4mlx.checkpoint import hub
+from ds4mlx.checkpoint.catalog import FORMAT_VERSION, Catalog
+from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.checkpoint.disk import Progress, free_bytes
+from ds4mlx.checkpoint.files import COMPANIONS, INDEX, TOKENIZER
+from ds4mlx.checkpoint.repository import Repository
+from ds4mlx.errors import InputError
+from ds4mlx.tools.convert import card
+from ds4mlx.tools.convert.calibration import Calibration
+from ds4mlx.tools.convert.fit import best_fit
+from ds4mlx.tools.convert.layout import lay_out, sizes
+from ds4mlx.tools.convert.output import Output
+from ds4mlx.tools.convert.production import Production, measured_errors
+from ds4mlx.tools.convert.recipe import RELEASED_BITS, Recipe, check_choices
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` made, or in a dry run would make. Parts are "dense", "experts", "drafter" and "engram"."""
+
+    out: Path
+    recipe: Recipe
+    sizes: dict[str, tuple[int, int]]  # each part's bytes in the source and in the output
+    errors: dict[str, float]  # the relative squared error of each part that changed; none in a dry run
+    shards: int
+    shards_to_write: int  # when the run began
+    needed_bytes: int  # the most that writing those adds to the disk at any moment
+    free_bytes: int
+
+
+def convert(
+    source: hub.Source,
+    out: hub.Source,
+    recipe: str = "native",
+    *,
+    fit: int | str | None = None,
+    engram_bits: int = 8,
+    calibration_text: str | None = None,
+    dry_run: bool = False,
+    revision: str | None = None,
+    download_dir: hub.Source | None = None,
+    progress: Progress | None = None,
+) -> Conversion:
+    """Convert a folder or a Hub id into the folder `out`, or finish a conversion that was interrupted there.
+
+    `recipe` is "native", "q8", "q3" or "q2". `fit`, a Mac's memory such as "256GB", instead picks the best mix that
+    stays resident on it. `calibration_text` weights the errors of 2- and 3-bit experts by their inputs on that text.
+    A Hub id is read from `download_dir` if it is already there, and otherwise fetched a shard at a time.
+    """
+    check_choices(recipe, engram_bits, fitting=fit is not None, calibrating=calibration_text is not None)
+    folder = hub.local_folder(source, revision, download_dir)
+    if calibration_text is not None and not (folder and calibration_text.strip()):
+        raise InputError(
+            "The calibration text is empty. Give a few thousand words like those that you will use the model for."
+            if folder
+            else f"Calibration runs the whole model, so download it first: `hf download {source}`."
+        )
+    output = Output(hub.expand(out), folder)
+    catalog, identity = _open_folder(folder) if folder else _open_hub(str(source), revision, output)
+    catalog.files.require([TOKENIZER])
+    catalog.files.document(TOKENIZER)
+    chosen = Recipe.named(recipe, catalog.config, engram_bits) if fit is None else best_fit(catalog, fit, engram_bits)
+    text = calibration_text if min(chosen.expert_bits) < RELEASED_BITS else None
+    stamp = _stamp(identity, chosen, text)
+    output.check(stamp)
+
+    shards = lay_out(catalog, chosen)
+    production = Production(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
+    counts = len(shards), len(production.shards), production.needed_bytes(), free_bytes(output.path)
+    parts = sizes(shards)
+    if not dry_run and (production.shards or not output.finished):
+        production.require_space()
+        with output.filling(card.model_config(catalog, stamp)):
+            calibration = None
+            if folder and text and production.shards:
+                calibration = Calibration(folder, text, output.scratch, progress)
+            production.run(calibration)
+            for name in COMPANIONS:
+                if name in catalog.files.names:
+                    output.put(name, catalog.files.read(name))
+            output.put_json(INDEX, card.model_index(shards))
+            output.put(card.SHIM_FILE, card.SHIM.encode())
+            output.put("README.md", card.model_card(catalog, stamp, parts, measured_errors(output, shards)).encode())
+    return Conversion(output.path, chosen, parts, {} if dry_run else measured_errors(output, shards), *counts)
+
+
+def _open_folder(folder: Path) -> tuple[Catalog, str]:
+    with Checkpoint(folder) as checkpoint:
+        return checkpoint, checkpoint.identity
+
+
+def _open_hub(name: str, revision: str | None, output: Output) -> tuple[Catalog, str]:
+    begun, _, commit = str((output.stamp or {}).get("source")).rpartition("@")
+    if begun == name and revision is None:  # finish with the commit that we began with, wherever main has moved
+        revision = commit
+    repository = Repository(name, revision, output.downloads)
+    return Catalog(repository), f"{name}@{repository.commit}"
+
+
+def _stamp(source: str, recipe: Recipe, text: str | None) -> dict[str, Any]:
+    """All that the output's bytes depend on."""
+    return {
+        "format": FORMAT_VERSION,
+        "source": source,
+        "recipe": recipe.name,
+        "expert_bits": list(recipe.expert_bits),
+        "engram_bits": recipe.engram_bits,
+        "calibration": text and hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32],
+    }

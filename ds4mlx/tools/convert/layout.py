@@ -1,0 +1,150 @@
+"""The shards of a conversion and what goes where in each, worked out from the source's headers alone.
+
+There is a shard for each layer, as in the release. Its routed experts come first, from a page boundary, each in one run
+of bytes: w1, w2 and w3, every one followed by its scales.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.checkpoint.schema import PROJECTIONS, Entry
+from ds4mlx.checkpoint.shard import Shard
+from ds4mlx.checkpoint.stored import StoredMatrix, Tensor, layout
+from ds4mlx.checkpoint.writer import Declared, Header
+from ds4mlx.quant.matrix import Form, Format
+from ds4mlx.tools.convert.recipe import Recipe
+
+PARTS = {"dense": "Dense weights", "experts": "Routed experts", "drafter": "Drafter", "engram": "Engram tables"}
+_DTYPE_NAMES = {mx.uint32: "U32", mx.uint8: "U8", mx.bfloat16: "BF16"}
+
+
+class Piece(NamedTuple):
+    """Tensors that are copied one for one, or a matrix that is quantized to `format`."""
+
+    part: str  # a key of PARTS
+    sources: tuple[Tensor, ...]
+    targets: tuple[Declared, ...]
+    matrix: StoredMatrix | None = None
+    format: Format | None = None
+    importance: tuple[str, int] | None = None  # a calibration's key, and the expert
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.sources)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.targets)
+
+
+@dataclass(frozen=True)
+class OutputShard:
+    name: str
+    pieces: list[Piece]
+    twin: Shard | None = None  # a file of the source that will do as it is
+
+    @cached_property
+    def header(self) -> Header:
+        return Header(tensor for piece in self.pieces for tensor in piece.targets)
+
+    @cached_property
+    def sources(self) -> list[Shard]:
+        return list(dict.fromkeys(tensor.shard for piece in self.pieces for tensor in piece.sources))
+
+    @property
+    def size(self) -> int:
+        return self.twin.size if self.twin else self.header.file_size
+
+    @property
+    def source_bytes(self) -> int:
+        return self.twin.size if self.twin else sum(piece.source_bytes for piece in self.pieces)
+
+
+def lay_out(catalog: Catalog, recipe: Recipe) -> list[OutputShard]:
+    """Engram's shards come first: from the Hub, their huge sources then come and go while the disk is still empty."""
+    groups: dict[str, list[Piece]] = defaultdict(list)
+    for entry in catalog.schema.values():
+        groups[_group(entry.name)].extend(pieces(catalog, entry, recipe))
+    for group in groups.values():
+        # Tensors may not have gaps between them, so it is their order that keeps them aligned.
+        group.sort(key=lambda piece: (".experts." not in piece.targets[0].name) * (1 + _misalignment(piece)))
+    # mlx-lm opens every model*.safetensors, and must not open these.
+    tables = {f"engram-{name.split('.')[1]}.safetensors": g for name, g in groups.items() if name.endswith(".engram")}
+    others = [group for name, group in groups.items() if not name.endswith(".engram")]
+    return [
+        *(OutputShard(name, group, _twin(catalog, group)) for name, group in tables.items()),
+        *(OutputShard(f"model-{i:05d}-of-{len(others):05d}.safetensors", g) for i, g in enumerate(others, 1)),
+    ]
+
+
+def pieces(catalog: Catalog, entry: Entry, recipe: Recipe) -> Iterator[Piece]:
+    name, part = entry.name, _part(entry)
+    if entry.kind == "array":
+        tensor = catalog.arrays[name]
+        yield Piece(part, (tensor,), (Declared(name, tensor.dtype, tensor.shape),))
+    elif entry.kind == "experts":
+        forms = [recipe.form(entry, matrix) for matrix in catalog.experts[name][0]]
+        for index, expert in enumerate(catalog.experts[name]):
+            for projection, matrix, form in zip(PROJECTIONS, expert, forms, strict=True):
+                inputs = f"{name}.{'w2' if projection == 'w2' else 'w1'}"  # w3 has w1's
+                yield _matrix(part, f"{name}.{index}.{projection}", matrix, form, (inputs, index))
+    else:
+        matrix = (catalog.tables if entry.kind == "rows" else catalog.matrices)[name]
+        yield _matrix(part, name, matrix, recipe.form(entry, matrix))
+
+
+def sizes(shards: list[OutputShard]) -> dict[str, tuple[int, int]]:
+    """Each part's bytes in the source and in the output."""
+    before, after = Counter[str](), Counter[str]()
+    for shard in shards:
+        for piece in shard.pieces:
+            before[piece.part] += piece.source_bytes
+            after[piece.part] += piece.nbytes
+    return {part: (before[part], after[part]) for part in PARTS if part in before}
+
+
+def _matrix(part: str, name: str, matrix: StoredMatrix, form: Form, importance: tuple[str, int] | None = None) -> Piece:
+    if form.format == matrix.format:
+        return Piece(part, matrix.parts, _declare(name, [(tensor.dtype, tensor.shape) for tensor in matrix.parts]))
+    targets = _declare(name, [(_DTYPE_NAMES[dtype], shape) for shape, dtype in layout(form)])
+    return Piece(part, matrix.parts, targets, matrix, form.format, importance if form.format.mode == "affine" else None)
+
+
+def _declare(name: str, arrays: list[tuple[str, tuple[int, ...]]]) -> tuple[Declared, ...]:
+    """Released bytes keep the release's `.scale`; what MLX has packed has MLX's `.scales` and `.biases`."""
+    suffixes = ("weight", "scales" if arrays[0][0] == "U32" else "scale", "biases")
+    return tuple(Declared(f"{name}.{suffix}", *array) for suffix, array in zip(suffixes, arrays, strict=False))
+
+
+def _part(entry: Entry) -> str:
+    if entry.name.startswith("mtp."):
+        return "drafter"
+    return {"experts": "experts", "rows": "engram"}.get(entry.kind, "dense")
+
+
+def _group(name: str) -> str:
+    words = name.split(".")
+    if words[0] not in ("layers", "mtp"):
+        return "input" if name == "embed" else "output"
+    return ".".join(words[: 3 if words[2] == "engram" else 2])
+
+
+def _misalignment(piece: Piece) -> float:
+    """Less for a piece whose size is a multiple of a higher power of two."""
+    return 1 / (piece.nbytes & -piece.nbytes)
+
+
+def _twin(catalog: Catalog, group: list[Piece]) -> Shard | None:
+    if any(piece.format for piece in group):
+        return None
+    wanted = {t.name: source for piece in group for t, source in zip(piece.targets, piece.sources, strict=True)}
+    shard = group[0].sources[0].shard
+    return shard if catalog.files.tensors(shard.path.name) == wanted else None

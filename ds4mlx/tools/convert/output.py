@@ -1,0 +1,109 @@
+"""The folder that a conversion fills.
+
+Its first file is the journal, which holds the finished model's config. Shards appear as they are completed. The last
+step renames the journal to config.json, so a folder either loads and is whole, or says that it is unfinished.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from ds4mlx.checkpoint.files import CONFIG, INDEX, JOURNAL, TOKENIZER, Folder
+from ds4mlx.checkpoint.writer import writing
+from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.tools.convert.layout import OutputShard
+
+_SCRATCH = ".converting"
+
+
+class Output:
+    """Making one changes nothing on disk. `stamp` is what an earlier run recorded of its source and recipe."""
+
+    def __init__(self, path: Path, source: Path | None) -> None:
+        self.path, self.scratch = path, path / _SCRATCH
+        self.downloads = self.scratch / "source"
+        real = path.resolve()
+        if source and source.exists() and any(p.exists() and p.samefile(source) for p in (real, *real.parents)):
+            raise InputError(f"{path} is the source's folder, or inside it. Name a new folder elsewhere.")
+        self.stamp = self._read_stamp()
+
+    def check(self, stamp: Mapping[str, Any]) -> None:
+        if self.stamp is not None and self.stamp != stamp:
+            differences = sorted(key for key in {*stamp, *self.stamp} if stamp.get(key) != self.stamp.get(key))
+            raise InputError(
+                f"{self.path} holds a conversion that differs in {' and '.join(differences).replace('_', ' ')}. "
+                "Repeat the command that began it, delete it, or name another folder."
+            )
+
+    @property
+    def finished(self) -> bool:
+        return all((self.path / name).exists() for name in (CONFIG, INDEX, TOKENIZER))
+
+    def has(self, shard: OutputShard) -> bool:
+        path = self.path / shard.name
+        return path.is_file() and path.stat().st_size == shard.size
+
+    @contextmanager
+    def filling(self, config: Mapping[str, Any]) -> Iterator[None]:
+        """Holds the folder against other runs, and completes it if the block ends well."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with self._lock():
+                self.stamp = self._read_stamp()  # another run may have come and gone since
+                self.check(config["ds4mlx"])
+                if (self.path / CONFIG).exists():  # but another file has been lost
+                    (self.path / CONFIG).replace(self.path / JOURNAL)
+                self.scratch.mkdir(exist_ok=True)
+                for remnant in list(self.scratch.rglob("*.incomplete")):  # of a download that was killed
+                    remnant.unlink()
+                self.put_json(JOURNAL, config)
+                yield
+                shutil.rmtree(self.scratch)
+                (self.path / JOURNAL).replace(self.path / CONFIG)
+        except OSError as error:
+            raise ResourceError(
+                f"Cannot write to {self.path}: {error.strerror or error}. "
+                "Put that right and run the same command again; finished shards are kept."
+            ) from error
+
+    def put(self, name: str, data: bytes) -> None:
+        with writing(self.path / name, self.scratch) as write:
+            write(0, data)
+
+    def put_json(self, name: str, document: Mapping[str, Any]) -> None:
+        self.put(name, (json.dumps(document, indent=2) + "\n").encode())
+
+    def _read_stamp(self) -> dict[str, Any] | None:
+        if not os.path.lexists(self.path):
+            return None
+        if not self.path.is_dir():
+            raise InputError(f"{self.path} is not a folder. Name a new or empty one.")
+        folder = Folder(self.path)
+        for name in {CONFIG, JOURNAL}.intersection(folder.names):
+            with suppress(ValueError, TypeError, KeyError):
+                return dict(json.loads(folder.read(name))["ds4mlx"])
+        # The Finder leaves files in any folder that it shows.
+        if any(not entry.name.startswith((_SCRATCH, ".DS_Store", "._")) for entry in self.path.iterdir()):
+            raise InputError(f"{self.path} already holds other files. Name a new or empty folder.")
+        return None
+
+    @contextmanager
+    def _lock(self) -> Iterator[None]:
+        descriptor = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InputError(f"Another conversion is writing to {self.path}. Wait for it to end.") from None
+            except OSError:
+                pass  # some network disks have no locks
+            yield
+        finally:
+            os.close(descriptor)

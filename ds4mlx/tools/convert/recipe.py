@@ -1,0 +1,60 @@
+"""The format that each matrix takes in a conversion."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ds4mlx.checkpoint.schema import Entry
+from ds4mlx.checkpoint.stored import StoredMatrix
+from ds4mlx.config import Config
+from ds4mlx.errors import InputError
+from ds4mlx.quant.matrix import FP4, FP8, Form, Format
+
+RELEASED_BITS = 4
+EXPERT_BITS = {"native": RELEASED_BITS, "q8": RELEASED_BITS, "q3": 3, "q2": 2}
+ENGRAM_BITS = (8, 6, 4)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    name: str  # a key of EXPERT_BITS, or "mixed"
+    expert_bits: tuple[int, ...]  # for each layer of the backbone
+    engram_bits: int
+
+    @classmethod
+    def named(cls, name: str, config: Config, engram_bits: int = 8) -> Recipe:
+        return cls(name, (EXPERT_BITS[name],) * len(config.layers), engram_bits)
+
+    def form(self, entry: Entry, stored: StoredMatrix) -> Form:
+        """What `stored` becomes. Nothing is ever widened, so a source that is small enough is copied."""
+        wanted = self._wanted(entry, stored.columns)
+        if wanted is None or wanted.bits >= (stored.format.bits or 16):
+            return stored.form
+        return Form(wanted, stored.rows, stored.columns, mx.bfloat16 if wanted.mode == "affine" else mx.uint8)
+
+    def _wanted(self, entry: Entry, columns: int) -> Format | None:
+        group = 32 if columns % 64 else 64
+        if entry.kind == "rows" and self.engram_bits < 8:
+            return Format("affine", self.engram_bits, group)
+        if self.name == "native":
+            return None
+        if entry.kind == "experts" and entry.name.startswith("layers."):
+            bits = self.expert_bits[int(entry.name.split(".")[1])]
+            return FP4 if bits == RELEASED_BITS else Format("affine", bits, group)
+        if entry.name in ("embed", "head"):  # the other BF16 matrices are small, and most of them pick experts or keys
+            return Format("affine", 8, group)
+        # For a BF16 source. If it was made by widening the release, this gives the released values back exactly.
+        return {"FP8": FP8, "FP4": FP4}.get(entry.released)
+
+
+def check_choices(recipe: str, engram_bits: int, fitting: bool, calibrating: bool) -> None:
+    if recipe not in EXPERT_BITS:
+        raise InputError(f"There is no recipe {recipe!r}. Choose one of {', '.join(EXPERT_BITS)}.")
+    if type(engram_bits) is not int or engram_bits not in ENGRAM_BITS:
+        raise InputError(f"Engram tables can have 8, 6 or 4 bits, not {engram_bits!r}.")
+    if fitting and recipe != "native":
+        raise InputError(f"A size to fit chooses the recipe itself. Leave out either it or {recipe}.")
+    if calibrating and not fitting and EXPERT_BITS[recipe] == RELEASED_BITS:
+        raise InputError(f"Calibration guides 2- and 3-bit experts, and {recipe} has none. Choose q3 or q2.")

@@ -1,10 +1,15 @@
 """Text that users hand over in a file or a pipe."""
 
 import io
+import os
+import shlex
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ds4mlx.cli.options import path as as_path
 from ds4mlx.cli.wording import size
 from ds4mlx.errors import InputError
 
@@ -21,6 +26,25 @@ def read_text(path: str | Path, limit: int = TEXT_LIMIT) -> str:
             return _text(file, str(path), limit)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a text file.") from error
+
+
+def read_lines() -> Iterator[str]:
+    """The lines of standard input, each as soon as it is whole."""
+    while line := sys.stdin.buffer.readline(TEXT_LIMIT + 1):
+        yield from _text(io.BytesIO(line), "Standard input", TEXT_LIMIT).removesuffix("\n").split("\n")
+
+
+def typed_path(text: str) -> Path:
+    """A path as typed at one of our prompts: bare, or with the quotes or backslashes that dragging a file adds."""
+    words = typed_paths(text)
+    return words[0] if len(words) == 1 else as_path(text)
+
+
+def typed_paths(text: str) -> list[Path]:
+    if not os.path.lexists(as_path(text)):
+        with suppress(ValueError):  # an apostrophe in a name is not an open quote
+            return [as_path(word) for word in shlex.split(text)]
+    return [as_path(text)]
 
 
 def _text(file: BinaryIO, name: str, limit: int) -> str:

@@ -7,19 +7,15 @@ from typing import Any
 
 import ds4mlx
 from ds4mlx.cli.display import progress_bars
+from ds4mlx.cli.downloads import confirm_download
 from ds4mlx.cli.options import DEMO, load_options, named_model
 
 
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
     """Load the model that `add_model_arguments` describes. `defaults` are arguments of `load`; flags override them."""
-    options = {"source": None, **defaults, **load_options(args)}
-    source = named_model(args) or options["source"]
-    del options["source"]
+    source = named_model(args)
+    source = None if source == DEMO else source
+    download_dir = None if source is None else confirm_download(source, args)
+    options = defaults | load_options(args)
     with progress_bars() as progress:
-        return ds4mlx.load(
-            None if source == DEMO else source,
-            revision=args.revision,
-            download_dir=args.download_dir,
-            progress=progress,
-            **options,
-        )
+        return ds4mlx.load(source, revision=args.revision, download_dir=download_dir, progress=progress, **options)

@@ -24,3 +24,11 @@ def size(count: float) -> str:
 def counted(count: int, noun: str) -> str:
     """'1 token', '4,096 tokens'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    """'40 s', '12 min', '3 h', '5 days'."""
+    for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * scale:
+            return f"{seconds / scale:.0f} {unit}"
+    return f"{seconds:.0f} s"

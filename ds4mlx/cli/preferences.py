@@ -1,0 +1,47 @@
+"""What the command line remembers between runs: the last model, and where downloads go."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from ds4mlx.folders import data_folder
+
+
+def recall(name: str) -> Any:
+    return _read().get(name)
+
+
+def remember(name: str, value: Any) -> None:
+    """A failure is only a notice: the command can do its work without."""
+    known = _read()
+    if known.get(name) == value:
+        return
+    draft = _file().with_suffix(f".{os.getpid()}.tmp")
+    try:
+        private_file(draft).write_text(json.dumps(known | {name: value}, indent=2) + "\n")
+        draft.replace(_file())
+    except OSError as error:
+        logging.getLogger("ds4mlx").warning("Cannot write %s: %s.", _file(), error.strerror)
+
+
+def private_file(path: Path) -> Path:
+    """Make sure that a file and its folder exist; if they are new, only their owner can read them."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    return path
+
+
+def _file() -> Path:
+    return data_folder() / "preferences.json"
+
+
+def _read() -> dict[str, Any]:
+    try:
+        return dict(json.loads(_file().read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        logging.getLogger("ds4mlx").warning("%s cannot be read (%s) and is ignored.", _file(), error)
+        return {}

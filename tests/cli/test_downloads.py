@@ -1,0 +1,82 @@
+import argparse
+import io
+import shutil
+
+import pytest
+
+from ds4mlx import DownloadError
+from ds4mlx.checkpoint.hub import resolve
+from ds4mlx.cli.downloads import confirm_download
+from ds4mlx.cli.options import add_download_arguments
+from tests.checkpoint.hub_mock import MODEL, hub  # noqa: F401
+
+
+@pytest.fixture(autouse=True)
+def published(hub, v4_tiny, monkeypatch, tmp_path):  # noqa: F811
+    hub.publish(v4_tiny)
+    monkeypatch.setattr("ds4mlx.cli.downloads.VOLUMES", tmp_path / "Volumes")
+    return hub
+
+
+@pytest.fixture
+def confirm(monkeypatch):
+    def confirm(*flags, typed=None):
+        keyboard = io.StringIO(typed)
+        keyboard.isatty = lambda: typed is not None
+        monkeypatch.setattr("sys.stdin", keyboard)
+        parser = argparse.ArgumentParser()
+        add_download_arguments(parser)
+        return confirm_download(MODEL, parser.parse_args(map(str, flags)))
+
+    return confirm
+
+
+def test_a_script_is_told_the_size_and_must_say_yes(confirm, published, capsys, tmp_path):
+    with pytest.raises(DownloadError, match="--yes"):
+        confirm()
+    shown = capsys.readouterr().err
+    assert all(part in shown for part in ("Download  ", "Free  ", str(tmp_path / "hub-cache")))
+    assert not any(name.endswith(".safetensors") for name in published.downloads)
+    assert confirm("--yes") is None
+
+
+@pytest.mark.parametrize("typed", ["n\n", "", "\nwhat\n"])
+def test_only_a_yes_downloads(confirm, typed):
+    with pytest.raises(DownloadError, match="Nothing was downloaded"):
+        confirm(typed=typed)
+
+
+def test_another_folder_is_shown_agreed_and_remembered(confirm, published, capsys, tmp_path):
+    disk = tmp_path / "My SSD"
+    assert confirm(typed=f"{tmp_path}/My\\ SSD \ny\n") == disk
+    assert f"Into      {disk}" in capsys.readouterr().err
+    resolve(MODEL, None, disk)
+    published.reachable = False
+    assert confirm() == disk
+    assert capsys.readouterr().err == ""
+
+
+def test_a_mounted_disk_is_chosen_by_number(confirm, monkeypatch, tmp_path):
+    (tmp_path / "Volumes" / "T9").mkdir(parents=True)
+    monkeypatch.setattr("pathlib.Path.is_mount", lambda path: path.name == "T9")
+    assert confirm(typed="1\ny\n") == tmp_path / "Volumes" / "T9" / "ds4mlx"
+
+
+def test_a_full_disk_takes_no_yes(confirm, monkeypatch, capsys):
+    monkeypatch.setattr("ds4mlx.checkpoint.hub.free_bytes", lambda path: 10)
+    with pytest.raises(DownloadError, match="Nothing was downloaded"):
+        confirm(typed="y\n")
+    assert "10 B, which is too little" in capsys.readouterr().err
+
+
+def test_a_model_on_an_earlier_disk_is_not_downloaded_again(confirm, tmp_path):
+    first = confirm("--yes", "--download-dir", tmp_path / "first")
+    confirm("--yes", "--download-dir", tmp_path / "second")
+    resolve(MODEL, None, first)
+    assert confirm() == first
+
+
+def test_an_unplugged_disk_is_explained(confirm, tmp_path):
+    shutil.rmtree(confirm("--yes", "--download-dir", tmp_path / "disk"))
+    with pytest.raises(DownloadError, match="Connect its disk"):
+        confirm("--yes")

@@ -1,0 +1,97 @@
+import json
+import signal
+import subprocess
+
+import pytest
+
+from pseudo_terminal import PseudoTerminal
+from tests.cli.scripted import command
+from tests.text.scripted import TOOLS, calls, invoke, parameter
+
+
+def test_only_the_answer_goes_to_standard_output(run, scripted):
+    result = run("generate", "-p", 'say "**Yes** [bold] \\u001b[2J"')
+    assert (result.status, result.out) == (0, "**Yes** [bold] ␛[2J\n")
+    assert result.err.startswith("Let me see.\n\n25.0 tok/s") and "\x1b" not in result.err
+    assert run("generate", "-q", "-p", "hello").err == ""
+
+
+def test_json_is_exact(run, scripted):
+    result = run("generate", "--json", "-p", 'say "a\\u001b\\r"')
+    reply = json.loads(result.out)
+    assert (reply["text"], reply["reasoning"], reply["finish_reason"]) == ("a\x1b\r", "Let me see.", "stop")
+    assert reply["stats"]["generated_tokens"] == len(reply["token_ids"]) and result.err == ""
+
+
+def test_where_a_prompt_comes_from(run, scripted, tmp_path):
+    (tmp_path / "a.txt").write_bytes("\ufeff  file\r\n".encode())
+    for flags, prompt in [
+        ((), "piped"),
+        (("-p", "-"), "piped"),
+        (("-p", "typed"), "typed"),
+        (("-f", tmp_path / "a.txt"), "  file"),
+        (("-p", "typed", "-f", tmp_path / "a.txt", "-f", "-"), "  file\n\npiped\n\ntyped"),
+    ]:
+        run("generate", *flags, stdin="piped\n")
+        assert scripted.requests[-1][0] == [{"role": "user", "content": prompt}]
+
+
+def test_flags_reach_the_library_under_their_own_names(run, scripted, v41_tiny):
+    loading = "--dtype float32 --kernels ops --no-exact --memory 96GB --context 32K --expert-slots 9"
+    sampling = "--temp 0 --top-p .9 --top-k 5 --min-p .1 --seed 0 --stop a --stop b --effort 30 --no-draft"
+    penalties = "--repetition-penalty 1.1 --presence-penalty .2 --frequency-penalty .3"
+    run("generate", "--model", v41_tiny, "--system", "S", "-p", "P", *f"{loading} {sampling} {penalties}".split())
+    assert scripted.source == str(v41_tiny)
+    loaded = dict(dtype="float32", kernels="ops", exact=False, memory="96GB", context=32768, expert_slots=9)  # noqa: C408
+    assert scripted.options.items() >= loaded.items() and "cache_dir" not in scripted.options
+    ((messages, options),) = scripted.requests
+    assert [message["content"] for message in messages] == ["S", "P"]
+    assert options == {
+        **{"temperature": 0, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 0, "stop": ["a", "b"], "think": 30},
+        **{"draft": False, "repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3},
+    }
+
+
+def test_a_tool_call_is_a_line_of_json(run, scripted, tmp_path):
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    script = json.dumps(calls(invoke("read", parameter("path", "a.txt"))))
+    call = json.loads(run("generate", "--tools", tmp_path / "tools.json", "-p", f"say {script}").out)
+    assert (call["name"], json.loads(call["arguments"])) == ("read", {"path": "a.txt"})
+
+
+def test_a_cut_reply_says_why(run, scripted):
+    assert "max-tokens limit of 30" in run("generate", "-q", "-p", "ramble", "--max-tokens", 30).err
+    assert "context of 300 tokens is full" in run("generate", "-q", "-p", "ramble", "--context", 300).err
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        ((), "The prompt is empty"),
+        (("-f", "/no/such/file"), "No such file"),
+        (("-p", "a", "--temperature", "-1"), "temperature"),
+        (("-p", "a", "--max-tokens", "0"), "at least 1"),
+        (("-p", "a", "--tools", __file__), "is not JSON"),
+        (("-p", "a", "one", "--model", "other"), "Two models"),
+    ],
+)
+def test_mistakes_are_refused_before_the_model_loads(run, scripted, flags, complaint):
+    result = run("generate", *flags)
+    assert (result.status, result.out) == (1, "") and not hasattr(scripted, "source")
+    assert result.err.startswith("ds4mlx: error: ") and complaint in result.err
+
+
+@pytest.mark.parametrize("ending", [signal.SIGPIPE, signal.SIGINT])
+def test_a_closed_pipe_and_ctrl_c_are_quiet(v41_tiny, ending):
+    line = command(v41_tiny, "generate", "-p", "ramble", "--no-think")
+    with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        assert process.stdout.readline() == b"ramble 0\n"
+        process.stdout.close() if ending == signal.SIGPIPE else process.send_signal(ending)
+        assert (process.stderr.read(), process.wait()) == (b"", 128 + ending)
+
+
+def test_a_terminal_shows_the_prefill_and_then_takes_the_bar_away(v41_tiny):
+    with PseudoTerminal(command(v41_tiny, "generate", "-p", "stall")) as window:
+        window.wait_for("Reading ━━━━━━━━━")
+        window.type("\x03")
+        assert window.exit_status() == 130 and "Reading" not in window.text()

@@ -1,0 +1,22 @@
+import subprocess
+import sys
+
+import pytest
+
+from ds4mlx.cli import COMMANDS
+
+SLOW_TO_IMPORT = {"mlx", "numpy", "rich", "prompt_toolkit", "huggingface_hub", "tokenizers", "starlette", "uvicorn"}
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=["ds4mlx", *COMMANDS])
+def test_help_imports_nothing_slow(command):
+    line = [sys.executable, "-X", "importtime", "-m", "ds4mlx", *command, "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert result.stdout.startswith("usage: ds4mlx") and "argparse" in imported
+    assert not imported & SLOW_TO_IMPORT
+
+
+def test_no_command_shows_the_first_steps(run):
+    result = run()
+    assert result.status == 0 and "ds4mlx chat" in result.out

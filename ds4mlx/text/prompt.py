@@ -108,7 +108,7 @@ def conversion() -> Iterator[None]:
         raise
     except UnicodeError as error:
         raise InputError("The text is not valid Unicode. Save or send it as UTF-8.") from error
-    except (recipe.ConversionError, ValueError, TypeError, RecursionError) as error:
+    except (recipe.ConversionError, ValueError, TypeError, OverflowError, RecursionError) as error:
         raise InputError(f"The request cannot be used: {error}") from error
 
 

@@ -60,6 +60,9 @@ def read_request(tokenizer: Tokenizer, api: Api, body: dict[str, Any], think: bo
     forced = _forces_a_call(body.get("tool_choice"))
     if api is CHAT:
         think = _modernize_chat(body, think)
+    if api is MESSAGES and isinstance(body.get("messages"), list):
+        # A reply that was only a broken call has no content, and the library would refuse it as history ever after.
+        body["messages"] = [message for message in body["messages"] if message != {"role": "assistant", "content": []}]
     effort = _take_effort(api, body)
     with prompts.conversion():
         # A forced call is written in place of the reasoning.

@@ -1,0 +1,1 @@
+"""HTTP in, engine events out."""

@@ -1,0 +1,57 @@
+"""Who may talk to the server."""
+
+from __future__ import annotations
+
+import hmac
+import ipaddress
+from collections.abc import Iterable
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from ds4mlx.server.failures import Failure
+
+
+class Guard:
+    """Middleware that keeps out web pages and, if there is a key, whoever lacks it.
+
+    Any page can make a browser post to a local port, which shows in Origin; and it can read the answer by pointing its
+    own name at this machine, which shows in Host.
+    """
+
+    def __init__(self, app: ASGIApp, api_key: str | None, names: Iterable[str]) -> None:
+        self._app, self._key = app, api_key
+        self._names = {"localhost", "127.0.0.1", "::1", *(name.lower() for name in names)}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        failure = self._check(Headers(scope=scope), scope["path"])
+        await (failure.response(scope["path"]) if failure else self._app)(scope, receive, send)
+
+    def _check(self, headers: Headers, path: str) -> Failure | None:
+        host = _hostname("//" + headers.get("host", ""))
+        if host not in self._names and not (self._key and _is_address(host)):
+            return Failure(403, f"The host name {host!r} is not this server's. Restart it with --allow-host to add it.")
+        if "origin" in headers and _hostname(headers["origin"]) not in self._names:
+            return Failure(403, "Requests from other sites' web pages are refused.")
+        if self._key and path != "/health":
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            offered = headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""
+            if not any(hmac.compare_digest(key.encode("latin-1"), self._key.encode()) for key in offered):
+                return Failure(401, "Send the server's API key as a bearer token or in x-api-key.", "invalid_api_key")
+        return None
+
+
+def _hostname(url: str) -> str:
+    try:
+        return urlsplit(url).hostname or ""
+    except ValueError:
+        return ""
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,167 @@
+"""The routes, and the two threads that serve them: one speaks HTTP, and the caller's runs the model."""
+
+from __future__ import annotations
+
+import asyncio
+import ipaddress
+import socket
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from ds4mlx.errors import Error, InputError
+from ds4mlx.server.failures import Failure
+from ds4mlx.server.guard import Guard
+from ds4mlx.server.orders import Order, OrderReader
+from ds4mlx.server.relay import Relay
+from ds4mlx.server.worker import Worker
+from ds4mlx.text.requests import CHAT, MESSAGES, RESPONSES
+
+if TYPE_CHECKING:
+    from ds4mlx.engine.engine import Engine
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8080
+    api_key: str | None = field(default=None, repr=False)
+    names: Sequence[str] = ()  # host names that clients may use, besides the loopback ones
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `generate`
+    queue: int = 64  # requests that may wait
+    body_limit: int = 16 << 20  # bytes; a million tokens of prose are about 4 MB
+    keep_alive: float = 5.0  # seconds
+
+
+def listen(settings: Settings) -> socket.socket:
+    """Claims the port. Do it before loading a model, which takes minutes."""
+    host, port = settings.host, settings.port
+    if settings.api_key is not None and not settings.api_key.strip():
+        raise InputError("The API key is empty. Give a key, or leave the flag out.")
+    if not settings.api_key and not _is_loopback(host):
+        raise InputError(f"Other machines could reach {host or 'every address'}, so it needs --api-key.")
+    if not 0 <= port < 1 << 16:
+        raise InputError(f"A port is a number from 0 to 65535, not {port}.")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(f"Cannot listen on {host} port {port}: {error}. Choose another --port or --host.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # inherited; or tokens wait for acknowledgements
+    return listener
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class Server:
+    def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
+        self._engine, self._listener, self._settings = engine, listener, settings
+        self._orders = OrderReader(engine, settings.defaults)
+        self._worker = Worker(engine, settings.queue)
+        self._reader = ThreadPoolExecutor(1)  # tokenizing takes time and memory: off the event loop, one at a time
+        self._created = int(time.time())
+
+    @property
+    def url(self) -> str:
+        host, port = self._listener.getsockname()[:2]
+        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    def run(self) -> None:
+        """Serves until `stop`. Every call into the model is made on this thread."""
+        settings = self._settings
+        config = uvicorn.Config(
+            Guard(self._app(), settings.api_key, [settings.host, *settings.names]),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            log_level="error",
+            proxy_headers=False,
+            timeout_keep_alive=120,  # longer than clients keep an idle connection, or closing it races their reuse
+            timeout_graceful_shutdown=2,
+        )
+        http = uvicorn.Server(config)
+        thread = threading.Thread(target=http.run, args=([self._listener],), name="http", daemon=True)
+        thread.start()
+        try:
+            self._worker.run()
+        finally:
+            http.should_exit = True
+            thread.join()
+            self._reader.shutdown(cancel_futures=True)
+
+    def stop(self) -> None:
+        """Ends the reply under way, keeping its prefix. May be called from any thread, or a signal handler."""
+        self._worker.stopping = True
+
+    def _app(self) -> Starlette:
+        readers: dict[str, Callable[[bytes], Order]] = {
+            "/v1/chat/completions": partial(self._orders.conversation, CHAT),
+            "/v1/responses": partial(self._orders.conversation, RESPONSES),
+            "/v1/messages": partial(self._orders.conversation, MESSAGES),
+            "/v1/completions": self._orders.completion,
+        }
+        routes = [
+            *(Route(path, partial(self._generate, read), methods=["POST"]) for path, read in readers.items()),
+            Route("/v1/messages/count_tokens", self._count, methods=["POST"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._models),
+            Route("/health", self._health),
+        ]
+        handled = Failure, Error, HTTPException, Exception
+        return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _refuse))
+
+    async def _generate(self, read: Callable[[bytes], Order], request: Request) -> Response:
+        return Relay(self._worker, await self._read(request, read), self._settings.keep_alive)
+
+    async def _count(self, request: Request) -> Response:
+        return JSONResponse({"input_tokens": await self._read(request, partial(self._orders.count, MESSAGES))})
+
+    async def _models(self, request: Request) -> Response:
+        """With the fields of both OpenAI's and Anthropic's model objects."""
+        name = request.path_params.get("name") or self._engine.name
+        model = {"id": name, "object": "model", "created": self._created, "owned_by": "ds4mlx"}
+        model |= {"type": "model", "display_name": self._engine.name, "context_length": self._engine.context}
+        model["created_at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created))
+        listing = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
+        return JSONResponse(model if request.path_params.get("name") else listing)
+
+    async def _health(self, request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
+        limit, data = self._settings.body_limit, bytearray()
+        too_large = f"The request is over {limit:,} bytes. Send a shorter conversation."
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise Failure(413, too_large)
+        try:
+            async for chunk in request.stream():
+                data += chunk
+                if len(data) > limit:
+                    raise Failure(413, too_large)
+        except ClientDisconnect:
+            raise Failure(400, "The request's body was cut off.") from None
+        return await asyncio.get_running_loop().run_in_executor(self._reader, read, bytes(data))
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    path = request.scope["path"]
+    if isinstance(error, HTTPException):
+        error = Failure(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.")
+    return Failure.of(error).response(path)

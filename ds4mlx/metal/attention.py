@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from functools import reduce
 
 import mlx.core as mx
 
-from ds4mlx.metal.op import Op
-from ds4mlx.metal.packing import rotate
+from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.metal.grids import spread
+from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.packing import attention_formats, format_constants, rotate
+from ds4mlx.metal.samples import Samples
 from ds4mlx.metal.tiles import tiled
-from ds4mlx.quant.rows import Rows, unpack
+from ds4mlx.quant.rows import RowFormat, Rows, unpack
 
 SELECTION_UNIT = 512
 """A selection whose width follows the context is padded to a multiple of this. Whole units of padding change no bit."""
@@ -63,4 +69,84 @@ def _gather(source: Rows, ids: mx.array) -> mx.array:
     return unpack(source.data[ids], source.format)
 
 
-ATTEND = Op(attend, row_args=4)
+def _launch(
+    gpu: Launcher,
+    q: mx.array,
+    turn: mx.array,
+    recent: mx.array,
+    selected: mx.array | None,
+    window: Rows,
+    table: Rows | None,
+    sink: mx.array,
+    query_eps: float | None,
+) -> mx.array:
+    sizes = q.shape, q.dtype, turn.shape[1], window.format
+    if table is None or selected is None:
+        launch = gpu[_plan, *sizes, None, recent.shape[1], 0, query_eps]
+        sums, softmaxes = launch(inputs=[q, turn, recent, window.data])
+    else:
+        launch = gpu[_plan, *sizes, table.format, recent.shape[1], selected.shape[1], query_eps]
+        sums, softmaxes = launch(inputs=[q, turn, recent, window.data, selected, table.data])
+    return gpu[_plan_merge, *sizes](inputs=[sums, softmaxes, sink, turn])[0]
+
+
+def _plan(
+    shape: tuple[int, int],
+    dtype: mx.Dtype,
+    rotary: int,
+    window: RowFormat,
+    table: RowFormat | None,
+    recent: int,
+    selected: int,
+    query_eps: float | None,
+) -> Launch:
+    rows, width, heads = shape[0], window.width, shape[1] // window.width
+    # A step needs many splits to fill the GPU: the release's 640 rows and 64 heads make 80 threadgroups.
+    # A prefill fills it with positions, and each split would only add a float32 copy of the output.
+    split = 64 if rows <= STEP_ROWS else 1 << 20
+    splits = math.ceil(recent / split) + math.ceil(selected / split)
+    threads = 32 * max(groups for groups in range(1, 9) if width % (32 * groups) == 0)
+    constants = format_constants("WINDOW", window) | (format_constants("TABLE", table) if table else {})
+    constants |= {"T": dtype, "HEADS": heads, "WIDTH": width, "ROTARY": rotary}
+    constants |= {"SELECTS": table is not None, "SPLIT": split, "THREADS": threads}
+    if query_eps is not None:
+        constants["QUERY_EPS"] = query_eps
+    return Launch(
+        "attend",
+        inputs=("q", "turn", "recent", "window") + (("selected", "table") if table else ()),
+        outputs={
+            "sums": ((rows, heads, splits, width), mx.float32),
+            "softmaxes": ((rows, heads, splits, 2), mx.float32),
+        },
+        constants=constants,
+        threadgroups=(math.ceil(heads / 8), splits, rows),
+        threads=threads,
+    )
+
+
+def _plan_merge(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, window: RowFormat) -> Launch:
+    rows, width, heads = shape[0], window.width, shape[1] // window.width
+    constants = {"T": dtype, "HEADS": heads, "WIDTH": width, "ROTARY": rotary}
+    inputs = "sums", "softmaxes", "sink", "turn"
+    return Launch("attend_merge", inputs, {"out": (shape, dtype)}, constants, *spread(width // 4, heads, rows))
+
+
+def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw, heads, k = Samples(), config.num_attention_heads, config.index_topk
+    window_format, table_format = attention_formats(config)
+    window, table = draw.rows(config.sliding_window + STEP_ROWS, window_format), draw.rows(2 * k, table_format)
+    q, turn = (
+        draw.normal(rows, heads * config.head_dim, dtype=dtype, spread=3),
+        draw.turn(rows, config.layers[0].rope.dims),
+    )
+    recent, sink = draw.ids(rows, config.sliding_window, len(window.data)), draw.normal(heads, mean=2)
+    query_eps = config.rms_norm_eps if config.model_type == "deepseek_v4" else None
+    yield q, turn, recent, None, window, None, sink, query_eps
+    yield q, turn, recent, draw.ids(rows, k, 2 * k), window, table, sink, query_eps
+    if config.draft:
+        block = config.draft.block_size
+        slots = draw.ids(rows, block, block, padded=False)
+        yield q, turn, recent, slots, window, draw.rows(block, window_format), sink, query_eps
+
+
+ATTEND = Op(attend, row_args=4, launch=_launch, examples=_examples, most_rows=math.inf)

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import mlx.core as mx
 
-from ds4mlx.metal.op import Op
+from ds4mlx.config import Config
+from ds4mlx.metal.grids import threads_for
+from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.samples import Samples
 
 
 def engram_gate(streams: mx.array, projected: mx.array, weight: mx.array, eps: float) -> mx.array:
@@ -20,4 +27,28 @@ def engram_gate(streams: mx.array, projected: mx.array, weight: mx.array, eps: f
     return (x + mx.sigmoid(mx.where(match < 0, -root, root)) * value).astype(streams.dtype)
 
 
-ENGRAM_GATE = Op(engram_gate, row_args=2)
+def _launch(gpu: Launcher, streams: mx.array, projected: mx.array, weight: mx.array, eps: float) -> mx.array:
+    return gpu[_plan, streams.shape, streams.dtype, projected.dtype, eps](inputs=[streams, projected, weight])[0]
+
+
+def _plan(shape: tuple[int, int, int], dtype: mx.Dtype, projected: mx.Dtype, eps: float) -> Launch:
+    rows, n, dim = shape
+    threads = threads_for(dim // 4)
+    return Launch(
+        "engram_gate",
+        inputs=("streams", "projected", "weight"),
+        outputs={"written": (shape, dtype)},
+        constants={"T": dtype, "Projected": projected, "STREAMS": n, "DIM": dim, "NORM_EPS": eps, "THREADS": threads},
+        threadgroups=(n, rows, 1),
+        threads=threads,
+    )
+
+
+def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw, n, dim = Samples(), config.hc_mult, config.hidden_size
+    if config.engram:
+        streams, projected = draw.normal(rows, n, dim, dtype=dtype), draw.normal(rows, (n + 1) * dim, dtype=dtype)
+        yield streams, projected, draw.normal(n, dim), config.rms_norm_eps
+
+
+ENGRAM_GATE = Op(engram_gate, row_args=2, launch=_launch, examples=_examples, most_rows=math.inf)

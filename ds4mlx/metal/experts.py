@@ -2,11 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import mlx.core as mx
 
+from ds4mlx.config import Config
+from ds4mlx.metal.launch import Launch, Launcher, Options
+from ds4mlx.metal.layouts import Layout, layouts, operands, options
+from ds4mlx.metal.matrices import random_matrix, random_rows, random_slots
 from ds4mlx.metal.matvec import activate, working_dtype
-from ds4mlx.metal.op import Op
-from ds4mlx.quant.matrix import DENSE, ExpertStack, Matrix
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form, Matrix
 
 
 def expert_up(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
@@ -50,5 +56,60 @@ def _weighted_sum(outputs: mx.array, weights: mx.array, total: mx.array) -> mx.a
     return total
 
 
-EXPERT_UP = Op(expert_up, row_args=2)
-EXPERT_DOWN = Op(expert_down, row_args=4)
+def _launch_up(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
+    w1, _, w3 = stack
+    return gpu[_plan_up, slots.shape, x.dtype, limit, w1.form, w3.form](inputs=[slots, x, *w1.arrays, *w3.arrays])[0]
+
+
+def _launch_down(
+    gpu: Launcher, hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix
+) -> mx.array:
+    return gpu[_plan_down, slots.shape, hidden.dtype, w2.form](inputs=[slots, weights, shared, hidden, *w2.arrays])[0]
+
+
+def _plan_up(slots: tuple[int, int], dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> Options | None:
+    rows, chosen = slots
+    inputs, constants = operands(dtype, 1, 0, (w1, w3))
+    outputs = {"y": ((rows, chosen, w1.rows), dtype)}
+    constants |= {"CHOSEN": chosen, "LIMIT": float(limit)}
+
+    def launch(layout: Layout) -> Launch:
+        grid = rows * chosen, layout.tiles(w1.rows), 1
+        return Launch("swiglu", ["slots", *inputs], outputs, constants | layout.constants, grid, 32 * layout.simds)
+
+    return options(f"expert_up, {chosen} of", (w1, w3), dtype, layouts(w1, chosen * w1.rows), launch)
+
+
+def _plan_down(slots: tuple[int, int], dtype: mx.Dtype, w2: Form) -> Options | None:
+    rows, chosen = slots
+    inputs, constants = operands(dtype, 1, 0, (w2,))
+    inputs, outputs = ["slots", "weights", "shared", *inputs], {"y": ((rows, w2.rows), mx.float32)}
+    constants["CHOSEN"] = chosen
+
+    def launch(layout: Layout) -> Launch:
+        grid = rows, layout.tiles(w2.rows), 1
+        return Launch("expert_down", inputs, outputs, constants | layout.constants, grid, 32 * layout.simds)
+
+    return options(f"expert_down, {chosen} of", (w2,), dtype, layouts(w2, w2.rows, simds=min(chosen, 8)), launch)
+
+
+def _up_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    chosen, hidden = config.layers[0].experts_per_token, config.hidden_size
+    w1, w3 = (random_matrix(FP4, (4 * chosen, config.moe_intermediate_size, hidden), seed) for seed in range(2))
+    stack = ExpertStack(w1, w1[:0], w3)  # w2 plays no part
+    yield random_rows((rows, hidden), dtype), random_slots(rows, chosen, 4 * chosen), stack, config.swiglu_limit
+
+
+def _down_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    chosen, hidden, inner = config.layers[0].experts_per_token, config.hidden_size, config.moe_intermediate_size
+    yield (
+        random_rows((rows, chosen, inner), dtype),
+        random_slots(rows, chosen, 4 * chosen),
+        mx.abs(random_rows((rows, chosen), mx.float32)),
+        random_rows((rows, hidden), mx.float32),
+        random_matrix(FP4, (4 * chosen, hidden, inner)),
+    )
+
+
+EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples)
+EXPERT_DOWN = Op(expert_down, row_args=4, launch=_launch_down, examples=_down_examples)

@@ -5,13 +5,21 @@ The coefficients are float32: `read` and `gain` [rows, n], and `carry` [rows, fr
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import mlx.core as mx
 
+from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.metal.grids import spread, threads_for
+from ds4mlx.metal.launch import Launch, Launcher
 from ds4mlx.metal.matvec import linear
-from ds4mlx.metal.op import Op
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.samples import Samples
 from ds4mlx.quant.matrix import DENSE, Matrix
+
+_Shape = tuple[int, int, int]  # of the streams
 
 
 class Mixer(NamedTuple):
@@ -74,6 +82,128 @@ def _sinkhorn(carry: mx.array, eps: float, iterations: int) -> mx.array:
     return carry
 
 
-HC_INPUT = Op(hc_input, row_args=5)
-HC_WRITE = Op(hc_write, row_args=4)
-HC_READ = Op(hc_read, row_args=2)
+def _launch_input(
+    gpu: Launcher,
+    streams: mx.array,
+    y: mx.array | None,
+    gain: mx.array | None,
+    carry: mx.array | None,
+    read: mx.array | None,
+    mixer: Mixer,
+) -> tuple[mx.array, mx.array, mx.array, mx.array, mx.array]:
+    fn, scale, base, norm, norm_eps, eps, iterations = mixer
+    shape, dtype = streams.shape, streams.dtype
+    if y is None:
+        (shares,) = gpu[_plan_project, shape, dtype, None](inputs=[streams, fn])
+    else:
+        shares, streams = gpu[_plan_project, shape, dtype, y.dtype](inputs=[streams, fn, y, gain, carry])
+    inputs = [streams, shares, scale, base, norm] if read is None else [streams, shares, scale, base, norm, read]
+    x, read, gain, carry = gpu[_plan_input, shape, dtype, read is not None, norm_eps, eps, iterations](inputs=inputs)
+    return streams, x, read, gain, carry
+
+
+def _launch_write(gpu: Launcher, streams: mx.array, y: mx.array, gain: mx.array, carry: mx.array) -> mx.array:
+    return gpu[_plan_write, streams.shape, streams.dtype, y.dtype](inputs=[streams, y, gain, carry])[0]
+
+
+def _launch_read(gpu: Launcher, streams: mx.array, read: mx.array) -> mx.array:
+    return gpu[_plan_read, streams.shape, streams.dtype](inputs=[streams, read])[0]
+
+
+def _sizes(shape: _Shape) -> dict[str, int]:
+    _, n, dim = shape
+    # 64 channels a slice make the release's 80 threadgroups; a step's slice must fit in threadgroup memory.
+    return {"STREAMS": n, "DIM": dim, "MIXES": n * (2 + n), "SLICE": 64 if dim % 64 == 0 and n <= 8 else 32}
+
+
+def _plan_project(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> Launch:
+    rows, _, dim = shape
+    sizes, writes = _sizes(shape), y_dtype is not None
+    slices = dim // sizes["SLICE"]
+    return Launch(
+        "hc_project",
+        inputs=("streams", "fn", "y", "gain", "carry") if writes else ("streams", "fn"),
+        outputs={"shares": ((rows, sizes["MIXES"] + 1, slices), mx.float32)}
+        | ({"written": (shape, dtype)} if writes else {}),
+        constants={
+            **sizes,
+            "T": dtype,
+            "Y": y_dtype or dtype,
+            "WRITES": writes,
+            "STEP_ROWS": STEP_ROWS,
+            "THREADS": 256,
+        },
+        threadgroups=(slices, math.ceil(rows / STEP_ROWS), 1),
+        threads=256,
+    )
+
+
+def _plan_input(shape: _Shape, dtype: mx.Dtype, given: bool, norm_eps: float, eps: float, iterations: int) -> Launch:
+    rows, n, dim = shape
+    threads = threads_for(dim // 4)
+    return Launch(
+        "hc_input",
+        inputs=("streams", "shares", "scale", "base", "norm") + ("read",) * given,
+        outputs={
+            "x": ((rows, dim), dtype),
+            "next_read": ((rows, n), mx.float32),
+            "next_gain": ((rows, n), mx.float32),
+            "next_carry": ((rows, n, n), mx.float32),
+        },
+        constants={
+            **_sizes(shape),
+            "T": dtype,
+            "READ_GIVEN": given,
+            "NORM_EPS": norm_eps,
+            "EPS": eps,
+            "ITERATIONS": iterations,
+            "THREADS": threads,
+        },
+        threadgroups=(2, rows, 1),
+        threads=threads,
+    )
+
+
+def _plan_write(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype) -> Launch:
+    inputs, constants = ("streams", "y", "gain", "carry"), {**_sizes(shape), "T": dtype, "Y": y_dtype}
+    return Launch("hc_write", inputs, {"written": (shape, dtype)}, constants, *spread(shape[2] // 4, shape[0]))
+
+
+def _plan_read(shape: _Shape, dtype: mx.Dtype) -> Launch:
+    rows, _, dim = shape
+    constants = {**_sizes(shape), "T": dtype}
+    return Launch("hc_read", ("streams", "read"), {"x": ((rows, dim), dtype)}, constants, *spread(dim // 4, rows))
+
+
+def _write_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw, n, dim = Samples(), config.hc_mult, config.hidden_size
+    for y_dtype in dict.fromkeys((dtype, mx.float32)):
+        streams, y = draw.normal(rows, n, dim, dtype=dtype), draw.normal(rows, dim, dtype=y_dtype)
+        yield streams, y, 2 * draw.shares(rows, n), draw.shares(rows, n, n)
+
+
+def _read_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw = Samples()
+    yield draw.normal(rows, config.hc_mult, config.hidden_size, dtype=dtype), draw.shares(rows, config.hc_mult)
+
+
+def _input_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw, n, dim = Samples(1), config.hc_mult, config.hidden_size
+    mixer = Mixer(
+        fn=draw.normal(n * (2 + n), n * dim, spread=(n * dim) ** -0.5),
+        scale=0.5 + draw.shares(3),
+        base=draw.normal(n * (2 + n)),
+        norm=draw.normal(dim, dtype=dtype, mean=1, spread=0.2),
+        norm_eps=config.rms_norm_eps,
+        eps=config.hc_eps,
+        iterations=config.hc_sinkhorn_iters,
+    )
+    read = draw.shares(rows, n) if config.model_type == "deepseek_v41" else None
+    for write in _write_examples(config, rows, dtype):
+        yield *write, read, mixer
+    yield write[0], None, None, None, read, mixer
+
+
+HC_INPUT = Op(hc_input, row_args=5, launch=_launch_input, examples=_input_examples, most_rows=math.inf)
+HC_WRITE = Op(hc_write, row_args=4, launch=_launch_write, examples=_write_examples, most_rows=math.inf)
+HC_READ = Op(hc_read, row_args=2, launch=_launch_read, examples=_read_examples, most_rows=math.inf)

@@ -5,10 +5,18 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import mlx.core as mx
 
-from ds4mlx.metal.op import Op
-from ds4mlx.quant.rows import Rows, unpack
+from ds4mlx.config import Config
+from ds4mlx.metal.grids import spread
+from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.packing import format_constants
+from ds4mlx.metal.samples import Samples
+from ds4mlx.quant.rows import RowFormat, Rows, q4p, unpack
 
 
 def index_scores(
@@ -44,5 +52,62 @@ def block_scores(scores: mx.array, visible: mx.array, block_size: int) -> mx.arr
     return mx.where(mx.arange(best.shape[1]) == newest[:, None], mx.inf, best)
 
 
-INDEX_SCORES = Op(index_scores, row_args=4)
-BLOCK_SCORES = Op(block_scores, row_args=2)
+def _launch_scores(
+    gpu: Launcher,
+    queries: mx.array,
+    weights: mx.array,
+    visible: mx.array,
+    blocks: mx.array | None,
+    keys: Rows,
+    count: int,
+    block_size: int,
+) -> mx.array:
+    inputs = [queries, weights, visible, keys.data, count]
+    if blocks is None:
+        return gpu[_plan_scores, weights.shape, keys.format, count, 0](inputs=inputs)[0]
+    return gpu[_plan_scores, weights.shape, keys.format, count, block_size](inputs=[*inputs, blocks])[0]
+
+
+def _launch_blocks(gpu: Launcher, scores: mx.array, visible: mx.array, block_size: int) -> mx.array:
+    return gpu[_plan_blocks, scores.shape, block_size](inputs=[scores, visible])[0]
+
+
+def _plan_scores(shape: tuple[int, int], format: RowFormat, count: int, block_size: int) -> Launch:
+    rows, heads = shape
+    groups, tiles = 4, 2  # two tiles of 128-wide keys take 64 of a lane's registers
+    sizes = {"HEADS": heads, "WIDTH": format.width, "BLOCK_SIZE": block_size, "TILES": tiles, "THREADS": 32 * groups}
+    return Launch(
+        "index_scores",
+        inputs=("queries", "weights", "visible", "keys", "count") + ("blocks",) * bool(block_size),
+        outputs={"scores": ((rows, count), mx.float32)},
+        constants=format_constants("KEY", format) | sizes,
+        threadgroups=(rows, math.ceil(count / (groups * tiles * 8)), 1),
+        threads=32 * groups,
+    )
+
+
+def _plan_blocks(shape: tuple[int, int], block_size: int) -> Launch:
+    rows, blocks = shape[0], math.ceil(shape[1] / block_size)
+    outputs = {"best": ((rows, blocks), mx.float32)}
+    return Launch("block_scores", ("scores", "visible"), outputs, {"BLOCK_SIZE": block_size}, *spread(blocks, rows))
+
+
+def _score_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw, heads, format = Samples(), config.index_n_heads, q4p(config.index_head_dim)
+    count = 256 * math.ceil(config.index_topk / 128)
+    queries, keys = draw.rows(rows * heads, format).data.reshape(rows, -1), draw.rows(count, format)
+    shared = queries, draw.normal(rows, heads), count - 1 - 21 * mx.arange(rows) % count
+    yield *shared, None, keys, count, 1
+    if spec := config.candidates:
+        blocks = min(spec.topk_blocks, count // spec.block_size)
+        yield *shared, draw.ids(rows, blocks, count // spec.block_size), keys, blocks * spec.block_size, spec.block_size
+
+
+def _block_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    if spec := config.candidates:
+        count = 2 * spec.topk_blocks * spec.block_size + 1
+        yield Samples().normal(rows, count), count - count * mx.arange(rows) // rows, spec.block_size
+
+
+INDEX_SCORES = Op(index_scores, row_args=4, launch=_launch_scores, examples=_score_examples, most_rows=math.inf)
+BLOCK_SCORES = Op(block_scores, row_args=2, launch=_launch_blocks, examples=_block_examples, most_rows=math.inf)

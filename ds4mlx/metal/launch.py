@@ -19,7 +19,10 @@ import mlx.core as mx
 
 from ds4mlx.config import STEP_ROWS
 
-Constant = bool | int | float | mx.Dtype
+Constant = bool | int | float | str | mx.Dtype
+
+NATIVE = "mlx"
+"""The choice of MLX's own operation over all of a kernel's layouts."""
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _MOST_PLANS = 4096  # shapes follow the context's length, so a long run would otherwise collect plans without end
@@ -40,18 +43,47 @@ class Launch(NamedTuple):
     threads: int  # in each threadgroup, along x
 
 
+class Options(NamedTuple):
+    """Launches that do one job, by the name of their layout. Unless tuning has chosen, the first is used."""
+
+    job: str  # the same for every row count, as the choice must be
+    launches: Mapping[str, Launch]
+
+
+class Declined(Exception):
+    """No kernel is to run: there is none for these arguments, or else MLX's own operation was chosen."""
+
+    def __init__(self, native: bool) -> None:
+        self.native = native
+
+
 class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
     """One operation's prepared launches: `launcher[plan, *sizes](inputs=[...])` runs the Launch `plan(*sizes)`.
 
-    A decode step makes some 800 of these calls, so all but the first are one dictionary look-up.
+    A decode step makes some 800 of these calls, so all but the first are one dictionary look-up. A plan may also
+    give Options, which `choices` (job to layout) decides, or None if the kernel does not cover such sizes.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, choices: Mapping[str, str] | None = None) -> None:
+        self.choices = choices or {}
         self.untried = False  # set when a launch needs a Metal compile that has not been checked yet
         self._kernels: dict[tuple[str, int], Any] = {}
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., list[mx.array]]:
-        launch: Launch = key[0](*key[1:])
+        plan: Launch | Options | None = key[0](*key[1:])
+        if len(self) >= _MOST_PLANS:
+            self.clear()
+        if plan is None:
+            self[key] = partial(_decline, False)
+        elif isinstance(plan, Launch):
+            self[key] = self._prepare(plan)
+        elif (choice := self.choices.get(plan.job, "")) == NATIVE:
+            self[key] = partial(_decline, True)
+        else:
+            self[key] = self._prepare(plan.launches.get(choice) or next(iter(plan.launches.values())))
+        return self[key]
+
+    def _prepare(self, launch: Launch) -> Callable[..., list[mx.array]]:
         shapes, dtypes = zip(*launch.outputs.values(), strict=True)
         header, body = assemble(launch)
         name = f"{launch.source}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
@@ -60,17 +92,22 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
         if variant not in self._kernels:
             self._kernels[variant] = mx.fast.metal_kernel(name, list(launch.inputs), list(launch.outputs), body, header)
             self.untried = True
-        if len(self) >= _MOST_PLANS:
-            self.clear()
         x, y, z = launch.threadgroups
-        self[key] = prepared = partial(
+        return partial(
             self._kernels[variant],
             output_shapes=list(shapes),
             output_dtypes=list(dtypes),
             grid=(x * launch.threads, y, z),
             threadgroup=(launch.threads, 1, 1),
         )
-        return prepared
+
+
+def _decline(native: bool, inputs: Sequence[mx.array]) -> list[mx.array]:
+    raise Declined(native)
+
+
+def dtype_name(dtype: mx.Dtype) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def assemble(launch: Launch) -> tuple[str, str]:
@@ -96,8 +133,7 @@ def _read(name: str) -> str:
 
 def _declare(name: str, value: Constant) -> str:
     if isinstance(value, mx.Dtype):
-        kind = str(value).rpartition(".")[2]
-        return f"using {name} = {'float' if value == mx.float32 else f'{kind}_t'};"
+        return f"using {name} = {'float' if value == mx.float32 else f'{dtype_name(value)}_t'};"
     if isinstance(value, float):
         return f"#define {name} {f'{value!r}f' if math.isfinite(value) else 'INFINITY'}"
-    return f"#define {name} {int(value)}"
+    return f"#define {name} {value if isinstance(value, str) else int(value)}"

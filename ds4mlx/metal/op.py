@@ -48,6 +48,7 @@ class Op(Generic[P, R]):
     examples: Callable[[Config, int, mx.Dtype], Iterable[Arguments]] | None = None  # (config, rows, dtype)
     agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, twin's result, arguments)
     most_rows: float = STEP_ROWS  # longer inputs go to the twin, whose large matmuls MLX does better
+    native: Callable[P, R] | None = None  # where the twin takes a step row by row: the same for all rows at once
 
     @property
     def name(self) -> str:

@@ -35,9 +35,11 @@ class Ops:
 
     "ops" runs twins and "metal" kernels. "auto" runs kernels where there is a GPU: the first call of each compiled
     variant also runs the twin on the same arguments, and a kernel that fails to build or to match is dropped for good.
+    Unless `exact`, work that falls to MLX is done for all of a step's rows at once, which may change their bits.
     """
 
-    def __init__(self, kernels: Kernels = "auto") -> None:
+    def __init__(self, kernels: Kernels = "auto", exact: bool = True) -> None:
+        self.exact = exact
         self.kernels = "ops" if kernels == "auto" and not launch.available() else kernels
         self.dropped: dict[str, str] = {}  # operation name to reason
         self.all: list[Op[..., Any]] = []
@@ -62,7 +64,8 @@ class Ops:
 
     def _bind(self, op: Op[P, R]) -> Callable[P, R]:
         self.all.append(op)
-        twin = steady_twin(op)
+        native: Callable[..., R] = op.native or op.twin
+        twin = steady_twin(op) if self.exact else native
         if self.kernels == "ops" or op.launch is None:
             return twin
         run: Callable[..., R] = op.launch
@@ -74,6 +77,8 @@ class Ops:
                 return twin(*args)
             try:
                 result = run(launcher, *args)
+            except launch.Declined as declined:
+                return native(*args) if declined.native else twin(*args)
             except (RuntimeError, ValueError) as error:
                 if not checked:
                     raise KernelError(f"The {op.name} kernel cannot run: {error} Use kernels 'auto'.") from error

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+
 import mlx.core as mx
 
-from ds4mlx.metal.op import Op
+from ds4mlx.config import Config
+from ds4mlx.metal.grids import threads_for
+from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.samples import Samples
 
 
 def pool(
@@ -27,4 +34,44 @@ def pool(
     return mx.fast.rms_norm((shares * values).sum(axis=1), norm.astype(mx.float32), eps).astype(norm.dtype)
 
 
-POOL = Op(pool, row_args=1)
+def _launch(
+    gpu: Launcher,
+    members: mx.array,
+    values: mx.array,
+    gates: mx.array,
+    ape: mx.array | None,
+    norm: mx.array,
+    eps: float,
+) -> mx.array:
+    launch = gpu[_plan, members.shape, values.shape[1], 0 if ape is None else len(ape), len(norm), norm.dtype, eps]
+    return launch(inputs=[members, values, gates, norm] if ape is None else [members, values, gates, norm, ape])[0]
+
+
+def _plan(shape: tuple[int, int], stride: int, period: int, width: int, dtype: mx.Dtype, eps: float) -> Launch:
+    groups, size = shape
+    threads = threads_for(width // 4)
+    sizes = {"MEMBERS": size, "STRIDE": stride, "PERIOD": period, "WIDTH": width, "THREADS": threads}
+    return Launch(
+        "pool",
+        inputs=("members", "values", "gates", "norm") + ("ape",) * bool(period),
+        outputs={"pooled": ((groups, width), dtype)},
+        constants={**sizes, "T": dtype, "NORM_EPS": eps},
+        threadgroups=(groups, 1, 1),
+        threads=threads,
+    )
+
+
+def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw, v4 = Samples(), config.model_type == "deepseek_v4"
+    for ratio, indexes in sorted({(layer.ratio, layer.indexes) for layer in config.layers if layer.compresses}):
+        if ratio == 1:
+            continue
+        overlap = 2 if v4 and indexes else 1
+        for width in (config.head_dim, config.index_head_dim)[:overlap]:
+            members = draw.ids(rows, overlap * ratio, 3 * ratio)
+            values, gates = (draw.normal(3 * ratio, overlap * width) for _ in range(2))
+            ape = draw.normal(ratio, overlap * width) if v4 else None
+            yield members, values, gates, ape, draw.normal(width, dtype=dtype, mean=1, spread=0.2), config.rms_norm_eps
+
+
+POOL = Op(pool, row_args=1, launch=_launch, examples=_examples, most_rows=math.inf)

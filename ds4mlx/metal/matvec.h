@@ -1,0 +1,76 @@
+// The loop of every matvec kernel: one SIMD group multiplies ROWS rows of x by a tile of a matrix's rows.
+//
+// A matrix row of WIDTH weights is cut into chunks of about 16 bytes. LANES neighbouring lanes take neighbouring
+// chunks, so that together they load whole cache lines. Each lane does so for DEPTH matrix rows, which share its loads
+// of x and keep that many loads in flight, and uses each weight for all rows of x before it goes on.
+//
+// A sum's order depends on the layout, never on ROWS. Every product is an explicit fma, which leaves the compiler
+// nothing to contract: so a row of x gives the same bits in any company.
+
+#include "weights.h"
+
+#define TILE (32 / LANES * DEPTH)
+
+// Eight columns at a time, which bounds the live registers at 8 rows: 32 sums, 32 weights, 8 of x, and the chunks.
+METAL_FUNC void add_piece(const device X* x, const thread float* weights, const thread float* factors,
+                          thread float* sums) {
+  UNROLLED for (int row = 0; row < ROWS; row++) {
+    uint words[8];
+    float inputs[8];
+    load_words<2 * sizeof(X)>((const device uint*)(x + row * X_STRIDE), words);
+    decode<X_ENCODING, 1>(words, 0, 1.0f, 0.0f, inputs);
+    UNROLLED for (int d = 0; d < DEPTH; d++) {
+      float sum = 0.0f;
+      UNROLLED for (int i = 0; i < 8; i++) sum = metal::fma(weights[8 * d + i], inputs[i], sum);
+      sums[row * DEPTH + d] = metal::fma(sum, factors[d], sums[row * DEPTH + d]);
+    }
+  }
+}
+
+// Writes `products`, [ROWS, TILE], for the tile that starts at matrix row `first`, counted through the whole stack.
+// Only `count` rows are left from there; with none, the products are zeros. The SIMD group takes share `part` of
+// `parts` of the columns. Scales and biases are of any pointer type, as MLX puts tiny arrays in constant memory.
+template <int ENCODING, int BITS, int GROUP, typename Weight, typename Scales>
+METAL_FUNC void multiply(const device X* x, const device Weight* matrix, Scales scales, Scales biases, size_t first,
+                         uint count, uint part, uint parts, uint lane, threadgroup float* products) {
+  constexpr bool microscaled = ENCODING == MXFP8 || ENCODING == MXFP4;
+  constexpr int columns = BITS >= 16 ? 8 : BITS == 8 ? 16 : 32, words = columns * BITS / 32, chunks = WIDTH / columns;
+  const device uint* codes = (const device uint*)matrix + first * size_t(chunks * words);
+  scales += first * size_t(WIDTH / GROUP);
+  biases += first * size_t(WIDTH / GROUP);
+  const uint mine = lane / LANES * DEPTH, end = count > 0 ? chunks : 0;
+
+  float sums[ROWS * DEPTH] = {0};
+  for (uint chunk = part * LANES + lane % LANES; chunk < end; chunk += parts * LANES) {
+    uint packed[DEPTH * words];
+    float scale[DEPTH], bias[DEPTH], factors[DEPTH];
+    UNROLLED for (int d = 0; d < DEPTH; d++) {
+      const uint at = metal::min(mine + d, count - 1) * chunks + chunk, group = at / (GROUP / columns);
+      load_words<words>(codes + at * words, packed + d * words);
+      scale[d] = ENCODING == AFFINE ? float(scales[group]) : 1.0f;
+      bias[d] = ENCODING == AFFINE ? float(biases[group]) : 0.0f;
+      factors[d] = microscaled ? e8m0_scale<ENCODING>(uint(scales[group])) : 1.0f;
+    }
+    UNROLLED for (int piece = 0; piece < columns / 8; piece++) {
+      float weights[DEPTH * 8];
+      UNROLLED for (int d = 0; d < DEPTH; d++) {
+        decode<ENCODING, BITS>(packed + d * words, piece, scale[d], bias[d], weights + 8 * d);
+      }
+      add_piece(x + chunk * columns + 8 * piece, weights, factors, sums);
+    }
+  }
+
+  UNROLLED for (int i = 0; i < ROWS * DEPTH; i++) {
+    UNROLLED for (ushort step = LANES / 2; step > 0; step /= 2) sums[i] += simd_shuffle_down(sums[i], step);
+  }
+  if (lane % LANES == 0) {
+    UNROLLED for (int i = 0; i < ROWS * DEPTH; i++) products[i / DEPTH * TILE + mine + i % DEPTH] = sums[i];
+  }
+}
+
+// Product `i` of a tile whose columns the threadgroup's SIMD groups have shared: `parts` is [SIMDS, ROWS, TILE].
+METAL_FUNC float whole(const threadgroup float* parts, uint i) {
+  float sum = parts[i];
+  UNROLLED for (int part = 1; part < SIMDS; part++) sum += parts[part * ROWS * TILE + i];
+  return sum;
+}

@@ -1,0 +1,115 @@
+"""Everything that the model remembers of one sequence, and the snapshot that can take it back."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import mlx.core as mx
+
+from ds4mlx.cache.buffers import SPARE_ROWS, Ring, Table
+
+_LEAST_CAPACITY = 1024
+
+
+@dataclass(slots=True)
+class LayerCache:
+    """One layer's share. Only a layer that compresses has more than a window."""
+
+    window: Ring
+    rows: Table | None = None
+    keys: Table | None = None
+    row_group: list[Ring] = field(default_factory=list)  # the projections of positions not yet pooled into a row
+    key_group: list[Ring] = field(default_factory=list)  # and into a key
+
+    @property
+    def rings(self) -> list[Ring]:
+        return [self.window, *self.row_group, *self.key_group]
+
+    @property
+    def tables(self) -> list[Table]:
+        return [table for table in (self.rows, self.keys) if table]
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [ring.data for ring in self.rings] + [table.data for table in self.tables]
+
+    def branch(self) -> LayerCache:
+        """With rings of its own but the same tables, which may be written past the length at no risk."""
+        row_group, key_group = ([ring.copy() for ring in group] for group in (self.row_group, self.key_group))
+        return LayerCache(self.window.copy(), self.rows, self.keys, row_group, key_group)
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The rings at one length. With the tables' rows up to there, that is the whole state."""
+
+    length: int
+    horizon: int  # as in Cache
+    rings: tuple[mx.array, ...]
+
+    @classmethod
+    def of(cls, layers: Iterable[LayerCache], length: int, horizon: int) -> Snapshot:
+        return cls(length, horizon, tuple(copy.copy(ring.data) for layer in layers for ring in layer.rings))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(ring.nbytes for ring in self.rings)
+
+
+class Cache:
+    """The state after the first `length` of `tokens`; any later tokens have yet to be run.
+
+    Prefill leaves out the windows that the end of its prompt does not need. So in mid-prompt the state is partial:
+    it serves only runs that go on to `horizon` or further. Once `horizon` is `length`, it is whole.
+    """
+
+    def __init__(self, layers: list[LayerCache], context: int) -> None:
+        self.layers = layers  # the backbone's, then the drafter's
+        self.context = context
+        self.tokens: list[int] = []
+        self.length = self.horizon = 0
+        self.floor = 0  # the length can be moved back this far with nothing lost
+        self.capacity = 0
+        self.rings = [ring for layer in layers for ring in layer.rings]
+        self.tables = [table for layer in layers for table in layer.tables]
+        mx.eval(self.arrays)
+
+    @property
+    def arrays(self) -> list[mx.array]:
+        return [ring.data for ring in self.rings] + [table.data for table in self.tables]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays)
+
+    def reserve(self, positions: int) -> None:
+        """Make room for this many positions. Capacity doubles, so a row is moved once on average."""
+        if positions > self.capacity:
+            capacity = max(positions, min(max(2 * self.capacity, _LEAST_CAPACITY), self.context))
+            for table in self.tables:
+                table.reserve(capacity)
+            self.capacity = capacity
+
+    def begin_step(self, rows: int) -> None:
+        """Call before a step writes `rows` positions past the length."""
+        assert self.horizon == self.length
+        self.reserve(self.length + rows)
+        self.floor = max(self.floor, self.length + rows - SPARE_ROWS)
+
+    def move(self, length: int) -> None:
+        """Keep rows that a step has written, or give up rows down to `floor`."""
+        assert length >= self.floor
+        self.length = self.horizon = length
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot.of(self.layers, self.length, self.horizon)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        for ring, data in zip(self.rings, snapshot.rings, strict=True):
+            ring.data = copy.copy(data)
+        self.length, self.horizon, self.floor = snapshot.length, snapshot.horizon, snapshot.length
+
+    def clear(self) -> None:
+        self.length = self.horizon = self.floor = 0

@@ -1,0 +1,67 @@
+"""Engram: a memory of n-grams. Its tables stay on disk, and the rows to read follow from the token ids alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4mlx.config import EngramSpec
+from ds4mlx.errors import CheckpointError
+from ds4mlx.layers.hyper import Streams
+from ds4mlx.layers.linear import Linear, Parts
+
+
+class NgramHash:
+    """The row numbers for one layer's table. Each column hashes an n-gram modulo a prime, and owns that many rows."""
+
+    def __init__(self, spec: EngramSpec, layer: int, classes: NDArray[np.integer]) -> None:
+        self.spec, self.classes = spec, classes.astype(np.int64)
+        place, count = spec.layer_ids.index(layer), spec.compressed_vocab_size
+        primes = (n for n in itertools.count(max(spec.vocab_size, 2)) if _is_prime(n))
+        self.primes = np.fromiter(itertools.islice(primes, place * spec.columns, (place + 1) * spec.columns), np.int64)
+        self.offsets = np.cumsum(self.primes) - self.primes
+        bound = (2**63 - 1) // count // 2  # so that no product overflows
+        self.multipliers = 2 * np.random.default_rng(10007 * layer).integers(0, bound, spec.max_ngram_size) + 1
+        if classes.max() + 1 != count:
+            raise CheckpointError(
+                f"tokenizer.json has {classes.max() + 1} token classes, but the Engram tables were made for {count}. "
+                "Use the tokenizer that came with these weights."
+            )
+        if self.primes.sum() != spec.num_embeddings[place]:
+            raise CheckpointError(
+                "engram_num_embeddings in config.json does not fit its other sizes. Download it again."
+            )
+
+    def __call__(self, before: Sequence[int], ids: Sequence[int]) -> NDArray[np.int64]:
+        """[len(ids), columns] for `ids` that follow the tokens `before`, of which the last few are enough."""
+        back = self.spec.max_ngram_size - 1
+        known = [*[self.spec.pad_token_id] * back, *before[-back:]][-back:]
+        classes = self.classes[[*known, *ids]]
+        ngrams = classes[np.arange(len(ids))[:, None] + np.arange(back, -1, -1)]  # the newest token first
+        hashes = np.bitwise_xor.accumulate(ngrams * self.multipliers, axis=1)[:, 1:]
+        return hashes.repeat(self.spec.n_heads, axis=1) % self.primes + self.offsets
+
+
+class Engram(nn.Module):
+    def __init__(self, parts: Parts, hash: NgramHash) -> None:
+        super().__init__()
+        self.ops, self.dtype, self.eps, self.hash = parts.ops, parts.dtype, parts.config.rms_norm_eps, hash
+        self.embed = parts.weights.rows("embed")
+        self.wkv = Linear(parts, "wkv")
+        self.weight = parts.array("q_weight") * parts.array("k_weight")
+        mx.eval(self.weight)
+
+    def __call__(self, streams: Streams, rows: NDArray[np.float32]) -> Streams:
+        """`rows` is [positions, columns, width], as `embed` read them. The read vector passes unchanged."""
+        projected = self.wkv(mx.array(rows.reshape(len(rows), -1), self.dtype))
+        return Streams(self.ops.engram_gate(streams.settled(self.ops), projected, self.weight, self.eps), streams.read)
+
+
+def _is_prime(n: int) -> bool:
+    return all(n % divisor for divisor in range(2, math.isqrt(n) + 1))

@@ -1,0 +1,107 @@
+"""The indexer chooses which compressed rows each position attends to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from ds4mlx.cache.buffers import TABLE_UNIT, Ring, Table, round_up
+from ds4mlx.cache.state import LayerCache
+from ds4mlx.config import LayerSpec
+from ds4mlx.layers.compressor import PositionalCompressor
+from ds4mlx.layers.linear import Linear, Parts, RMSNorm
+from ds4mlx.layers.span import Span
+from ds4mlx.metal.tiles import tiled
+from ds4mlx.quant.rows import q4p
+
+
+@dataclass(slots=True)
+class Shared:
+    """What the latest source layers have made for the layers above them. Row lists are int32, padded with -1."""
+
+    rows: Table | None = None
+    keys: Table | None = None
+    selection: mx.array | None = None  # [positions, ·]: compressed rows
+    candidates: mx.array | None = None  # [positions, ·]: blocks of them; None while all are candidates
+
+    def keep(self, count: int) -> None:
+        """Drop all but the last `count` positions."""
+        self.selection, self.candidates = (a if a is None else a[-count:] for a in (self.selection, self.candidates))
+
+
+class Indexer(nn.Module):
+    """V4.1's. Its keys derive from the compressor's latents, so only a layer that compresses makes any."""
+
+    hadamard = False
+
+    def __init__(self, parts: Parts, spec: LayerSpec) -> None:
+        super().__init__()
+        self.ops, self.spec, self.config = parts.ops, spec, parts.config
+        self.format = q4p(parts.config.index_head_dim)
+        self.wq_b = Linear(parts, "wq_b")
+        self.weights_proj = Linear(parts, "weights_proj", mx.float32)
+        if spec.compresses:
+            self._add_keys(parts)
+
+    def _add_keys(self, parts: Parts) -> None:
+        self.wk = Linear(parts, "wk")
+        self.k_norm = RMSNorm(parts, "k_norm")
+
+    def new_group(self) -> list[Ring]:
+        return []
+
+    def write_keys(self, x: mx.array, latents: mx.array | None, span: Span, cache: LayerCache) -> None:
+        if latents is not None:
+            self._store(self.wk(latents), self.k_norm.weight, span, cache)
+
+    def __call__(self, x: mx.array, query: mx.array, span: Span, shared: Shared) -> None:
+        """Set `shared.selection`, and the candidates if this layer makes them. `query` is attention's query latent."""
+        spec, topk, limits = self.spec, self.config.index_topk, self.config.candidates
+        rows = span.end // spec.ratio
+        size, most = (limits.block_size, limits.topk_blocks) if limits and spec.candidates else (1, rows)
+        pruned = rows > size * most
+        if rows <= topk and not pruned:
+            shared.selection = span.everything(spec.ratio, topk)
+            return
+        assert shared.keys
+        ops, keys = self.ops, shared.keys.rows
+        blocks = shared.candidates if pruned and spec.candidates == "uses" else None
+        count = round_up(rows, TABLE_UNIT) if blocks is None else size * most
+        nominates = pruned and spec.candidates == "makes"
+
+        def select(q: mx.array, weights: mx.array, visible: mx.array, blocks: mx.array | None) -> tuple[mx.array, ...]:
+            scores = ops.index_scores(q, weights, visible, blocks, keys, count, size)
+            selection = ops.top_k(scores, blocks, topk, size)
+            if not nominates:
+                return (selection,)
+            return selection, ops.top_k(ops.block_scores(scores, visible, size), None, most, 1)
+
+        q = ops.pack_rows(self.wq_b(query), span.turn(spec.rope), None, 0.0, self.hadamard, self.format)
+        per_key = self.config.index_n_heads + (0 if blocks is None else self.format.width)
+        chosen = tiled(select, 4 * count * per_key, q, self.weights_proj(x), span.visible(spec.ratio), blocks)
+        shared.selection = chosen[0]
+        if nominates:
+            shared.candidates = chosen[1]
+
+    def _store(self, keys: mx.array, norm: mx.array | None, span: Span, cache: LayerCache) -> None:
+        assert cache.keys
+        turn, eps = span.group_turn(self.spec.rope, self.spec.ratio), self.config.rms_norm_eps
+        cache.keys.write(self.ops.pack_rows(keys, turn, norm, eps, self.hadamard, self.format), span.start)
+
+
+class CompressingIndexer(Indexer):
+    """V4's. It pools keys from the layer's input, and spreads keys and queries over the channels before rounding."""
+
+    hadamard = True
+
+    def _add_keys(self, parts: Parts) -> None:
+        self.compressor = PositionalCompressor(parts.under("compressor"), self.spec.ratio)
+
+    def new_group(self) -> list[Ring]:
+        return self.compressor.new_group()
+
+    def write_keys(self, x: mx.array, latents: mx.array | None, span: Span, cache: LayerCache) -> None:
+        if (keys := self.compressor(x, span, cache.key_group)) is not None:
+            self._store(keys, None, span, cache)

@@ -1,0 +1,61 @@
+"""What a Mac needs to be told so that a large model runs at full speed. Elsewhere these do nothing."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import mlx.core as mx
+
+_KEEP_ALIVE_SECONDS = 0.5
+
+
+def configure_mlx() -> None:
+    """MLX reads these once, when it first uses the GPU. A value that the user has set stands."""
+    os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 runs the router and the mixers at reduced precision
+    # The defaults end a command buffer every 40 or 50 launches. A far larger size would hold 38 GB of prefill scratch.
+    os.environ.setdefault("MLX_MAX_OPS_PER_BUFFER", "1000")
+    os.environ.setdefault("MLX_MAX_MB_PER_BUFFER", "400")
+
+
+@contextmanager
+def wired() -> Iterator[None]:
+    """Keep MLX's memory resident. Unwired, each token pages the weights in again, and is tens of times slower."""
+    if mx.default_device() != mx.gpu:
+        yield
+        return
+    before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+    done = threading.Event()
+    thread = threading.Thread(target=_keep_alive, args=(done,), name="ds4mlx-keep-alive", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        mx.synchronize()
+        mx.set_wired_limit(before)
+
+
+def _keep_alive(done: threading.Event) -> None:
+    """macOS unwires the memory of a GPU that has been idle for about six seconds."""
+    while not done.wait(_KEEP_ALIVE_SECONDS) and threading.main_thread().is_alive():
+        mx.eval(mx.array(1) + 1)
+    mx.clear_streams()
+
+
+@contextmanager
+def awake() -> Iterator[None]:
+    """Keep the Mac from idle sleep, for no longer than this process lives."""
+    if sys.platform != "darwin":
+        yield
+        return
+    with subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]) as process:
+        try:
+            yield
+        finally:
+            process.terminate()

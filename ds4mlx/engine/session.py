@@ -1,0 +1,195 @@
+"""One timeline over an engine's weights."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+
+import mlx.core as mx
+
+from ds4mlx.dspark.speculation import Drafting
+from ds4mlx.engine import loop
+from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
+from ds4mlx.engine.timeline import Timeline
+from ds4mlx.errors import ContextError, InputError
+from ds4mlx.sampling import Chooser, Sampler
+from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
+from ds4mlx.text.reply import ReplyParser
+
+if TYPE_CHECKING:
+    from ds4mlx.engine.engine import Engine
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments of `Session.stream_generate`."""
+
+    max_tokens: int | None
+    temperature: float
+    top_p: float
+    top_k: int
+    min_p: float
+    seed: int | None
+    repetition_penalty: float
+    presence_penalty: float
+    frequency_penalty: float
+    stop: str | Sequence[str]
+    think: bool | int
+    tools: Sequence[Mapping[str, Any]] | None
+    draft: Drafting
+
+
+class Session:
+    """Made by `Engine.session`. It does one thing at a time: a new call ends a generation that is still open."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.messages: list[dict[str, Any]] = []  # the last conversation given as text or messages, with its reply
+        self.stats = Stats()  # of the generation under way, or the last
+        self._timeline = Timeline(engine.runner, engine.runner.new_cache(engine.context))
+        self._open: weakref.ref[Generator[Any, None, None]] | None = None
+
+    @property
+    def tokens(self) -> list[int]:
+        return list(self._timeline.tokens)
+
+    def logits(self, ids: Sequence[int]) -> mx.array:
+        """Append `ids`, and return the logits after each of them: float32 [len(ids), vocab]."""
+        with self._appending(ids) as (timeline, start):
+            _exhaust(timeline.prefill(start))
+            return timeline.logits()
+
+    def prefill(self, ids: Sequence[int]) -> mx.array:
+        """Append `ids`, and return the logits after the last, float32 [vocab], by the cheapest exact route."""
+        with self._appending(ids) as (timeline, _):
+            _exhaust(timeline.prefill(len(timeline.tokens) - 1))
+            logits = timeline.logits().squeeze(0)
+            mx.eval(logits)
+            return logits
+
+    def rewind(self, length: int) -> None:
+        """Keep only the first `length` tokens. The next call replays whatever lies past the nearest snapshot."""
+        timeline = self._take()
+        if not isinstance(length, Integral) or not 0 <= length <= len(timeline.tokens):
+            raise InputError(f"Cannot rewind to {length!r}: the session holds {len(timeline.tokens)} tokens.")
+        timeline.rewind(int(length))
+
+    def generate(self, prompt: PromptLike, **options: Unpack[Options]) -> Reply:
+        """The whole reply to `prompt`. See `stream_generate`."""
+        return next(event.reply for event in self.stream_generate(prompt, **options) if isinstance(event, Done))
+
+    def stream_generate(
+        self,
+        prompt: PromptLike,
+        *,
+        max_tokens: int | None = None,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        min_p: float = 0.0,
+        seed: int | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        stop: str | Sequence[str] = (),
+        think: bool | int = True,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        draft: Drafting = "auto",
+    ) -> Generator[Event, None, None]:
+        """The events of a reply to the whole `prompt`: one user message, OpenAI-style messages, or token ids.
+
+        The longest prefix that is held already is not run again. Closing the generator cancels, and keeps the work.
+        """
+        encoded = encode_prompt(self.engine.tokenizer, prompt, think=think, tools=tools, stop=stop)
+        sampler = Sampler(
+            temperature, top_p, top_k, min_p, seed, repetition_penalty, presence_penalty, frequency_penalty
+        )
+        stats = Stats()
+        return self._events(
+            encoded, self.decode(encoded.ids, sampler, stats, max_tokens=max_tokens, draft=draft), stats
+        )
+
+    def decode(
+        self, ids: list[int], sampler: Sampler, stats: Stats, *, max_tokens: int | None = None, draft: Drafting = "auto"
+    ) -> Generator[Progress | int, None, None]:
+        """`stream_generate` with no parsing: the prefill's progress, then each token id, the end token too."""
+        if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
+            raise InputError(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}.")
+        if not (isinstance(draft, bool) or draft == "auto"):
+            raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
+        self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
+        limit = min(self.engine.context, len(ids) + int(max_tokens or self.engine.context))
+        self._take()
+        generation = self._generation(ids, Chooser(sampler, self.engine.config.vocab_size, ids), draft, limit, stats)
+        self._open = weakref.ref(generation)
+        return generation
+
+    def _generation(
+        self, ids: list[int], chooser: Chooser, draft: Drafting, limit: int, stats: Stats
+    ) -> Generator[Progress | int, None, None]:
+        engine, timeline, self.stats = self.engine, self._timeline, stats
+        shared = next((i for i, (a, b) in enumerate(zip(timeline.tokens, ids, strict=False)) if a != b), len(ids))
+        timeline.rewind(min(shared, len(timeline.tokens)))
+        timeline.tokens.extend(ids[len(timeline.tokens) :])
+        user, eos = engine.tokenizer.user_id, engine.tokenizer.eos_id
+        turn = len(ids) - ids[::-1].index(user) if user in ids else 0  # an edit of the last message departs after here
+        try:
+            yield from loop.prefill(timeline, turn, stats)
+            yield from loop.decode(timeline, chooser, engine.policy, engine.can_draft and draft, limit, eos, stats)
+        finally:
+            stats.peak_memory = mx.get_peak_memory()
+
+    def _events(
+        self, prompt: Prompt, generation: Generator[Progress | int, None, None], stats: Stats
+    ) -> Generator[Event, None, None]:
+        tokenizer, tokens = self.engine.tokenizer, []
+        parser = ReplyParser(tokenizer, prompt)
+        with closing(generation):
+            for item in generation:
+                if isinstance(item, Progress):
+                    yield item
+                    continue
+                tokens.append(item)
+                yield from parser.push(item)
+                if parser.stopped:
+                    break
+        last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
+        self.messages = [*prompt.messages, parser.message] if prompt.messages else []
+        yield from last
+        yield Done(Reply(parser.text, parser.reasoning, parser.tool_calls, parser.finish_reason, tokens, stats))
+
+    def _take(self) -> Timeline:
+        """The timeline, with nothing else at work on it."""
+        self.engine.check_open()
+        if generation := self._open and self._open():
+            generation.close()
+        return self._timeline
+
+    @contextmanager
+    def _appending(self, ids: Sequence[int]) -> Iterator[tuple[Timeline, int]]:
+        """Add ids to the timeline, for good only if the block succeeds. Gives the position of the first."""
+        ids = ids.tolist() if hasattr(ids, "tolist") else ids
+        if not isinstance(ids, list | tuple | range) or not ids:
+            raise InputError("Pass a list of one or more token ids.")
+        timeline = self._take()
+        start = len(timeline.tokens)
+        self._check_room(start + len(ids), f"{start + len(ids):,} tokens do not fit")
+        timeline.tokens.extend(checked_ids(self.engine.tokenizer, ids))
+        try:
+            yield timeline, start
+        except BaseException:
+            mx.eval(timeline.cache.arrays)
+            timeline.rewind(start)
+            raise
+
+    def _check_room(self, length: int, complaint: str) -> None:
+        if length > (context := self.engine.context):
+            more = ", or load the model with a larger context" * (context < self.engine.config.max_position_embeddings)
+            raise ContextError(f"{complaint} in the context of {context:,}. Shorten the text{more}.")
+
+
+def _exhaust(work: Iterator[object]) -> None:
+    for _ in work:
+        pass

@@ -1,0 +1,112 @@
+"""Choosing tokens.
+
+A sample is the argmax of the filtered logits plus Gumbel noise, and the noise is a function of the seed and the
+position alone. So a token does not depend on how many were chosen with it, and the drafter can use the same noise to
+guess what the model will draw: drafting changes the speed and never the tokens.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.errors import InputError
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """The settings. Penalties apply first, then the temperature, then top-k, top-p and min-p."""
+
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    repetition_penalty: float = (
+        1.0  # divides the logit of any token of the prompt or the reply (multiplies, if negative)
+    )
+    presence_penalty: float = 0.0  # is taken from the logit of any token of the reply
+    frequency_penalty: float = 0.0  # likewise, for each time that it occurs
+
+    def __post_init__(self) -> None:
+        rules: list[tuple[str, Any, str, Any]] = [
+            ("temperature", Real, "0 or more", lambda value: 0 <= value < math.inf),
+            ("top_p", Real, "from 0 to 1", lambda value: 0 <= value <= 1),
+            ("top_k", Integral, "a whole number, 0 for no limit", lambda value: value >= 0),
+            ("min_p", Real, "from 0 to 1", lambda value: 0 <= value <= 1),
+            ("seed", Integral | None, "a whole number", lambda value: True),
+            ("repetition_penalty", Real, "above 0", lambda value: 0 < value < math.inf),
+            ("presence_penalty", Real, "a finite number", lambda value: abs(value) < math.inf),
+            ("frequency_penalty", Real, "a finite number", lambda value: abs(value) < math.inf),
+        ]
+        for name, kind, wanted, holds in rules:
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
+                raise InputError(f"{name} must be {wanted}, not {value!r}.")
+            if value is not None:  # numpy's scalars would turn MLX arrays into numpy ones
+                object.__setattr__(self, name, float(value) if kind is Real else int(value))
+
+
+class Chooser:
+    """A sampler at work on one reply."""
+
+    def __init__(self, sampler: Sampler, vocab: int, prompt: Sequence[int]) -> None:
+        self.sampler, self.vocab = sampler, vocab
+        self.seed = secrets.randbits(64) if sampler.seed is None else sampler.seed
+        self.position = len(prompt)  # of the next token
+        self._penalized = (sampler.repetition_penalty, sampler.presence_penalty, sampler.frequency_penalty) != (1, 0, 0)
+        self._prompted, self._counts = np.zeros(vocab, bool), np.zeros(vocab, np.float32)
+        if self._penalized:
+            self._prompted[list(prompt)] = True
+
+    def noise(self, count: int) -> mx.array | None:
+        """What is added to the logits of the next `count` tokens, [count, vocab]; nothing at temperature 0."""
+        if not self.sampler.temperature:
+            return None
+        names = (f"{self.seed} {self.position + i}".encode() for i in range(count))
+        keys = np.frombuffer(b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names), "<u4")
+        gumbel = mx.vmap(lambda key: mx.random.gumbel((self.vocab,), key=key))(mx.array(keys.reshape(count, 2)))
+        return gumbel * self.sampler.temperature
+
+    def choose(self, logits: mx.array, drafts: Sequence[int] = ()) -> mx.array:
+        """A token for each row of `logits`. Row i is chosen as if the first i `drafts` had been."""
+        if self._penalized:
+            logits = self._penalize(logits, drafts)
+        if (noise := self.noise(len(logits))) is not None:
+            logits = self._filter(logits) + noise
+        return mx.argmax(logits, axis=1)
+
+    def accept(self, tokens: Sequence[int]) -> None:
+        self.position += len(tokens)
+        for token in tokens:
+            self._counts[token] += 1
+
+    def _penalize(self, logits: mx.array, drafts: Sequence[int]) -> mx.array:
+        sampler, counts = self.sampler, np.tile(self._counts, (len(logits), 1))
+        for row, token in enumerate(drafts, 1):
+            counts[row:, token] += 1
+        times, factor = mx.array(counts), sampler.repetition_penalty
+        repeated = mx.where(logits > 0, logits / factor, logits * factor)
+        logits = mx.where(mx.array(self._prompted) | (times > 0), repeated, logits)
+        return logits - sampler.presence_penalty * (times > 0) - sampler.frequency_penalty * times
+
+    def _filter(self, logits: mx.array) -> mx.array:
+        """-inf for the tokens that are ruled out. Each filter is a floor under the logits, so the best always stays."""
+        sampler, floor = self.sampler, None
+        if sampler.top_p < 1 or 0 < sampler.top_k < self.vocab:
+            best = -mx.sort(-logits, axis=1)[:, : min(sampler.top_k, self.vocab) or None]
+            mass = mx.softmax((best - best[:, :1]) / max(sampler.temperature, 1e-30), axis=1)
+            outside = mx.cumsum(mass, axis=1, inclusive=False) >= (sampler.top_p if sampler.top_p < 1 else math.inf)
+            floor = mx.where(outside, best[:, :1], best).min(axis=1, keepdims=True)
+        if sampler.min_p:
+            least = logits.max(axis=1, keepdims=True) + sampler.temperature * math.log(sampler.min_p)
+            floor = least if floor is None else mx.maximum(floor, least)
+        return logits if floor is None else mx.where(logits >= floor, logits, -mx.inf)

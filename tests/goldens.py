@@ -1,0 +1,29 @@
+"""The reference's results, and ways to compare with them."""
+
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import mlx.core as mx
+
+DATA = Path(__file__).parent / "data"
+
+V41 = mx.load(str(DATA / "v41-tiny-golden" / "f32.safetensors"))
+V4 = mx.load(str(DATA / "v4-tiny-golden" / "golden_f32.safetensors"))
+mx.eval(V41, V4)
+V41_IDS, V4_IDS = V41["input_ids"].tolist(), V4["input_ids"].tolist()
+
+
+def feed(session, ids, sizes):
+    """The logits of `ids`, given to the session in pieces of these sizes."""
+    return mx.concatenate([session.logits(ids[a:b]) for a, b in pairwise([0, *accumulate(sizes)])])
+
+
+def worst(got, expected):
+    assert got.shape == expected.shape
+    return mx.abs(got - expected).max().item()
+
+
+def relative(got, expected):
+    """V4's measure: for each position, the norm of the error over the norm of the golden."""
+    assert got.shape == expected.shape
+    return mx.linalg.norm(got - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)

@@ -44,7 +44,7 @@ def _plan(shape: tuple[int, int], given: bool, k: int, scale: float) -> Launch:
         "route",
         inputs=("logits", "given" if given else "bias"),
         outputs={"experts": ((rows, k), mx.int32), "weights": ((rows, k), mx.float32)},
-        constants={"EXPERTS": experts, "CHOSEN": k, "SCALE": float(scale), "GIVEN": given},
+        constants={"EXPERTS": experts, "CHOSEN": k, "SCALE": float(scale), "GIVEN": given, "THREADS": 32},
         threadgroups=(rows, 1, 1),
         threads=32,
     )

@@ -6,7 +6,7 @@
 #define threadgroup __attribute__((address_space(3)))
 #define thread
 #define half _Float16  // a keyword in MSL, so `int half` must not compile
-#define SIM_THREADGROUP_VARIABLE static __attribute__((section("tgmem"), used))
+#define SIM_THREADGROUP_VARIABLE static __attribute__((section("tgmem"), used, loader_uninitialized))
 #define METAL_FUNC inline __attribute__((always_inline))
 #define INFINITY __builtin_inff()
 #define HUGE_VALF INFINITY

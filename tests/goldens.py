@@ -7,9 +7,14 @@ import mlx.core as mx
 
 DATA = Path(__file__).parent / "data"
 
-V41 = mx.load(str(DATA / "v41-tiny-golden" / "f32.safetensors"))
-V4 = mx.load(str(DATA / "v4-tiny-golden" / "golden_f32.safetensors"))
-mx.eval(V41, V4)
+
+def golden(name):
+    arrays = mx.load(str(DATA / f"{name}.safetensors"))
+    mx.eval(arrays)
+    return arrays
+
+
+V41, V4 = golden("v41-tiny-golden/f32"), golden("v4-tiny-golden/golden_f32")
 V41_IDS, V4_IDS = V41["input_ids"].tolist(), V4["input_ids"].tolist()
 
 

@@ -13,7 +13,9 @@ from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import StoredMatrix
 from ds4mlx.quant.host import Floats, dequantize
 
-_BATCH = 512
+# A batch is announced to the system, which reads its rows all at once, and then collected. That keeps the disk's queue
+# full with far fewer threads, and so far less waiting for the GIL, than a thread for each row would.
+_SMALLEST_BATCH, _LARGEST_BATCH = 12, 512
 
 
 class PendingRows:
@@ -46,9 +48,10 @@ class RowReader:
         files = {shard: shard.open() for shard in {part.shard for part in table.parts}}
         parts = [(files[part.shard], part.offset + rows * part.row_bytes, part.row_bytes) for part in table.parts]
         values = np.empty((len(rows), table.columns), np.float32)
+        size = min(max(len(rows) // 8, _SMALLEST_BATCH), _LARGEST_BATCH)
         batches = [
-            self._threads.submit(self._fill, parts, values, slice(start, start + _BATCH))
-            for start in range(0, len(rows), _BATCH)
+            self._threads.submit(self._fill, parts, values, slice(start, start + size))
+            for start in range(0, len(rows), size)
         ]
         return PendingRows(batches, values, order.reshape(ids.shape))
 

@@ -114,8 +114,8 @@ class Config:
                 "DeepSeek-V4-Flash; try mlx-lm for other models."
             )
         try:
-            return _resolve(model_type, document)
-        except (TypeError, ValueError, AttributeError) as error:
+            return _resolve(model_type, _Fields(document))
+        except ValueError as error:
             raise CheckpointError(f"{origin} is not usable: {error}. Download it again.") from error
 
 
@@ -125,22 +125,40 @@ class _Fields:
     def __init__(self, values: Mapping[str, Any]) -> None:
         self.get = values.get
 
-    def count(self, key: str, least: int = 1, multiple: int = 1) -> int:
-        value = self.get(key)
+    def count(self, key: str, least: int = 1, multiple: int = 1, default: int | None = None) -> int:
+        """`default`, if there is one, stands in for a value that is missing or 0."""
+        value = self.get(key) if default is None else self.get(key) or default
         _require(type(value) is int and value >= least, f"{key} must be a whole number from {least} up, not {value!r}")
         assert value is not None
         _require(value % multiple == 0, f"{key} must be a multiple of {multiple}")
         return int(value)
 
     def real(self, key: str) -> float:
-        value = self.get(key, "")
-        _require(type(value) in (int, float) and value > 0, f"{key} must be a positive number, not {value!r}")
+        value = self.get(key)
+        _require(type(value) in (int, float) and 0 < value < 1e38, f"{key} must be a number above 0, not {value!r}")
+        assert value is not None
         return float(value)
 
     def counts(self, key: str, below: float = math.inf) -> tuple[int, ...]:
-        values = tuple(self.get(key) or ())
+        values = self.get(key) or ()
+        _require(isinstance(values, list | tuple), f"{key} must be a list, not {values!r}")
         _require(all(type(v) is int and 0 <= v < below for v in values), f"{key} holds a value out of range")
-        return values
+        return tuple(values)
+
+    def layer_ids(self, key: str, layers: int) -> tuple[int, ...]:
+        ids = self.counts(key, layers)
+        _require(len(set(ids)) == len(ids), f"{key} names a layer twice")
+        return ids
+
+    def token(self, key: str) -> int:
+        token = self.count(key, 0)
+        _require(token < self.count("vocab_size"), f"{key} must be less than vocab_size")
+        return token
+
+    def section(self, key: str) -> _Fields:
+        values = self.get(key) or {}
+        _require(isinstance(values, Mapping), f"{key} must be an object, not {values!r}")
+        return _Fields(values)
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -148,8 +166,8 @@ def _require(condition: bool, complaint: str) -> None:
         raise ValueError(complaint)
 
 
-def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: Mapping[str, Any]) -> Config:
-    text = _Fields(document.get("text_config", document))
+def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: _Fields) -> Config:
+    text = document.section("text_config") if document.get("text_config") else document
     v41 = model_type == "deepseek_v41"
     for key, only in ("scoring_func", "sqrtsoftplus"), ("n_shared_experts", 1), ("norm_topk_prob", True):
         _require(text.get(key, only) == only, f"{key} must be {only!r}")
@@ -159,7 +177,9 @@ def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: Mappi
     candidates = None
     if any(layer.candidates == "makes" for layer in layers):
         candidates = CandidateSpec(text.count("candidate_block_size"), text.count("candidate_topk_blocks"))
-    tile = (document.get("quantization_config") or {}).get("weight_block_size") or [BLOCK if v41 else 128]
+    tile = document.section("quantization_config").counts("weight_block_size") or [BLOCK if v41 else 128]
+    if not v41:
+        _check_v4_rows(text)
     return Config(
         model_type=model_type,
         vocab_size=text.count("vocab_size"),
@@ -189,12 +209,18 @@ def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: Mappi
     )
 
 
+def _check_v4_rows(text: _Fields) -> None:
+    coded, key = text.count("head_dim") - text.count("qk_rope_head_dim"), text.count("index_head_dim")
+    _require(coded > 0 and coded % 64 == 0, "head_dim must exceed qk_rope_head_dim by a multiple of 64")
+    _require(key.bit_count() == 1, "index_head_dim must be a power of two")  # for the Hadamard transform
+
+
 def _rope(text: _Fields, ratio: int) -> RopeSpec:
     dims = text.count("qk_rope_head_dim", multiple=2)
     if not ratio:
         return RopeSpec(dims, text.real("rope_theta"))
     yarn = None
-    if (scaling := _Fields(text.get("rope_scaling") or {})).get("original_max_position_embeddings"):
+    if (scaling := text.section("rope_scaling")).get("original_max_position_embeddings"):
         factor, fast, slow = map(scaling.real, ("factor", "beta_fast", "beta_slow"))
         yarn = Yarn(factor, fast, slow, scaling.count("original_max_position_embeddings"))
     return RopeSpec(dims, text.real("compress_rope_theta"), yarn)
@@ -211,17 +237,16 @@ def _layers(text: _Fields, v41: bool) -> tuple[LayerSpec, ...]:
         sources = tuple(i for i, ratio in enumerate(ratios) if ratio)
         indexers = tuple(i for i, ratio in enumerate(ratios) if ratio == 4)
 
-    def source_of(layer: int) -> int | None:
-        return max((s for s in sources if s <= layer), default=None)
+    named = text.get("candidate_source_layer_id") if text.get("candidate_topk_blocks") != 0 else None
+    maker = next((layer for layer in indexers if layer == named), None)
 
     def candidates(layer: int) -> Literal["makes", "uses"] | None:
-        maker = text.get("candidate_source_layer_id")
-        if maker not in indexers or layer not in indexers or layer < maker or source_of(layer) != source_of(maker):
-            return None
+        if maker is None or layer not in indexers or layer < maker or ratios[layer] != ratios[maker]:
+            return None  # a block of rows means nothing at another ratio
         return "makes" if layer == maker else "uses"
 
     for layer, ratio in enumerate(ratios):
-        source = source_of(layer)
+        source = max((s for s in sources if s <= layer), default=None)
         _require(bool(ratio) or layer not in indexers, f"layer {layer} is a source, so its ratio cannot be 0")
         _require(not ratio or (source is not None and ratios[source] == ratio), f"layer {layer} has no KV source")
     return tuple(
@@ -234,17 +259,18 @@ def _layers(text: _Fields, v41: bool) -> tuple[LayerSpec, ...]:
             compresses=layer in sources,
             indexes=layer in indexers,
             candidates=candidates(layer),
-            hashed=layer < (text.get("num_hash_layers") or 0),
+            hashed=layer < text.count("num_hash_layers", 0, default=0),
         )
         for layer, ratio in enumerate(ratios)
     )
 
 
 def _engram(text: _Fields, layers: int) -> EngramSpec | None:
-    if not (layer_ids := text.counts("engram_layer_ids", layers)):
+    if not (layer_ids := text.layer_ids("engram_layer_ids", layers)):
         return None
     rows = text.counts("engram_num_embeddings")
     _require(len(rows) == len(layer_ids), "engram_num_embeddings needs an entry for each Engram layer")
+    _require(text.count("engram_vocab_size") <= min(rows), "engram_vocab_size exceeds engram_num_embeddings")
     return EngramSpec(
         layer_ids=layer_ids,
         num_embeddings=rows,
@@ -252,7 +278,7 @@ def _engram(text: _Fields, layers: int) -> EngramSpec | None:
         vocab_size=text.count("engram_vocab_size"),
         n_heads=text.count("engram_n_heads"),
         head_dim=text.count("engram_head_dim", multiple=BLOCK),
-        pad_token_id=text.count("engram_pad_token_id", 0),
+        pad_token_id=text.token("engram_pad_token_id"),
         compressed_vocab_size=text.count("engram_compressed_vocab_size"),
     )
 
@@ -262,14 +288,14 @@ def _draft(text: _Fields, layers: tuple[LayerSpec, ...], v41: bool) -> DraftSpec
     stages = len(text.counts("compress_ratios")) - len(layers)
     if not (stages and text.get("dspark_block_size")):
         return None
-    targets = text.counts("dspark_target_layer_ids", len(layers))
+    targets = text.layer_ids("dspark_target_layer_ids", len(layers))
     _require(bool(targets), "dspark_target_layer_ids is empty")
-    experts = text.get("dspark_n_routed_experts") or layers[0].experts
-    per_token = text.get("dspark_num_experts_per_tok") or layers[0].experts_per_token
+    per_token = text.count("dspark_num_experts_per_tok", default=layers[0].experts_per_token)
+    experts = text.count("dspark_n_routed_experts", per_token, default=layers[0].experts)
     return DraftSpec(
         stages=tuple(LayerSpec(f"mtp.{s}", _rope(text, 0), experts, per_token) for s in range(stages)),
         block_size=text.count("dspark_block_size"),
-        noise_token_id=text.count("dspark_noise_token_id", 0),
+        noise_token_id=text.token("dspark_noise_token_id"),
         markov_rank=text.count("dspark_markov_rank"),
         taps=tuple(sorted(layer if v41 else layer + 1 for layer in targets)),  # V4.1 reads inputs, V4 outputs
     )

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import mlx.core as mx
 
+from ds4mlx.metal import attention, indexer, packing
+from ds4mlx.quant.rows import RowFormat
+
 DATA = Path(__file__).parent / "data"
 
 
@@ -32,3 +35,11 @@ def relative(got, expected):
     """V4's measure: for each position, the norm of the error over the norm of the golden."""
     assert got.shape == expected.shape
     return mx.linalg.norm(got - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
+
+
+def stop_rounding(monkeypatch):
+    """Make the twins keep float32 rows in the cache. Then no code can flip, and any ids can be compared closely."""
+    monkeypatch.setattr(RowFormat, "nbytes", property(lambda format: 4 * format.width))
+    monkeypatch.setattr(packing, "pack", lambda x, _: mx.contiguous(x).view(mx.uint8))
+    for module in attention, indexer:
+        monkeypatch.setattr(module, "unpack", lambda rows, _: mx.contiguous(rows).view(mx.float32))

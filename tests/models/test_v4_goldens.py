@@ -10,9 +10,8 @@ import pytest
 import ds4mlx
 from ds4mlx.layers.indexer import Shared
 from ds4mlx.layers.span import Span
-from ds4mlx.metal import attention, indexer, packing
-from ds4mlx.quant.rows import RowFormat, unpack
-from tests.goldens import V4, V4_IDS, feed, golden, relative, worst
+from ds4mlx.quant.rows import unpack
+from tests.goldens import V4, V4_IDS, feed, golden, relative, stop_rounding, worst
 
 LAYERS, DSPARK = golden("v4-tiny-golden/layers_f32"), golden("v4-tiny-golden/dspark_f32")
 
@@ -45,11 +44,7 @@ def test_logits(engine, sizes):
 
 @pytest.mark.slow
 def test_logits_without_rounding(v4_tiny, monkeypatch):
-    """With float32 rows in the cache nothing can flip, so this is the sharp check of the formulas."""
-    monkeypatch.setattr(RowFormat, "nbytes", property(lambda format: 4 * format.width))
-    monkeypatch.setattr(packing, "pack", lambda x, _: mx.contiguous(x).view(mx.uint8))
-    for module in attention, indexer:
-        monkeypatch.setattr(module, "unpack", lambda rows, _: mx.contiguous(rows).view(mx.float32))
+    stop_rounding(monkeypatch)
     expected = golden("v4-tiny-golden/golden_unrounded_f32")
     with ds4mlx.load(v4_tiny, dtype="float32", kernels="ops") as engine:
         logits = feed(engine.session(), expected["input_ids"].tolist(), [126, 5, 122, 1, 1, 1, 44])

@@ -13,7 +13,7 @@ from ds4mlx.text.events import Text
 from ds4mlx.text.prompt import Prompt, checked_ids, continuation
 from ds4mlx.text.reply import Piece, ReplyParser
 from ds4mlx.text.tokenizer import Tokenizer
-from ds4mlx.text.writer import server_event
+from ds4mlx.text.writer import COMMENT, server_event
 
 
 def completion_prompt(tokenizer: Tokenizer, body: Mapping[str, Any]) -> Prompt:
@@ -32,6 +32,8 @@ def completion_prompt(tokenizer: Tokenizer, body: Mapping[str, Any]) -> Prompt:
 
 class CompletionWriter:
     """The counterpart of ApiWriter."""
+
+    opening, keep_alive = "", COMMENT
 
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, model: str, stream: bool) -> None:
         self.parser = ReplyParser(tokenizer, prompt)

@@ -9,7 +9,6 @@ from starlette.types import Receive, Scope, Send
 
 from ds4mlx.server.orders import Order
 from ds4mlx.server.worker import Job, Output, Worker
-from ds4mlx.text.writer import server_event
 
 
 class Relay(Response):
@@ -36,13 +35,14 @@ class Relay(Response):
             leaving.cancel()
 
     async def _send_all(self, scope: Scope, receive: Receive, send: Send) -> None:
-        path, stream = scope["path"], self._order.stream
+        path, stream, writer = scope["path"], self._order.stream, self._order.writer
+        filler = writer.keep_alive if stream else "\n"  # JSON may start with white space
         if stream:
-            await self._send(send, "")
+            await self._send(send, writer.opening)
         while True:
             text, last = await self._collect()
             if text or isinstance(last, str):
-                await self._send(send, text or self._filler(path))
+                await self._send(send, text or filler)
             if not isinstance(last, str):
                 break
         if last is None or stream:
@@ -65,11 +65,6 @@ class Relay(Response):
                 break
             output = self._outputs.get_nowait()
         return "".join(texts), output
-
-    def _filler(self, path: str) -> str:
-        if not self._order.stream:
-            return "\n"  # JSON may start with white space
-        return server_event('{"type":"ping"}', "ping") if path.endswith("/messages") else ": keep-alive\n\n"
 
     async def _send(self, send: Send, text: str, more: bool = True) -> None:
         if not self._started:

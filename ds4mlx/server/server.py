@@ -25,7 +25,7 @@ from ds4mlx.server.failures import Failure
 from ds4mlx.server.guard import Guard
 from ds4mlx.server.orders import Order, OrderReader
 from ds4mlx.server.relay import Relay
-from ds4mlx.server.worker import Worker
+from ds4mlx.server.worker import Worker, log
 from ds4mlx.text.requests import CHAT, MESSAGES, RESPONSES
 
 if TYPE_CHECKING:
@@ -164,4 +164,6 @@ async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
         error = Failure(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.")
+    elif isinstance(error, Failure | Error):  # agents often hide the message from their user
+        log.info("%s: refused: %.300s", path, Failure.of(error).message)
     return Failure.of(error).response(path)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
 
 log = logging.getLogger("ds4mlx.server")
+
+_NOTE_SECONDS = 15  # an agent's first prompt takes minutes, in which the agent shows nothing
 
 Output = str | Failure | None
 """A job reports pieces of the response's body, and last a Failure or None."""
@@ -90,7 +93,7 @@ class Worker:
         order, writer, stats = job.order, job.order.writer, Stats()
         session = self._engine.session()
         steps = session.decode(order.ids, order.sampler, stats, max_tokens=order.max_tokens, draft=order.draft)
-        ended = False
+        ended, noted = False, time.monotonic()
         with closing(steps):
             for count, step in enumerate(steps):
                 if job.cancelled or self.stopping:
@@ -100,6 +103,9 @@ class Worker:
                 if isinstance(step, int):
                     ended = step == self._engine.tokenizer.eos_id
                     text += writer.push(step)
+                elif time.monotonic() - noted > _NOTE_SECONDS:
+                    noted = time.monotonic()
+                    log.info(f"{job.path}: reading, {step.done:,} of {step.total:,} tokens")
                 if text:
                     job.report(text)
                 if writer.parser.stopped:

@@ -136,16 +136,8 @@ def tool_names(conversation: recipe.Conversation) -> frozenset[str]:
 
 
 def revised(conversation: recipe.Conversation, **changes: Any) -> recipe.Conversation:
-    kept = (
-        "messages",
-        "thinking_mode",
-        "tools",
-        "tool_choice",
-        "reasoning_effort",
-        "response_schema",
-        "response_regex",
-    )
-    fields = {name: getattr(conversation, name) for name in kept}
+    kept = "messages thinking_mode tools tool_choice reasoning_effort response_schema response_regex"
+    fields = {name: getattr(conversation, name) for name in kept.split()}
     fields["response_format"] = "json_object" if conversation.response_format == "json_object" else "text"
     return recipe.Conversation(**fields | changes)
 

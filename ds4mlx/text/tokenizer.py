@@ -45,10 +45,8 @@ class Tokenizer:
         self.assistant_id = self.control("<｜Assistant｜>")
         self.think_id = self.control("<think>")
         self.dsml_id = self.control("｜DSML｜")
-        if config.model_type == "deepseek_v41":
-            self.control(
-                "<｜System｜>"
-            )  # V4's tokenizer differs in little else, and would fail only at the first prompt
+        if config.model_type == "deepseek_v41":  # V4's tokenizer differs in little else, and would fail much later
+            self.control("<｜System｜>")
 
     def control(self, spelling: str) -> int:
         """The id of a control token."""

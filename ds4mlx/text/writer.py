@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from ds4mlx.text.reply import ReplyParser, Stream
-from ds4mlx.text.requests import ApiRequest
+from ds4mlx.text.requests import MESSAGES, RESPONSES, ApiRequest
 from ds4mlx.text.tokenizer import Tokenizer
 
 _CALL_ID = re.compile(r'"(?:id|call_id)":"(call_\w+)"')
+
+COMMENT = ": keep-alive\n\n"
 
 
 def server_event(data: str, name: str | None = None) -> str:
@@ -27,14 +29,23 @@ class ApiWriter:
     def __init__(self, tokenizer: Tokenizer, request: ApiRequest) -> None:
         self.parser = ReplyParser(tokenizer, request.prompt)
         self._tokenizer, self._request = tokenizer, request
-        self._stream = Stream(tokenizer, request.prompt.parsing, request.generator)
+        self._stream = Stream(tokenizer, request.prompt.parsing, request.generator())
         self._held: list[int] | None = None
         self._response: Any = None
+        self.opening, self.keep_alive = "", COMMENT  # what a stream says at once, and whenever it has been silent
+        if request.api is MESSAGES:
+            self.keep_alive = server_event('{"type":"ping"}', "ping")
+        elif request.api is RESPONSES and request.stream:
+            # Codex's idle timer ignores comments, and the openai client takes no event before response.created.
+            # That event holds no usage, so a second stream can write it before the cache has been consulted.
+            self.opening = self._write(Stream(tokenizer, request.prompt.parsing, request.generator()).start())
+            self.keep_alive = server_event('{"type":"keepalive"}', "keepalive")
 
     def start(self, cached_tokens: int) -> str:
         usage = len(self._request.prompt.ids), cached_tokens
         self._response = self._request.api.response(*self._request.header, *usage)
-        return self._write(self._stream.start(*usage))
+        chunks = self._stream.start(*usage)
+        return "" if self.opening else self._write(chunks)
 
     def push(self, token: int) -> str:
         spoke = self.parser.push(token) or self.parser.stopped
@@ -72,7 +83,8 @@ class ApiWriter:
 
     def _write(self, chunks: Sequence[Any]) -> str:
         if self._request.stream:
-            return "".join(server_event(chunk.to_json(), self._response.sse_event_name(chunk)) for chunk in chunks)
+            name = self._request.api.response.sse_event_name
+            return "".join(server_event(chunk.to_json(), name(chunk)) for chunk in chunks)
         for chunk in chunks:
             self._response.accumulate(chunk)
         return ""

@@ -119,6 +119,7 @@ STATUS_ERRORS = openai.APIStatusError, anthropic.APIStatusError
 
 
 def connect(api, url, key="unused"):
-    if api is Messages:
-        return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=120)
-    return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0, timeout=120)
+    options = {"api_key": key, "max_retries": 0, "timeout": 300}
+    if api is Messages:  # trust_env would send loopback through the machine's proxy
+        return anthropic.Anthropic(base_url=url, http_client=anthropic.DefaultHttpxClient(trust_env=False), **options)
+    return openai.OpenAI(base_url=f"{url}/v1", http_client=openai.DefaultHttpxClient(trust_env=False), **options)

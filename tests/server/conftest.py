@@ -16,10 +16,10 @@ from tests.text.scripted import END, open_tokenizer, sampled
 class ScriptedEngine:
     """Answers with `script`: a text, ids, or a function from the prompt's text to either."""
 
-    name, context = "scripted", 4096
+    name = "scripted"
 
     def __init__(self, tokenizer):
-        self.tokenizer = tokenizer
+        self.tokenizer, self.context = tokenizer, 4096
         self.script = f"Hm.</think>Hello.{END}"
         self.prefilling = False  # while set, prefill goes on
         self.started, self.closed = threading.Event(), threading.Event()

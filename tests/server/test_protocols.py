@@ -4,6 +4,7 @@ from random import Random
 import pytest
 
 from ds4mlx.sampling import Sampler
+from ds4mlx.server.orders import MAX_TOKENS
 from tests.server.clients import APIS, Chat, Messages, Responses
 from tests.text.scripted import DSML, END, TOOLS, calls, invoke, parameter, respelled, sampled
 
@@ -61,17 +62,17 @@ def test_a_broken_or_cut_off_call_never_reaches_the_client(served, talk):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize(
-    ("api", "choice"),
+    ("api", "choice", "thinking"),
     [
-        (Chat, "required"),
-        (Responses, {"type": "function", "name": "read"}),
-        (Messages, {"type": "tool", "name": "read"}),
+        (Chat, "required", {"reasoning_effort": "medium"}),
+        (Responses, {"type": "function", "name": "read"}, {"reasoning": {"effort": 20}}),
+        (Messages, {"type": "tool", "name": "read"}, {"thinking": {"type": "adaptive"}}),
     ],
 )
-def test_a_forced_call(served, api, choice, stream):
+def test_a_forced_call(served, api, choice, thinking, stream):
     talk = api(served.client(api), stream, TOOLS)
     served.engine.script = f"{READ}</{DSML} calls>{END}"
-    assert [call[1:] for call in talk.say("Hi", tool_choice=choice).calls] == EXPECTED[:1]
+    assert [call[1:] for call in talk.say("Hi", tool_choice=choice, **thinking).calls] == EXPECTED[:1]
     assert served.engine.calls[0]["prompt"].endswith(f"</think>\n\n<{DSML} calls>\n")
     served.engine.script = f"No.{END}"
     talk.history.clear()
@@ -80,7 +81,7 @@ def test_a_forced_call(served, api, choice, stream):
 
 
 def test_the_requests_sampling_values_are_honoured(served, talk):
-    values = {"temperature": 0.25, "top_p": 0.5, "top_k": 7, "min_p": 0.1, "seed": 3, "frequency_penalty": 0.5}
+    values = {"temperature": 0.25, "top_p": 0.5, "top_k": 7, "min_p": 0.1, "seed": -3, "frequency_penalty": 0.5}
     answer = talk.say("Hi", **values, **{talk.limit: 10**6})
     assert served.engine.calls[0]["sampler"] == Sampler(**values)
     assert served.engine.calls[0]["max_tokens"] == served.engine.context - answer.prompt_tokens
@@ -119,6 +120,12 @@ def test_stop_strings(served, api, field, reason, stream):
 def test_options_reach_the_prompt(served, api, options, expected):
     api(served.client(api)).say("Hi", **options)
     assert expected in served.engine.calls[0]["prompt"]
+
+
+def test_a_loop_ends_at_the_budget_with_its_reason(served):
+    served.engine.context, served.engine.script = 1 << 20, served.engine.tokenizer.encode("Again. ") * MAX_TOKENS
+    answer = Chat(served.client(Chat)).say("Hi")
+    assert (answer.generated_tokens, answer.reason) == (MAX_TOKENS, "length")
 
 
 def test_a_last_assistant_message_is_continued(served):
@@ -198,6 +205,7 @@ def user(block):
         ),
         (Responses.path, {"input": user({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})}, "images"),
         (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "input_file"),
+        (Responses.path, {"input": [{"type": "compaction", "encrypted_content": "AAAA"}, *HI]}, "compaction"),
         (Responses.path, {"input": "Hi", "previous_response_id": "resp_1"}, "whole conversation"),
         (Messages.path, {"messages": user({"type": "document", "source": {"type": "text", "data": "a"}})}, "document"),
         (Messages.path, {"messages": [{"role": "user", "content": "a\ud800"}]}, "Unicode"),
@@ -235,6 +243,7 @@ def test_a_url_in_a_request_is_not_fetched(served):
 def test_no_value_in_any_field_is_a_server_error(served):
     random = Random(0)
     values = [None, True, -1, 0, 1.5, 10**30, 10**400, float("nan"), "", "a", [], [[]], [{}], {}, {"type": []}, HI]
+    values += [[{"type": [], "role": {}, "content": [{"type": {}}]}], [{"type": "additional_tools", "tools": [{}]}]]
     fields = """model messages input prompt system stream stream_options stop stop_sequences tools tool_choice thinking
         reasoning reasoning_effort output_config response_format chat_template_kwargs max_tokens max_completion_tokens
         seed temperature top_p top_k min_p repetition_penalty presence_penalty n"""

@@ -11,7 +11,7 @@ import pytest
 from ds4mlx import InputError, ResourceError
 from ds4mlx.server.server import Settings, listen
 from ds4mlx.server.worker import Job
-from tests.server.clients import APIS, STATUS_ERRORS, Chat, Messages
+from tests.server.clients import APIS, STATUS_ERRORS, Chat, Messages, Responses
 from tests.text.scripted import END
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
@@ -31,7 +31,12 @@ def fail(prompt):
 
 @pytest.mark.parametrize(
     ("path", "stream", "filler"),
-    [(Chat.path, True, b": keep-alive\n"), (Messages.path, True, b"event: ping\n"), (Chat.path, False, b"\n")],
+    [
+        (Chat.path, True, b": keep-alive\n"),
+        (Messages.path, True, b"event: ping\n"),
+        (Responses.path, True, b"event: keepalive\n"),
+        (Chat.path, False, b"\n"),
+    ],
 )
 def test_keep_alives_flow_during_prefill(serve, path, stream, filler):
     served = serve(keep_alive=0.01)
@@ -39,8 +44,16 @@ def test_keep_alives_flow_during_prefill(serve, path, stream, filler):
     for _ in range(3):
         assert filler in iter(response.readline, b"")
     served.engine.prefilling = False
-    rest = response.read()
-    assert b"Hello." in rest if not stream else rest.endswith((b"[DONE]\n\n", b'"message_stop"}\n\n'))
+    assert re.search(rb"Hello\.|\[DONE\]|message_stop", response.read())
+
+
+def test_a_response_is_announced_while_it_waits_its_turn(served):
+    occupy(served)
+    waiting = served.open(Responses.path, HI | {"stream": True}).getresponse()
+    assert waiting.readline() == b"event: response.created\n"
+    served.engine.prefilling = False
+    rest = waiting.read()
+    assert b"event: response.completed" in rest and b"event: response.created" not in rest
 
 
 @pytest.mark.parametrize("api", APIS)

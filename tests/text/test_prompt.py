@@ -40,6 +40,23 @@ def test_typed_control_tokens_stay_text(tokenizer):
     assert [ids.count(token) for token in (tokenizer.user_id, tokenizer.assistant_id, tokenizer.dsml_id)] == [1, 1, 0]
 
 
+@pytest.mark.parametrize("model", ["v41_tiny", "v4_tiny"])
+def test_no_field_can_spell_a_control_token(request, model):
+    tokenizer = open_tokenizer(request.getfixturevalue(model))
+    controls = {token: spelling for token, spelling in tokenizer.spellings.items() if "｜" in spelling}
+    controls |= {tokenizer.control(spelling): spelling for spelling in ("<think>", "</think>")}
+
+    def control_ids(text):
+        call = CALL | {"function": {"name": "read", "arguments": json.dumps({text: text, "n": [text]})}}
+        messages = [*(message | {"content": text} for message in HISTORY), {"role": "user", "content": text}]
+        messages[2] |= {"content": "", "tool_calls": [call]}
+        function = {"name": "read", "description": text, "parameters": {"type": "object", "title": text}}
+        ids = encode_prompt(tokenizer, messages, tools=[{"type": "function", "function": function}]).ids
+        return [token for token in ids if token in controls]
+
+    assert control_ids("".join(controls.values())) == control_ids("a")
+
+
 def test_any_effort_is_written_once(tokenizer):
     text = tokenizer.decode(encode_prompt(tokenizer, HISTORY, think=1).ids)
     assert text.startswith("<｜begin▁of▁sentence｜><｜System｜>Reasoning Effort: 1 (range")

@@ -1,0 +1,153 @@
+"""Requests in the shapes that Claude Code, Codex and OpenCode send, over several turns."""
+
+import json
+
+import pytest
+
+from tests.server.clients import Chat, Messages, Responses
+from tests.text.scripted import END, TOOLS, calls, invoke, parameter
+
+SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "additionalProperties": False}
+CALLING = f"Hm.\n</think>Looking.{calls(invoke('read', parameter('path', 'a')))[1:]}{END}"  # not as it is rendered
+PNG = "data:image/png;base64,AAAA"
+
+
+def events(served, path, body):
+    response = served.open(path, body | {"model": "deepseek-v4.1-flash", "stream": True}).getresponse()
+    text = response.read().decode()
+    assert response.status == 200, text
+    return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+
+def prompt(served):
+    return served.engine.calls[-1]["prompt"]
+
+
+def text(words, kind="text"):
+    return {"type": kind, "text": words}
+
+
+def claude_code(messages, turn=0):
+    cached = {"cache_control": {"type": "ephemeral", "ttl": "1h"}}
+    return {
+        "system": [text(f"x-anthropic-billing-header: cc_version=2.1; cch={turn};"), text("You code.") | cached],
+        "messages": messages,
+        "tools": [{"name": "read", "description": "Reads.", "input_schema": SCHEMA}],
+        "max_tokens": 32000,
+        "thinking": {"type": "adaptive"},
+        "output_config": {"effort": "high"},
+        "context_management": {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]},
+        "metadata": {"user_id": '{"session_id": "1"}'},
+    }
+
+
+def test_claude_code(served):
+    served.engine.script = CALLING
+    messages = [
+        {"role": "user", "content": [text("<system-reminder>Be good.</system-reminder>"), text("Read a.")]},
+        {"role": "system", "content": "Skills: none."},
+    ]
+    stream = events(served, "/v1/messages?beta=true", claude_code(messages))
+    call = next(e["content_block"] for e in stream if e.get("content_block", {}).get("type") == "tool_use")
+    held = prompt(served) + CALLING
+    thinking = {"type": "thinking", "thinking": "Hm.\n", "signature": "any"}
+    messages += [
+        {"role": "assistant", "content": [thinking, text("Looking."), call | {"input": {"path": "a"}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call["id"], "content": "A"}]},
+        {"role": "system", "content": [], "output_config": {"effort": "high"}},
+    ]
+    events(served, "/v1/messages?beta=true", claude_code(messages, turn=1))
+    assert prompt(served) == held + "<｜User｜><tool_result>A</tool_result><｜Assistant｜><think>"
+    assert "Skills: none." in held and "billing" not in held
+
+
+def test_claude_code_resumes_a_session_that_claude_began(served):
+    reply = {"role": "assistant", "content": [{"type": "redacted_thinking", "data": "AAAA"}, text("One.")]}
+    events(
+        served, Messages.path, claude_code([{"role": "user", "content": "1"}, reply, {"role": "user", "content": "2"}])
+    )
+    assert prompt(served).endswith(f"</think>One.{END}<｜User｜>2<｜Assistant｜><think>")
+
+
+def test_claude_code_asks_for_a_title(served):
+    served.engine.script = f'```json\n{{"title": "A"}}\n```{END}'
+    output = {"effort": "high", "format": {"type": "json_schema", "schema": {"type": "object"}}}
+    answer = Messages(served.client(Messages)).say("Name it.", thinking={"type": "disabled"}, output_config=output)
+    assert json.loads(answer.text) == {"title": "A"}
+
+
+def said(role, words):
+    return {"type": "message", "role": role, "content": [text(words, "input_text")]}
+
+
+def codex(items):
+    return {
+        "instructions": "You code.",
+        "input": items,
+        "tools": [{"type": "function", "name": "read", "strict": False, "parameters": SCHEMA}, {"type": "web_search"}],
+        "tool_choice": "auto",
+        "parallel_tool_calls": True,
+        "reasoning": None,
+        "store": False,
+        "include": ["reasoning.encrypted_content"],
+        "prompt_cache_key": "1",
+        "client_metadata": {"turn": "1"},
+    }
+
+
+def test_codex_with_a_hooks_message_between_a_call_and_its_output(served):
+    served.engine.script = CALLING
+    items = [said("developer", "Ask first."), said("user", "<environment_context/>"), said("user", "Read a.")]
+    stream = events(served, Responses.path, codex(items))
+    assert [event["sequence_number"] for event in stream] == list(range(len(stream)))
+    reasoning, message, call = (event["item"] for event in stream if event["type"] == "response.output_item.done")
+    held = prompt(served) + CALLING
+    output = {"type": "function_call_output", "call_id": call["call_id"], "output": "A"}
+    items += [reasoning | {"content": None}, message, call, said("developer", "Approved."), output]
+    events(served, Responses.path, codex(items))
+    assert prompt(served) == held + "<｜User｜><tool_result>A</tool_result><｜System｜>Approved.<｜Assistant｜><think>"
+
+
+def test_codex_declares_tools_in_its_input(served):
+    served.engine.script = CALLING
+    tools = {"type": "additional_tools", "role": "developer", "tools": codex([])["tools"]}
+    stream = events(served, Responses.path, {"input": [tools, said("user", "Read a.")]})
+    assert stream[-1]["response"]["output"][-1]["name"] == "read"
+
+
+def test_opencode(served):
+    served.engine.script = CALLING
+    messages = [{"role": "system", "content": "You code."}, {"role": "user", "content": [text("Read"), text("a.")]}]
+    body = {"tools": TOOLS, "tool_choice": "auto", "max_tokens": 32000, "stream_options": {"include_usage": True}}
+    stream = events(served, Chat.path, body | {"messages": messages})
+    (call, *_) = (call for chunk in stream for call in chunk["choices"][0]["delta"].get("tool_calls") or ())
+    held = prompt(served) + CALLING
+    call["function"]["arguments"] = '{"path":"a"}'
+    messages += [
+        {"role": "assistant", "content": "Looking.", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": call["id"], "content": "A"},
+        {"role": "assistant", "content": None, "reasoning_content": "Cut off", "tool_calls": []},
+        {"role": "user", "content": "Go on."},
+    ]
+    stream = events(served, Chat.path, body | {"messages": messages})
+    assert stream[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == len(
+        served.engine.tokenizer.native.encode(held)
+    )
+
+
+@pytest.mark.parametrize(
+    ("api", "picture"),
+    [
+        (Chat, {"type": "image_url", "image_url": {"url": PNG}}),
+        (Responses, {"type": "input_image", "image_url": PNG}),
+        (Messages, {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}),
+    ],
+)
+def test_a_tools_image_is_refused_once_and_the_session_goes_on(served, api, picture):
+    served.engine.script = CALLING
+    talk = api(served.client(api), tools=TOOLS)
+    answer = talk.say("Read a.")
+    with pytest.raises(Exception, match=r"400.*text only"):
+        talk.report(answer, [picture])
+    talk.say("Never mind.")
+    assert "<tool_result>[An image was left out" in prompt(served)

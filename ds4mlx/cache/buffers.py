@@ -79,11 +79,6 @@ class Table:
     def rows(self) -> Rows:
         return Rows(self.data, self.format)
 
-    def copy(self) -> Table:
-        twin = copy.copy(self)
-        twin.data = copy.copy(self.data)
-        return twin
-
     def reserve(self, positions: int) -> None:
         if (missing := round_up(positions // self.ratio + 1, TABLE_UNIT) - len(self.data)) > 0:
             self.data = mx.pad(self.data, [(0, missing), (0, 0)])

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from ds4mlx.cache.buffers import SPARE_ROWS, Ring, Table
+from ds4mlx.cache.buffers import SPARE_ROWS, TABLE_UNIT, Ring, Table
 
 _LEAST_CAPACITY = 1024
 
@@ -92,6 +92,15 @@ class Cache:
                 table.reserve(capacity)
             self.capacity = capacity
 
+    def set_tables(self, tables: Sequence[mx.array], length: int) -> None:
+        """Take these arrays as the tables, good for `length` positions. Room far beyond that is given up."""
+        self.capacity = 0
+        for table, data in zip(self.tables, tables, strict=True):
+            roomy = len(data) * table.ratio > 4 * max(length, _LEAST_CAPACITY, TABLE_UNIT * table.ratio)
+            table.data = data[: length // table.ratio] if roomy else copy.copy(data)
+            table.reserve(length)
+        self.capacity = min((len(table.data) * table.ratio - 1 for table in self.tables), default=0)
+
     def begin_step(self, rows: int) -> None:
         """Call before a step writes `rows` positions past the length."""
         assert self.horizon == self.length
@@ -107,6 +116,7 @@ class Cache:
         return Snapshot.of(self.layers, self.length, self.horizon)
 
     def restore(self, snapshot: Snapshot) -> None:
+        self.clear()  # so that an interrupt cannot leave one length with another's rings
         for ring, data in zip(self.rings, snapshot.rings, strict=True):
             ring.data = copy.copy(data)
         self.length, self.horizon, self.floor = snapshot.length, snapshot.horizon, snapshot.length

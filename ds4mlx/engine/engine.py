@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from contextlib import ExitStack
+from functools import cached_property
 from typing import Self, Unpack
 
 import mlx.core as mx
@@ -11,7 +12,9 @@ import mlx.core as mx
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.dspark.policy import Policy
 from ds4mlx.engine.events import Event, Reply
+from ds4mlx.engine.prefixes import DISK_BYTES, Disk, Prefixes
 from ds4mlx.engine.runner import Runner
+from ds4mlx.engine.saved import PathLike, SessionFiles, as_path
 from ds4mlx.engine.session import Options, Session
 from ds4mlx.errors import InputError
 from ds4mlx.text.prompt import PromptLike
@@ -24,13 +27,24 @@ class Engine:
     """Made by `load`. It may be used from any thread, one at a time."""
 
     def __init__(
-        self, name: str, checkpoint: Checkpoint, tokenizer: Tokenizer, runner: Runner, context: int, held: ExitStack
+        self,
+        name: str,
+        checkpoint: Checkpoint,
+        tokenizer: Tokenizer,
+        runner: Runner,
+        context: int,
+        held: ExitStack,
+        *,
+        cache_dir: PathLike | None = None,
+        cache_size: int | None = None,
     ) -> None:
         self.name, self.checkpoint, self.config, self.tokenizer = name, checkpoint, checkpoint.config, tokenizer
         self.context = context
         self.policy = Policy()
         self._runner: Runner | None = runner
         self._held = held
+        size = DISK_BYTES if cache_size is None else cache_size
+        self.prefixes = Prefixes(None if cache_dir is None else Disk(as_path(cache_dir).absolute(), size, self.files))
 
     @property
     def is_demo(self) -> bool:
@@ -46,19 +60,35 @@ class Engine:
         assert self._runner
         return self._runner
 
+    @property
+    def closed(self) -> bool:
+        return self._runner is None
+
+    @cached_property
+    def files(self) -> SessionFiles:
+        runner = self.runner
+        weights = f"{self.checkpoint.identity} {runner.model.embed.dtype}"
+        return SessionFiles(weights, self.tokenizer, runner.new_cache(self.context))
+
     def check_open(self) -> None:
-        if self._runner is None:
+        if self.closed:
             raise InputError("This engine is closed. Call ds4mlx.load again.")
 
-    def session(self) -> Session:
-        """A new, empty timeline over the shared weights."""
-        return Session(self)
+    def session(self, *, shared: bool = True) -> Session:
+        """A new, empty timeline. Unless `shared`, it neither draws on the prefix store nor adds to it."""
+        return Session(self, shared)
+
+    def restore(self, path: PathLike, *, shared: bool = True) -> Session:
+        """The session that `Session.save` wrote. If that was with another model, its next call prefills it again."""
+        self.check_open()
+        return Session.thawed(self, *self.files.read(as_path(path)), shared)
 
     def close(self) -> None:
         """Free the weights and stop the readers. Sessions keep their tokens, but can run no more."""
         if runner := self._runner:
             self._runner = None
             vars(runner).clear()  # sessions that outlive us still refer to it
+            self.prefixes.clear()
             self._held.close()
             mx.clear_cache()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -9,10 +10,13 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
 import mlx.core as mx
+import numpy as np
 
+from ds4mlx.cache.frozen import Frozen, common_length
 from ds4mlx.dspark.speculation import Drafting
 from ds4mlx.engine import loop
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
+from ds4mlx.engine.saved import Conversation, PathLike, as_path
 from ds4mlx.engine.timeline import Timeline
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.sampling import Chooser, Sampler
@@ -21,6 +25,9 @@ from ds4mlx.text.reply import ReplyParser
 
 if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
+
+_STORE_INTERVAL = 16384  # tokens of a prompt between writes to disk, so that a crash does not cost all of it
+_LONG_MESSAGE = 256
 
 
 class Options(TypedDict, total=False):
@@ -44,16 +51,29 @@ class Options(TypedDict, total=False):
 class Session:
     """Made by `Engine.session`. It does one thing at a time: a new call ends a generation that is still open."""
 
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, engine: Engine, shared: bool) -> None:
+        self.engine, self._shared = engine, shared
         self.messages: list[dict[str, Any]] = []  # the last conversation given as text or messages, with its reply
+        self.notes: dict[str, Any] = {}  # the caller's own, saved with the session
         self.stats = Stats()  # of the generation under way, or the last
         self._timeline = Timeline(engine.runner, engine.runner.new_cache(engine.context))
         self._open: weakref.ref[Generator[Any, None, None]] | None = None
 
+    @classmethod
+    def thawed(cls, engine: Engine, frozen: Frozen, conversation: Conversation, shared: bool) -> Session:
+        session = cls(engine, shared)
+        session._timeline.thaw(frozen)
+        session.messages, session.notes = conversation.messages, conversation.notes
+        return session
+
     @property
     def tokens(self) -> list[int]:
         return list(self._timeline.tokens)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory of its cache and its snapshots, some of which it may share with forks and the prefix store."""
+        return self._timeline.cache.nbytes + sum(snapshot.nbytes for snapshot in self._timeline.snapshots)
 
     def logits(self, ids: Sequence[int]) -> mx.array:
         """Append `ids`, and return the logits after each of them: float32 [len(ids), vocab]."""
@@ -75,6 +95,18 @@ class Session:
         if not isinstance(length, Integral) or not 0 <= length <= len(timeline.tokens):
             raise InputError(f"Cannot rewind to {length!r}: the session holds {len(timeline.tokens)} tokens.")
         timeline.rewind(int(length))
+
+    def fork(self) -> Session:
+        """A session that goes on from here by itself. The two share their memory until one of them moves."""
+        conversation = copy.deepcopy(Conversation(self.messages, self.notes))
+        return Session.thawed(self.engine, self._take().freeze(), conversation, self._shared)
+
+    def save(self, path: PathLike) -> None:
+        """Write the state, the messages and the notes to one file, for `Engine.restore`.
+
+        Over an earlier save it writes only what has changed, and that save stays whole until this one is.
+        """
+        self.engine.files.write(as_path(path), self._take().freeze(), Conversation(self.messages, self.notes))
 
     def generate(self, prompt: PromptLike, **options: Unpack[Options]) -> Reply:
         """The whole reply to `prompt`. See `stream_generate`."""
@@ -100,7 +132,8 @@ class Session:
     ) -> Generator[Event, None, None]:
         """The events of a reply to the whole `prompt`: one user message, OpenAI-style messages, or token ids.
 
-        The longest prefix that is held already is not run again. Closing the generator cancels, and keeps the work.
+        The longest prefix that this session or the prefix store holds is not run again. Closing the generator cancels,
+        and keeps the work.
         """
         encoded = encode_prompt(self.engine.tokenizer, prompt, think=think, tools=tools, stop=stop)
         sampler = Sampler(
@@ -130,22 +163,39 @@ class Session:
         self, ids: list[int], chooser: Chooser, draft: Drafting, limit: int, stats: Stats
     ) -> Generator[Progress | int, None, None]:
         engine, timeline, self.stats = self.engine, self._timeline, stats
-        shared = next((i for i, (a, b) in enumerate(zip(timeline.tokens, ids, strict=False)) if a != b), len(ids))
-        timeline.rewind(min(shared, len(timeline.tokens)))
-        timeline.tokens.extend(ids[len(timeline.tokens) :])
-        user, eos = engine.tokenizer.user_id, engine.tokenizer.eos_id
-        turn = len(ids) - ids[::-1].index(user) if user in ids else 0  # an edit of the last message departs after here
+        turn, eos = self._adopt(ids), engine.tokenizer.eos_id
         try:
-            yield from loop.prefill(timeline, turn, stats)
+            stored = timeline.cache.length
+            for progress in loop.prefill(timeline, turn, stats):
+                if self._shared and engine.prefixes.disk and timeline.cache.length - stored >= _STORE_INTERVAL:
+                    engine.prefixes.disk.keep(timeline.freeze())
+                    stored = timeline.cache.length
+                yield progress
             yield from loop.decode(timeline, chooser, engine.policy, engine.can_draft and draft, limit, eos, stats)
         finally:
             stats.peak_memory = mx.get_peak_memory()
+            if self._shared and not engine.closed:
+                engine.prefixes.keep(timeline)
+
+    def _adopt(self, ids: list[int]) -> int:
+        """Make `ids` the tokens, over the best state that is held. Returns where a later prompt is likely to depart."""
+        timeline, prompt, user = self._timeline, np.array(ids, np.int32), self.engine.tokenizer.user_id
+        if self._shared:
+            self.engine.prefixes.lend(timeline, prompt)
+        shared = common_length(np.array(timeline.tokens, np.int32), prompt)
+        timeline.rewind(shared)
+        timeline.tokens.extend(ids[shared:])
+        # That is the start of the last message, for an edit; or else where this prompt has just departed inside a long
+        # one, as with another question about the same document.
+        turn = len(ids) - ids[::-1].index(user) if user in ids else 0
+        return shared if turn + _LONG_MESSAGE < shared < len(ids) - 1 and timeline.cache.length < shared else turn
 
     def _events(
         self, prompt: Prompt, generation: Generator[Progress | int, None, None], stats: Stats
     ) -> Generator[Event, None, None]:
         tokenizer, tokens = self.engine.tokenizer, []
         parser = ReplyParser(tokenizer, prompt)
+        self.messages = list(prompt.messages or ())
         with closing(generation):
             for item in generation:
                 if isinstance(item, Progress):

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 import mlx.core as mx
+import numpy as np
 
+from ds4mlx.cache.frozen import Frozen, Outline, thinned
 from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.config import STEP_ROWS
 from ds4mlx.engine.runner import Runner
@@ -24,6 +27,7 @@ class Timeline:
         self.runner, self.cache = runner, cache
         self.snapshots: list[Snapshot] = []  # by length, none past the cache's
         self.paused: Sweep | None = None  # the part of a cancelled prefill that had not reached the cache
+        self.landmarks = (0, 0)  # as in Outline
 
     @property
     def tokens(self) -> list[int]:
@@ -33,6 +37,37 @@ class Timeline:
         """Forget the tokens from `length` on, and fall back to the nearest state."""
         self._seek(length, math.inf)
         del self.tokens[length:]
+        self.landmarks = (min(self.landmarks[0], length), min(self.landmarks[1], length))
+        if self.cache.capacity > 4 * length:
+            self.cache.set_tables([table.data for table in self.cache.tables], length)
+
+    def freeze(self) -> Frozen:
+        """The timeline as a value, less any paused sweep. No array is copied until one of the two is written."""
+        cache = self.cache
+        mx.eval(cache.arrays)
+        snapshots = [snapshot for snapshot in self.snapshots if snapshot.length < cache.length]
+        snapshots += [cache.snapshot()] if cache.length else []
+        marks = tuple((snapshot.length, snapshot.horizon) for snapshot in snapshots)
+        outline = Outline(np.array(self.tokens, np.int32), marks, cache.floor, self.landmarks)
+        return Frozen(outline, tuple(snapshots), tuple(copy.copy(table.data) for table in cache.tables))
+
+    def thaw(self, frozen: Frozen) -> None:
+        """Become a frozen timeline. Whatever comes from a fork, a file or the prefix store comes in here."""
+        cache, outline = self.cache, frozen.outline
+        self.snapshots, self.paused, self.landmarks = [], None, outline.landmarks
+        cache.clear()
+        self.tokens[:] = outline.tokens.tolist()
+        if frozen.snapshots:
+            cache.set_tables(frozen.tables, frozen.snapshots[-1].length)
+            cache.restore(frozen.snapshots[-1])
+            cache.floor, self.snapshots = outline.floor, list(frozen.snapshots)
+
+    def take_over(self, other: Timeline) -> None:
+        """Become `other`, paused sweep and all. A sweep is bound to its cache, so `other` is left with a copy."""
+        frozen = other.freeze()
+        self.cache, other.cache = other.cache, self.cache
+        self.snapshots, self.paused, self.landmarks = other.snapshots, other.paused, other.landmarks
+        other.thaw(frozen)
 
     def resumable(self, length: int, end: float) -> int:
         """The longest state held of the first `length` tokens that can serve a prefill which goes on to `end`."""
@@ -46,6 +81,7 @@ class Timeline:
         The first length yielded needed no work. A whole snapshot is left at `end`, and at `turn` if that is on the way.
         """
         self._seek(end, end)
+        self.landmarks = (turn, end)
         cache, paused = self.cache, self.paused
         if paused and not (paused.end <= end and (paused.chunks[-1].horizon or 0) <= end):
             paused = None
@@ -135,10 +171,5 @@ class Timeline:
         self._keep(sweep.commit())
 
     def _keep(self, new: list[Snapshot]) -> None:
-        self.snapshots = kept = [snapshot for snapshot in self.snapshots if snapshot.length < new[0].length] + new
-        while len(kept) > 3 and len(kept) * kept[0].nbytes > SNAPSHOT_BYTES:
-            # Going back a little is commoner than going back far, so gaps may grow with their distance from the end.
-            lengths = [0, *(snapshot.length for snapshot in kept)]
-            del kept[
-                min(range(len(kept) - 1), key=lambda i: (lengths[i + 2] - lengths[i]) / (lengths[-1] - lengths[i]))
-            ]
+        kept = [snapshot for snapshot in self.snapshots if snapshot.length < new[0].length] + new
+        self.snapshots = thinned(kept, SNAPSHOT_BYTES // new[0].nbytes, self.landmarks)

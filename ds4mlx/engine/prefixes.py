@@ -1,0 +1,166 @@
+"""The prefix store: what earlier generations left, so that a new session need run only what is new in its prompt."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ds4mlx.cache.frozen import Frozen, Outline, Tokens, common_length
+from ds4mlx.cache.pages import PARTIAL
+from ds4mlx.engine.saved import Conversation, SessionFiles
+from ds4mlx.engine.timeline import Timeline
+from ds4mlx.errors import SessionFileError
+
+MEMORY_BYTES = 1_500_000_000
+"""For the conversations besides the latest: more than one of V4.1-Flash's longest."""
+MEMORY_ENTRIES = 64
+DISK_BYTES = 10_000_000_000
+
+_SUFFIX = ".prefix.safetensors"
+_ABANDONED_SECONDS = 3600
+
+log = logging.getLogger("ds4mlx")
+
+
+class Prefixes:
+    """The latest conversations as frozen timelines, and perhaps more of them on disk."""
+
+    def __init__(self, disk: Disk | None) -> None:
+        self.disk, self.budget = disk, MEMORY_BYTES
+        self._entries: list[Frozen] = []  # the least recently used first
+        self._cancelled: Timeline | None = None  # whose paused sweep may be minutes of work
+
+    def lend(self, timeline: Timeline, ids: Tokens) -> None:
+        """Turn the timeline into whatever held state serves `ids` best, if any serves them better than its own."""
+        cancelled, self._cancelled = self._cancelled, None
+        best, length = None, _resumable(timeline, ids)
+        if cancelled and (resumed := _resumable(cancelled, ids)) > length:
+            timeline.take_over(cancelled)
+            length = resumed
+        for entry in reversed(self._entries):
+            if (resumed := entry.outline.resumable(ids)) > length:
+                best, length = entry, resumed
+        if found := (self.disk and self.disk.find(ids, length)) or best:
+            timeline.thaw(found)
+        # With the store's hold on its earlier self gone, a conversation's tables are written in place and not copied.
+        self._entries = [entry for entry in self._entries if entry.outline.departure(ids)]
+
+    def keep(self, timeline: Timeline) -> None:
+        """Call when a generation has ended."""
+        self._cancelled = timeline if timeline.paused else None
+        if not (frozen := timeline.freeze()).snapshots:
+            return
+        entries = self._entries[1 - MEMORY_ENTRIES :]
+        while sum(entry.nbytes for entry in entries) > self.budget:
+            del entries[0]
+        self._entries = [*entries, frozen]
+        if self.disk:
+            self.disk.keep(frozen)
+
+    def clear(self) -> None:
+        """Forget what is in memory. Files stay."""
+        self._entries, self._cancelled = [], None
+
+
+def _resumable(timeline: Timeline, ids: Tokens) -> int:
+    end = len(ids) - 1
+    shared = min(common_length(np.array(timeline.tokens, np.int32), ids), end)
+    if (paused := timeline.paused) and paused.end <= shared and (paused.chunks[-1].horizon or 0) <= end:
+        return paused.covered
+    return timeline.resumable(shared, end)
+
+
+class Disk:
+    """A folder of session files, one for each conversation. Processes and models may share it, and share its cap.
+
+    It is only a cache: whatever goes wrong here is a notice, and the prompt is prefilled.
+    """
+
+    def __init__(self, folder: Path, size: int, files: SessionFiles) -> None:
+        self._folder, self._size, self._files = folder, size, files
+        self._outlines: dict[Path, tuple[int, Outline]] = {}  # each with its file's time when it was read
+        self._failing = False
+
+    def find(self, ids: Tokens, better_than: int) -> Frozen | None:
+        lengths = {path: outline.resumable(ids) for path, outline in self._scan().items()}
+        for path in sorted(lengths, key=lengths.__getitem__, reverse=True):
+            if lengths[path] <= better_than:
+                break
+            try:
+                frozen = self._files.read_prefix(path, ids)
+            except SessionFileError as error:
+                self._discard(path, error)
+                continue
+            if frozen.outline.resumable(ids) > better_than:  # another process may have saved over it since the scan
+                with suppress(OSError):
+                    os.utime(path)  # the least recently used go first
+                return frozen
+        return None
+
+    def keep(self, frozen: Frozen) -> None:
+        if not frozen.snapshots or self._files.nbytes(frozen) > self._size:
+            return
+        # A conversation is saved over its earlier self, which costs only the pages that are new. A branch that leaves
+        # out less than a 64th counts as the same conversation: prefilling that again beats writing all the rest again.
+        tokens = frozen.outline.tokens
+        earlier = {
+            path: shared
+            for path, outline in self._scan().items()
+            if 64 * outline.departure(tokens) <= (shared := common_length(outline.tokens, tokens))
+        }
+        new = self._folder / f"{self._files.identity}-{secrets.token_hex(6)}{_SUFFIX}"
+        path = max(earlier, key=earlier.__getitem__, default=new)
+        self._outlines.pop(path, None)  # two saves can fall in one tick of the file system's clock
+        try:
+            self._files.write(path, frozen, Conversation())
+            self._failing = False
+        except SessionFileError as error:
+            if not self._failing:
+                log.warning("Prompts are not being kept on disk. %s", error)
+            self._failing = True
+        self._evict()
+
+    def _scan(self) -> dict[Path, Outline]:
+        known, self._outlines = self._outlines, {}
+        for path, (changed, _) in self._listing(f"{self._files.identity}-*{_SUFFIX}").items():
+            try:
+                fresh = path in known and known[path][0] == changed
+                self._outlines[path] = known[path] if fresh else (changed, self._files.read_outline(path))
+            except SessionFileError as error:
+                self._discard(path, error)
+        return {path: outline for path, (_, outline) in self._outlines.items()}
+
+    def _discard(self, path: Path, error: SessionFileError) -> None:
+        if not isinstance(error.__cause__, FileNotFoundError):  # which is another process's eviction
+            log.warning("%s cannot be read, and is dropped from the prompt cache.", path)
+            _remove(path)
+
+    def _evict(self) -> None:
+        for path, (changed, _) in self._listing(f".{'[0-9a-f]' * 32}-*{PARTIAL}").items():
+            if time.time() - changed / 1e9 > _ABANDONED_SECONDS:
+                _remove(path)
+        listing, total = self._listing(f"*{_SUFFIX}"), 0
+        for path in sorted(listing, key=listing.__getitem__, reverse=True):
+            if (total := total + listing[path][1]) > self._size:
+                _remove(path)
+
+    def _listing(self, pattern: str) -> dict[Path, tuple[int, int]]:
+        """Each file's time of change and its size."""
+        listing = {}
+        with suppress(OSError):  # the first write says what is wrong with the folder
+            for path in self._folder.glob(pattern):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    listing[path] = status.st_mtime_ns, status.st_size
+        return listing
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,147 @@
+"""What a session file holds. `cache.pages` is how it holds it.
+
+    conversation    JSON: the messages, and the caller's notes
+    outline         JSON: the model's identity, each snapshot's length and horizon, the floor and the landmarks
+    tokens          int32
+    table.N         that table's packed rows
+    snapshot.N      that snapshot's rings, one after another
+
+The prefix store's files are the same, with no messages.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.cache import pages
+from ds4mlx.cache.frozen import Frozen, Outline, Tokens, thinned
+from ds4mlx.cache.state import Cache, Snapshot
+from ds4mlx.errors import InputError
+from ds4mlx.text.tokenizer import Tokenizer
+
+PathLike = str | os.PathLike[str]
+
+SAVED_SNAPSHOTS = 8
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def read_conversation(path: PathLike) -> Conversation:
+    """A saved session's messages and notes. It needs no model, and reads little of the file."""
+    with pages.reading(as_path(path)) as file:
+        return _conversation(file)
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise InputError(f"{path!r} is not a path. Give a string or a Path.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
+
+
+class SessionFiles:
+    """Reads and writes sessions for one model. `weights` tells it from others, and `cache` is any cache of its."""
+
+    def __init__(self, weights: str, tokenizer: Tokenizer, cache: Cache) -> None:
+        self._rings = [np.asarray(ring.data) for ring in cache.rings]  # for their shapes and types
+        self._tables = [(table.ratio, table.format.nbytes) for table in cache.tables]
+        self.identity = _digest([weights, [(ring.shape, ring.dtype.str) for ring in self._rings], self._tables])
+        self._vocabulary = _digest([tokenizer.size, sorted(tokenizer.spellings.items())])
+
+    def nbytes(self, frozen: Frozen) -> int:
+        """About what its file takes, at most."""
+        last = frozen.snapshots[-1]
+        rows = sum(last.length // ratio * width for ratio, width in self._tables)
+        return rows + min(len(frozen.snapshots), SAVED_SNAPSHOTS) * last.nbytes
+
+    def write(self, path: Path, frozen: Frozen, conversation: Conversation) -> None:
+        try:
+            text = json.dumps(vars(conversation)).encode()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A session's messages and notes must be fit for JSON: {error}.") from error
+        pages.write(path, self._strings(frozen, text))
+
+    def read(self, path: Path) -> tuple[Frozen, Conversation]:
+        """Another model's state is of no use, so of that only the tokens come back, and only if they mean the same."""
+        with pages.reading(path) as file:
+            outline, conversation = self._outline(file), _conversation(file)
+            if json.loads(file.read("outline"))["model"] != self.identity:
+                logging.getLogger("ds4mlx").warning("%s was saved with another model, so it will be read again.", path)
+            return self._frozen(file, outline), conversation
+
+    def read_outline(self, path: Path) -> Outline:
+        with pages.reading(path) as file:
+            return self._outline(file)
+
+    def read_prefix(self, path: Path, ids: Tokens) -> Frozen:
+        """Only as much of a state as `ids` can use."""
+        with pages.reading(path) as file:
+            outline = self._outline(file)
+            if (length := outline.resumable(ids)) < outline.floor:
+                marks = tuple(mark for mark in outline.marks if mark[0] <= length)
+                outline = replace(outline, marks=marks, floor=length)
+            return self._frozen(file, outline)
+
+    def _strings(self, frozen: Frozen, conversation: bytes) -> Iterator[tuple[str, bytes | memoryview]]:
+        """Views of the tables and one snapshot's bytes at a time, so that a save needs next to no memory."""
+        outline = frozen.outline
+        snapshots = thinned(frozen.snapshots, SAVED_SNAPSHOTS, outline.landmarks)
+        facts = {
+            "model": self.identity,
+            "vocabulary": self._vocabulary,
+            "marks": [(snapshot.length, snapshot.horizon) for snapshot in snapshots],
+            "floor": outline.floor,
+            "landmarks": outline.landmarks,
+        }
+        yield "conversation", conversation
+        yield "outline", json.dumps(facts).encode()
+        yield "tokens", outline.tokens.tobytes()
+        for index, (ratio, _) in enumerate(self._tables if snapshots else ()):
+            yield f"table.{index}", np.asarray(frozen.tables[index])[: snapshots[-1].length // ratio].ravel().data
+        for index, snapshot in enumerate(snapshots):
+            yield f"snapshot.{index}", b"".join(np.asarray(ring).tobytes() for ring in snapshot.rings)
+
+    def _outline(self, file: pages.Pages) -> Outline:
+        facts = json.loads(file.read("outline"))
+        tokens = np.frombuffer(file.read("tokens") if facts["vocabulary"] == self._vocabulary else b"", np.int32)
+        if facts["model"] != self.identity or not len(tokens):
+            return Outline(tokens)
+        return Outline(tokens, tuple(map(tuple, facts["marks"])), facts["floor"], tuple(facts["landmarks"]))
+
+    def _frozen(self, file: pages.Pages, outline: Outline) -> Frozen:
+        snapshots = [
+            Snapshot(length, horizon, tuple(self._split(file.read(f"snapshot.{index}"))))
+            for index, (length, horizon) in enumerate(outline.marks)
+        ]
+        tables = []
+        for index, (ratio, width) in enumerate(self._tables if snapshots else ()):
+            rows = file.read(f"table.{index}", snapshots[-1].length // ratio * width)
+            tables.append(mx.array(np.frombuffer(rows, np.uint8).reshape(-1, width)))
+        return Frozen(outline, tuple(snapshots), tuple(tables))
+
+    def _split(self, data: bytearray) -> Iterator[mx.array]:
+        offset = 0
+        for ring in self._rings:
+            yield mx.array(np.frombuffer(data, ring.dtype, ring.size, offset).reshape(ring.shape))
+            offset += ring.nbytes
+
+
+def _conversation(file: pages.Pages) -> Conversation:
+    return Conversation(**json.loads(file.read("conversation")))
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -127,16 +127,14 @@ class _Fields:
 
     def count(self, key: str, least: int = 1, multiple: int = 1, default: int | None = None) -> int:
         """`default`, if there is one, stands in for a value that is missing or 0."""
-        value = self.get(key) if default is None else self.get(key) or default
+        value: Any = self.get(key) if default is None else self.get(key) or default
         _require(type(value) is int and value >= least, f"{key} must be a whole number from {least} up, not {value!r}")
-        assert value is not None
         _require(value % multiple == 0, f"{key} must be a multiple of {multiple}")
         return int(value)
 
     def real(self, key: str) -> float:
-        value = self.get(key)
+        value: Any = self.get(key)
         _require(type(value) in (int, float) and 0 < value < 1e38, f"{key} must be a number above 0, not {value!r}")
-        assert value is not None
         return float(value)
 
     def counts(self, key: str, below: float = math.inf) -> tuple[int, ...]:

@@ -2,28 +2,44 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Iterable
 
-MATCH = 6
-"""Tokens that must repeat. Shorter matches are mostly stock phrases, whose continuations differ."""
+import numpy as np
 
-_WIDTH = array("I").itemsize
+SHORTEST, LONGEST = 4, 32
+"""Tokens that must repeat, and that are compared at most."""
+
+_EVEN = 4  # the length of match that is first thought to go on half of the time
+_PLACES = 4096  # only the latest are compared, which bounds the time on text that is all repetition
 
 
 class Lookup:
-    """It searches the ids as bytes: no index to build or hold, and well under a millisecond for 100,000 tokens."""
+    """It scans the ids, so there is no index to build for a long prompt."""
 
     def __init__(self, tokens: Iterable[int]) -> None:
-        self._text = bytearray(array("I", tokens))
+        self._text = array("i", tokens)
 
     def extend(self, tokens: Iterable[int]) -> None:
-        self._text += array("I", tokens)
+        self._text.extend(tokens)
 
-    def propose(self, most: int) -> list[int]:
-        """Up to `most` tokens that followed the latest earlier occurrence of the last MATCH."""
-        text, size = self._text, MATCH * _WIDTH
-        found = text.rfind(text[-size:], 0, len(text) - _WIDTH)
-        while found > 0 and found % _WIDTH:  # the same bytes, but across tokens
-            found = text.rfind(text[-size:], 0, found + size - 1)
-        return array("I", text[found + size : found + size + most * _WIDTH]).tolist() if found >= 0 else []
+    def propose(self, count: int) -> tuple[list[int], list[float]]:
+        """The `count` tokens after the longest earlier match, the latest of equals, or none; and a logit for each.
+
+        Short matches are mostly stock phrases and long ones copies, so the logit grows with the length matched.
+        """
+        text = np.frombuffer(self._text, np.intc)
+        if len(text) <= SHORTEST:
+            return [], []
+        length = 2
+        places = np.flatnonzero((text[:-2] == text[-2]) & (text[1:-1] == text[-1]))[-_PLACES:] + length
+        while len(places) and length < min(LONGEST, len(text) - 1):
+            longer = places[(places > length) & (text[places - length - 1] == text[-length - 1])]
+            if not len(longer):
+                break
+            places, length = longer, length + 1
+        if length < SHORTEST:
+            return [], []
+        tokens = np.resize(text[places[-1] :][:count], count)  # a match that runs into the end goes round again
+        return tokens.tolist(), [math.log2((length + i) / _EVEN) for i in range(count)]

@@ -1,7 +1,7 @@
 """When to draft, and how many drafts to verify.
 
 Costs are wall-clock times on this machine, so they include what streamed experts' misses cost. They are handled in
-units of a plain step, and a draft is verified if its chance of being kept is worth the row that it adds.
+units of a plain step, and drafts are verified as far as their chances of being kept are worth the rows that they add.
 """
 
 from __future__ import annotations
@@ -9,64 +9,98 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Sequence
-from statistics import median
+from itertools import accumulate
+from operator import mul
+from statistics import median_low
+from typing import NamedTuple
 
-_SAMPLES = 7
-_LONGEST_PAUSE = 32  # plain steps between attempts while drafting loses
-_STALE = 64  # steps after which a cost is measured again, whatever it is thought to be
-_LEARNING = 0.15
+import numpy as np
+
+from ds4mlx.config import STEP_ROWS
+
+_ROW, _DRAFT = 0.3, 0.15  # what a row and the drafter are projected to add to a step on a Mac
+_SAMPLES = 5
+_PLAIN_INTERVAL = 24  # drafted steps between plain ones, whose cost moves with the context and the machine's load
+_FORGETTING = 512  # plain steps in a row after which longer ones' timings no longer count
+_MEMORY = 0.1  # the weight of the latest step in a running mean
+_PROBING = 0.01  # the share of time that may go to finding out whether drafting has begun to pay
+_LONGEST_PAUSE = 64
+_DOUBT = np.diag([0.25, 2.0])  # about the slope and the offset of a source's claims, before any outcome
+_DRIFT = 0.002  # how much of that doubt returns with each outcome
 
 
 class Odds:
-    """The chance that a draft is kept, learned from outcomes as an offset to the logit that its source claims."""
+    """The chance that a draft is kept if all before it are, from the logit that its source claims.
 
-    def __init__(self, offset: float = 0.0) -> None:
-        self.offset = offset
+    A claim is trusted only as far as outcomes bear it out: the real logit is taken to be slope * claim + offset, and a
+    Kalman filter follows those two. It learns in a few outcomes at first, and goes on following the text after that.
+    """
+
+    def __init__(self) -> None:
+        self._line, self._doubt = np.array([1.0, 0.0]), _DOUBT
 
     def chance(self, claim: float) -> float:
-        return 0.5 + 0.5 * math.tanh((claim + self.offset) / 2)
+        slope, offset = self._line.tolist()
+        return 0.5 + 0.5 * math.tanh((slope * _bounded(claim) + offset) / 2)
 
     def learn(self, claims: Sequence[float], right: int) -> None:
         """The first `right` of the drafts that were judged were right; the one after, if there was one, was wrong."""
         for place, claim in enumerate(claims[: right + 1]):
-            if math.isfinite(claim):
-                self.offset += _LEARNING * ((place < right) - self.chance(claim))
+            chance, x = self.chance(claim), np.array([_bounded(claim), 1.0])
+            spread, variance = self._doubt @ x, max(chance * (1 - chance), 0.05)  # floored, so one surprise is not all
+            gain = spread / (1 + variance * (x @ spread))
+            self._line = self._line + gain * ((place < right) - chance)
+            self._doubt = (1 - _DRIFT) * (self._doubt - variance * np.outer(gain, spread)) + _DRIFT * _DOUBT
+
+
+def _bounded(claim: float) -> float:
+    return min(claim, 6.0) if claim > -6 else -6.0  # NaN too
 
 
 class Costs:
-    """Medians of recent timings. Until there are any, typical figures for a Mac stand in."""
+    """Medians of recent timings. What has not been timed lately is assumed to be cheap enough to try."""
 
     def __init__(self) -> None:
-        self._plain, self._row, self._draft = (deque[float](maxlen=_SAMPLES) for _ in range(3))
+        self._plain, self._draft = deque[float](maxlen=_SAMPLES), deque[float](maxlen=_SAMPLES)
+        self._verified = deque[tuple[int, float]](maxlen=_SAMPLES * STEP_ROWS)  # a count of drafts, and its cost
         self._warm: set[int] = set()
-        self.since_plain = self.since_row = 0
+        self._since_plain = self._since_verified = 0
+        self.steps = self._curve()
 
     @property
-    def known(self) -> bool:
-        return bool(self._plain)
-
-    @property
-    def row(self) -> float:
-        """What one more row adds to a step."""
-        return max(median(self._row), 0.0) if self._row else 0.35
+    def wants_plain(self) -> bool:
+        """Whether to time a plain step now. The first few are soon repeated, as caches may have been cold."""
+        return self._since_plain >= _PLAIN_INTERVAL * len(self._plain) / _SAMPLES
 
     @property
     def draft(self) -> float:
-        return median(self._draft) if self._draft else 0.15
+        return median_low(self._draft) if self._draft else _DRAFT
 
     def record_step(self, rows: int, seconds: float) -> None:
-        self.since_plain = 0 if rows == 1 else self.since_plain + 1
-        self.since_row = self.since_row + 1 if rows == 1 else 0
-        if not self._is_warm(rows):
+        self._since_plain = 0 if rows == 1 else self._since_plain + 1
+        self._since_verified = self._since_verified + 1 if rows == 1 else 0
+        if not (self._is_warm(rows) and seconds > 0):
             return
         if rows == 1:
             self._plain.append(seconds)
-        elif self.known:
-            self._row.append((seconds / median(self._plain) - 1) / (rows - 1))
+        elif self._plain:
+            self._verified.append((rows - 1, max(1.0, seconds / median_low(self._plain))))
+            self.steps = self._curve()
+        if self._since_verified == _FORGETTING:
+            self._verified.clear()
+            self.steps = self._curve()
 
     def record_draft(self, seconds: float) -> None:
-        if self._is_warm(0) and self.known:
-            self._draft.append(seconds / median(self._plain))
+        if self._is_warm(0) and self._plain:
+            self._draft.append(seconds / median_low(self._plain))
+
+    def _curve(self) -> list[float]:
+        """The cost of a step by its number of drafts. It is no straight line, as rows come to share experts."""
+        counts = sorted({count for count, _ in self._verified})
+        costs = [median_low(cost for n, cost in self._verified if n == count) for count in counts]
+        drafts = np.arange(STEP_ROWS)
+        untried = np.maximum(drafts - max(counts, default=0), 0)
+        return (np.interp(drafts, [0, *counts], [1.0, *costs]) + _ROW * untried).tolist()
 
     def _is_warm(self, rows: int) -> bool:
         """The first pass at each row count compiles kernels, so its time says nothing."""
@@ -75,37 +109,44 @@ class Costs:
         return warm
 
 
+class Bet(NamedTuple):
+    """A step that verifies some drafts: the tokens that it should bring, and its cost."""
+
+    drafts: int
+    tokens: float
+    cost: float
+
+
 class Policy:
     """One for each engine: what it learns of the machine and of the drafter outlives a reply."""
 
     def __init__(self) -> None:
         self.costs = Costs()
-        self.drafter, self.lookup = Odds(), Odds(1.5)
-        self._tokens = self._cost = 1.0  # running means over the steps that the drafter was asked for
-        self._pause = self._waiting = 0
+        self.drafter, self.lookup = Odds(), Odds()
+        self._tokens = self._cost = 1.0  # running means over the drafter's bets, which vary less than their outcomes
+        self._pause = self._waiting = 0.0
 
     @property
-    def measuring(self) -> bool:
-        """Whether this step should be a plain one, to find out what a plain one costs."""
-        return not self.costs.known or self.costs.since_plain >= _STALE
+    def speed(self) -> float:
+        """The tokens that a plain step's time brings lately: with the drafter, or without if that is more."""
+        return max(1.0, self._tokens / self._cost)
 
     def wants_draft(self) -> bool:
         """Whether to run the drafter for this step. While it loses time, it is tried ever more rarely."""
         self._waiting -= 1
         return self._waiting < 0
 
-    def worth_verifying(self, odds: Odds, claims: Sequence[float]) -> int:
-        """How many drafts to verify: those likelier to be kept than the tokens that their row's time would bring."""
-        price, chance = self.costs.row * max(1.0, self._tokens / self._cost), 1.0
-        for count, claim in enumerate(claims):
-            chance *= odds.chance(claim)
-            if not chance > price:
-                return count or int(self.costs.since_row >= 4 * _STALE)
-        return len(claims)
+    def bet(self, odds: Odds, claims: Sequence[float]) -> Bet:
+        """The number of drafts whose tokens most exceed those that their time would otherwise bring."""
+        kept = accumulate(map(odds.chance, claims), mul)
+        bets = map(Bet, range(STEP_ROWS), accumulate(kept, initial=1.0), self.costs.steps)
+        speed = self.speed
+        return max(bets, key=lambda bet: bet.tokens - speed * bet.cost)
 
-    def settle(self, verified: int, kept: int) -> None:
-        """Account for a step that the drafter ran for."""
-        self._tokens += _LEARNING * (1 + kept - self._tokens)
-        self._cost += _LEARNING * (1 + self.costs.draft + verified * self.costs.row - self._cost)
-        self._pause = min(2 * self._pause or 1, _LONGEST_PAUSE) if self._tokens < self._cost else 0
-        self._waiting = self._pause
+    def drafted(self, bet: Bet) -> None:
+        """Account for a bet on the drafter's guess."""
+        cost = bet.cost + self.costs.draft
+        self._tokens += _MEMORY * (bet.tokens - self._tokens)
+        self._cost += _MEMORY * (cost - self._cost)
+        loss = min(cost - bet.tokens, self._cost - self._tokens)  # one promising block is enough to try another
+        self._waiting = self._pause = max(0.0, min(2 * self._pause + 1, loss / _PROBING, _LONGEST_PAUSE))

@@ -9,13 +9,11 @@ from typing import Literal
 
 from ds4mlx.config import STEP_ROWS
 from ds4mlx.dspark.lookup import Lookup
-from ds4mlx.dspark.policy import Odds, Policy
+from ds4mlx.dspark.policy import Bet, Odds, Policy
 
 Drafting = Literal["auto", True, False]
 Guess = Callable[[], tuple[list[int], list[float]]]
 """Runs the drafter, and gives its tokens and their confidences."""
-
-_TRUSTED = 0.7  # a look-up whose tokens are kept less often than this gives way to the drafter
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ class Speculation:
         """The drafts for the next step, at most `room` of them."""
         room = min(room, STEP_ROWS - 1)
         self._proposals, self._drafts = [], []
-        if room > 0 and self._mode == "auto" and not self._policy.measuring:
+        if room > 0 and self._mode == "auto" and not self._policy.costs.wants_plain:
             self._drafts = self._looked_up(room) or self._guessed(room)
         elif room > 0 and self._mode is True and self._guess:
             self._drafts = self._guess()[0][:room]
@@ -59,17 +57,14 @@ class Speculation:
         new = chosen[: _agreeing(self._drafts, chosen) + 1]
         for proposal in self._proposals:  # even one that was not verified is judged, by the first new token
             proposal.odds.learn(proposal.claims[: len(new)], _agreeing(proposal.tokens, new))
-            if proposal.odds is self._policy.drafter:
-                self._policy.settle(len(self._drafts), len(new) - 1)
         self._lookup.extend(new)
         return new
 
     def _looked_up(self, room: int) -> list[int]:
-        tokens, odds = self._lookup.propose(room), self._policy.lookup
-        if not tokens:
-            return []
-        drafts = self._worth_verifying(_Proposal(tokens, [0.0] * len(tokens), odds))
-        return drafts if odds.chance(0.0) >= _TRUSTED else []
+        """They cost nothing to make, but must promise more than the drafter has been bringing."""
+        tokens, claims = self._lookup.propose(room)
+        bet = self._bet(_Proposal(tokens, claims, self._policy.lookup))
+        return tokens[: bet.drafts] if bet.tokens > bet.cost * self._policy.speed else []
 
     def _guessed(self, room: int) -> list[int]:
         if not (self._guess and self._policy.wants_draft()):
@@ -77,11 +72,13 @@ class Speculation:
         started = self._clock()
         tokens, claims = self._guess()
         self._policy.costs.record_draft(self._clock() - started)
-        return self._worth_verifying(_Proposal(tokens[:room], claims[:room], self._policy.drafter))
+        bet = self._bet(_Proposal(tokens[:room], claims[:room], self._policy.drafter))
+        self._policy.drafted(bet)
+        return tokens[: bet.drafts]
 
-    def _worth_verifying(self, proposal: _Proposal) -> list[int]:
+    def _bet(self, proposal: _Proposal) -> Bet:
         self._proposals.append(proposal)
-        return proposal.tokens[: self._policy.worth_verifying(proposal.odds, proposal.claims)]
+        return self._policy.bet(proposal.odds, proposal.claims)
 
 
 def _agreeing(a: Sequence[int], b: Sequence[int]) -> int:

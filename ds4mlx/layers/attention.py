@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ds4mlx.cache.buffers import Ring, Table, round_up
 from ds4mlx.cache.state import LayerCache
@@ -14,6 +13,7 @@ from ds4mlx.config import LayerSpec
 from ds4mlx.layers.compressor import Compressor
 from ds4mlx.layers.indexer import Indexer, Shared
 from ds4mlx.layers.linear import Linear, Parts, RMSNorm
+from ds4mlx.layers.module import Module, replayed
 from ds4mlx.layers.span import Span
 from ds4mlx.metal.attention import SELECTION_UNIT
 from ds4mlx.quant.rows import RowFormat, Rows
@@ -30,7 +30,7 @@ class AttentionKind:
     indexer: type[Indexer]
 
 
-class Attention(nn.Module):
+class Attention(Module):
     def __init__(self, parts: Parts, spec: LayerSpec, kind: AttentionKind) -> None:
         super().__init__()
         self.ops, self.spec, self.kind, self.window = parts.ops, spec, kind, parts.config.sliding_window
@@ -55,8 +55,8 @@ class Attention(nn.Module):
 
     def __call__(self, x: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int) -> mx.array | None:
         """Remember every position of x [rows, dim], and return the output for the last `keep` of them, if any."""
-        query, kv = self.ops.linear_pair(x, self.wq_a.matrix, self.wkv.matrix, x.dtype)
-        window = cache.window.write(self.window_rows(kv, span), span.start)
+        query, rows = self.project(x, span.turn(self.spec.rope))
+        window = cache.window.write(rows, span.start)
         if self.compressor is not None:
             self._compress(self.compressor, x, span, cache, shared)
         if not keep:
@@ -66,7 +66,6 @@ class Attention(nn.Module):
         if keep < len(x):
             x, query, recent, span = x[-keep:], query[-keep:], recent[-keep:], span.tail(keep)
             shared.keep(keep)
-        query = self.q_norm(query)
         if not (ratio := self.spec.ratio):
             return self.attend(query, span, window, recent, None, None)
         if self.indexer is not None:
@@ -76,10 +75,15 @@ class Attention(nn.Module):
         assert shared.rows
         return self.attend(query, span, window, recent, shared.rows.rows, shared.selection)
 
+    @replayed
+    def project(self, x: mx.array, turn: mx.array) -> tuple[mx.array, mx.array]:
+        """Each position's normed query latent, and its row of the window."""
+        query, kv = self.ops.linear_pair(x, self.wq_a.matrix, self.wkv.matrix, x.dtype)
+        return self.q_norm(query), self._pack(kv, turn)
+
     def window_rows(self, kv: mx.array, span: Span) -> mx.array:
         """One packed row for each position: the key and the value of every head."""
-        norm, turn = self.kv_norm, span.turn(self.spec.rope)
-        return self.ops.pack_rows(kv, turn, norm.weight, norm.eps, False, self.kind.window_format)
+        return self._pack(kv, span.turn(self.spec.rope))
 
     def attend(
         self,
@@ -94,7 +98,14 @@ class Attention(nn.Module):
         kind, turn = self.kind, span.turn(self.spec.rope)
         ring = Rows(window, kind.window_format)
         heads = self.ops.attend(self.wq_b(query), turn, recent, selected, ring, table, self.attn_sink, kind.query_eps)
+        return self.output(heads)
+
+    @replayed
+    def output(self, heads: mx.array) -> mx.array:
         return self.wo_b(self.wo_a(heads))
+
+    def _pack(self, kv: mx.array, turn: mx.array) -> mx.array:
+        return self.ops.pack_rows(kv, turn, self.kv_norm.weight, self.kv_norm.eps, False, self.kind.window_format)
 
     def _compress(self, compressor: Compressor, x: mx.array, span: Span, cache: LayerCache, shared: Shared) -> None:
         assert cache.rows

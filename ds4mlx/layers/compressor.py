@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ds4mlx.cache.buffers import Ring
 from ds4mlx.layers.linear import Linear, Parts, RMSNorm
+from ds4mlx.layers.module import Module
 from ds4mlx.layers.span import Span
 
 
-class Compressor(nn.Module):
+class Compressor(Module):
     """Groups of one position: the latent is a normed projection."""
 
     def __init__(self, parts: Parts, ratio: int) -> None:

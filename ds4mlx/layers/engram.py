@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from ds4mlx.config import EngramSpec
 from ds4mlx.errors import CheckpointError
 from ds4mlx.layers.hyper import Streams
 from ds4mlx.layers.linear import Linear, Parts
+from ds4mlx.layers.module import Module
 
 
 class NgramHash:
@@ -48,7 +48,7 @@ class NgramHash:
         return hashes.repeat(self.spec.n_heads, axis=1) % self.primes + self.offsets
 
 
-class Engram(nn.Module):
+class Engram(Module):
     def __init__(self, parts: Parts, hash: NgramHash) -> None:
         super().__init__()
         self.ops, self.dtype, self.eps, self.hash = parts.ops, parts.dtype, parts.config.rms_norm_eps, hash

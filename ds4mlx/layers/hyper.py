@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ds4mlx.layers.linear import Parts
+from ds4mlx.layers.module import Module, replayed
 from ds4mlx.metal.hyper import Mixer
 from ds4mlx.metal.ops import Ops
 from ds4mlx.quant.matrix import DENSE, Matrix
@@ -43,8 +43,10 @@ class Streams(NamedTuple):
         return Streams._make(array if array is None else array[-count:] for array in self)
 
 
-class HyperConnection(nn.Module):
+class HyperConnection(Module):
     """V4.1's way into a sublayer: it reads the streams with the vector that the sublayer before it made."""
+
+    direct = False
 
     def __init__(self, parts: Parts, sublayer: str) -> None:
         super().__init__()
@@ -55,22 +57,24 @@ class HyperConnection(nn.Module):
 
     def __call__(self, streams: Streams) -> tuple[mx.array, Streams]:
         """The sublayer's normed input, and the streams ready for its `write`."""
-        return self._enter(streams, streams.read)
-
-    def _enter(self, streams: Streams, read: mx.array | None) -> tuple[mx.array, Streams]:
-        values, _, y, gain, carry = streams
-        values, x, read, gain, carry = self.ops.hc_input(values, y, gain, carry, read, self.mixer)
+        values, read, y, gain, carry = streams
+        values, x, read, gain, carry = self._input(values, y, gain, carry, None if self.direct else read)
         return x, Streams(values, read, None, gain, carry)
+
+    @replayed
+    def _input(
+        self, values: mx.array, y: mx.array | None, gain: mx.array | None, carry: mx.array | None, read: mx.array | None
+    ) -> tuple[mx.array, ...]:
+        return self.ops.hc_input(values, y, gain, carry, read, self.mixer)
 
 
 class DirectHyperConnection(HyperConnection):
     """V4's: it reads with the vector that it has just made."""
 
-    def __call__(self, streams: Streams) -> tuple[mx.array, Streams]:
-        return self._enter(streams, None)
+    direct = True
 
 
-class Collapse(nn.Module):
+class Collapse(Module):
     """V4.1's way out of the streams: the last sublayer's read vector."""
 
     def __init__(self, parts: Parts) -> None:

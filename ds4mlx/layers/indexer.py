@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ds4mlx.cache.buffers import TABLE_UNIT, Ring, Table, round_up
 from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import LayerSpec
 from ds4mlx.layers.compressor import PositionalCompressor
 from ds4mlx.layers.linear import Linear, Parts, RMSNorm
+from ds4mlx.layers.module import Module, replayed
 from ds4mlx.layers.span import Span
 from ds4mlx.metal.tiles import tiled
 from ds4mlx.quant.rows import q4p
@@ -31,7 +31,7 @@ class Shared:
         self.selection, self.candidates = (a if a is None else a[-count:] for a in (self.selection, self.candidates))
 
 
-class Indexer(nn.Module):
+class Indexer(Module):
     """V4.1's. Its keys derive from the compressor's latents, so only a layer that compresses makes any."""
 
     hadamard = False
@@ -78,12 +78,17 @@ class Indexer(nn.Module):
                 return (selection,)
             return selection, ops.top_k(ops.block_scores(scores, visible, size), None, most, 1)
 
-        q = ops.pack_rows(self.wq_b(query), span.turn(spec.rope), None, 0.0, self.hadamard, self.format)
+        q, weights = self._queries(x, query, span.turn(spec.rope))
         per_key = self.config.index_n_heads + (0 if blocks is None else self.format.width)
-        chosen = tiled(select, 4 * count * per_key, q, self.weights_proj(x), span.visible(spec.ratio), blocks)
+        chosen = tiled(select, 4 * count * per_key, q, weights, span.visible(spec.ratio), blocks)
         shared.selection = chosen[0]
         if nominates:
             shared.candidates = chosen[1]
+
+    @replayed
+    def _queries(self, x: mx.array, query: mx.array, turn: mx.array) -> tuple[mx.array, mx.array]:
+        """Each head's query, rounded like the keys, and its weight."""
+        return self.ops.pack_rows(self.wq_b(query), turn, None, 0.0, self.hadamard, self.format), self.weights_proj(x)
 
     def _store(self, keys: mx.array, norm: mx.array | None, span: Span, cache: LayerCache) -> None:
         assert cache.keys

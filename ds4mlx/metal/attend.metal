@@ -1,5 +1,6 @@
 // A threadgroup takes eight heads (x) of one row (z) over one split (y): up to SPLIT entries of one of its two lists.
 // It leaves a softmax that attend_merge finishes: the peak logit, the total of the shares and their weighted sum.
+// If WHOLE, it takes both lists instead, and finishes the softmax itself.
 //
 // Each SIMD group owns a slice of the channels. It decodes that slice of 16 packed rows straight into registers, and
 // uses it there twice: as keys, and, once the groups have added up their parts of the logits, as values.
@@ -16,13 +17,14 @@ const device T* heads = q + row * HEADS * WIDTH;
 // [group][head][key], twice over, so that one barrier for each round is enough.
 threadgroup float parts[2][GROUPS][8][8 * TILES];
 
-const int window_splits = (recent_shape[1] + SPLIT - 1) / SPLIT;
-const bool in_window = split < window_splits;
-const int begin = (in_window ? split : split - window_splits) * SPLIT;
-int listed = recent_shape[1];
+// Entries are numbered through both lists, with the first padded to whole splits.
+const int first_selected = (recent_shape[1] + SPLIT - 1) / SPLIT * SPLIT;
 #if SELECTS
-if (!in_window) listed = selected_shape[1];
+const int entries = first_selected + selected_shape[1];
+#else
+const int entries = recent_shape[1];
 #endif
+const int end = WHOLE ? entries : min(entries, (split + 1) * SPLIT);
 
 // Heads past the last repeat it, and are not stored.
 float query[2][RUN];
@@ -35,28 +37,34 @@ UNROLL for (int h = 0; h < 2; h++) {
 }
 
 // From here on a lane's row in the softmax, and in the sums, is head `down`.
+const int own_head = min(first_head + down, HEADS - 1);
 float factor = precise::rsqrt(float(WIDTH));
 #ifdef QUERY_EPS
 float squares = 0.0f;
 for (int channel = 2 * across; channel < WIDTH; channel += 16) {
-  const float4 v = load4(heads + min(first_head + down, HEADS - 1) * WIDTH + channel);
+  const float4 v = load4(heads + own_head * WIDTH + channel);
   squares += dot(v, v);
 }
 factor *= precise::rsqrt(row_sum(squares) / WIDTH + QUERY_EPS);
 #endif
 
+#if WHOLE
+float peak = sink[own_head], total = 0.25f;  // the sink's share, over the head's four lanes
+#else
 float peak = -FLT_MAX, total = 0.0f;
+#endif
 float2 sum[RUN];
 UNROLL for (int f = 0; f < RUN; f++) sum[f] = float2(0.0f);
 int side = 0;
 
-for (int first = begin; first < min(begin + SPLIT, listed); first += 8 * TILES) {
+for (int first = split * SPLIT; first < end; first += 8 * TILES) {
+  const bool in_window = first < first_selected;
   int ids[TILES], highest = -1;
   UNROLL for (int t = 0; t < TILES; t++) {
     const int entry = first + 8 * t + down;
-    ids[t] = entry < listed && in_window ? recent[row * listed + entry] : -1;
+    ids[t] = entry < recent_shape[1] ? recent[row * recent_shape[1] + entry] : -1;
 #if SELECTS
-    if (entry < listed && !in_window) ids[t] = selected[row * listed + entry];
+    if (entry < entries && !in_window) ids[t] = selected[row * selected_shape[1] + (entry - first_selected)];
 #endif
     highest = max(highest, ids[t]);
   }
@@ -108,13 +116,21 @@ for (int first = begin; first < min(begin + SPLIT, listed); first += 8 * TILES) 
 
 total = row_sum(total);
 if (first_head + down >= HEADS) return;
-const size_t at = (row * HEADS + first_head + down) * threadgroups_per_grid.y + split;
+const size_t at = (row * HEADS + own_head) * threadgroups_per_grid.y + split;
+#if !WHOLE
 if (group == 0 && across == 0) {
   softmaxes[2 * at] = peak;
   softmaxes[2 * at + 1] = total;
 }
-device float4* own = reinterpret_cast<device float4*>(sums + at * WIDTH + slice + across * RUN);
-UNROLL for (int f = 0; f < RUN; f += 4) {
-  own[f / 4] = float4(sum[f].x, sum[f + 1].x, sum[f + 2].x, sum[f + 3].x);
-  own[(RUN + f) / 4] = float4(sum[f].y, sum[f + 1].y, sum[f + 2].y, sum[f + 3].y);
+#endif
+UNROLL for (int run = 0; run < 2; run++) {
+  UNROLL for (int f = 0; f < RUN; f += 4) {
+    const int channel = slice + (across + run) * RUN + f;
+    const float4 v = float4(sum[f][run], sum[f + 1][run], sum[f + 2][run], sum[f + 3][run]);
+#if WHOLE
+    store4(out + at * WIDTH + channel, turned(v / total, channel, turn + row * ROTARY, -1.0f));
+#else
+    *reinterpret_cast<device float4*>(sums + at * WIDTH + channel) = v;
+#endif
+  }
 }

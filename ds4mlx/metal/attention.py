@@ -9,8 +9,8 @@ from functools import reduce
 import mlx.core as mx
 
 from ds4mlx.config import STEP_ROWS, Config
-from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.grids import MOST_THREADS, spread
+from ds4mlx.metal.launch import Constant, Launch, Launcher
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.packing import attention_formats, format_constants, rotate
 from ds4mlx.metal.samples import Samples
@@ -19,6 +19,8 @@ from ds4mlx.quant.rows import RowFormat, Rows, unpack
 
 SELECTION_UNIT = 512
 """A selection whose width follows the context is padded to a multiple of this. Whole units of padding change no bit."""
+
+_SPLIT = 64  # entries of a row list for each threadgroup of a step
 
 
 def attend(
@@ -83,11 +85,18 @@ def _launch(
     sizes = q.shape, q.dtype, turn.shape[1], window.format
     if table is None or selected is None:
         launch = gpu[_plan, *sizes, None, recent.shape[1], 0, query_eps]
-        sums, softmaxes = launch(inputs=[q, turn, recent, window.data])
+        inputs = [q, turn, recent, window.data]
     else:
         launch = gpu[_plan, *sizes, table.format, recent.shape[1], selected.shape[1], query_eps]
-        sums, softmaxes = launch(inputs=[q, turn, recent, window.data, selected, table.data])
+        inputs = [q, turn, recent, window.data, selected, table.data]
+    if len(q) > STEP_ROWS:
+        return launch(inputs=[*inputs, sink])[0]
+    sums, softmaxes = launch(inputs=inputs)
     return gpu[_plan_merge, *sizes](inputs=[sums, softmaxes, sink, turn])[0]
+
+
+def _sizes(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, width: int) -> dict[str, Constant]:
+    return {"T": dtype, "HEADS": shape[1] // width, "WIDTH": width, "ROTARY": rotary}
 
 
 def _plan(
@@ -99,25 +108,29 @@ def _plan(
     recent: int,
     selected: int,
     query_eps: float | None,
-) -> Launch:
+) -> Launch | None:
     rows, width, heads = shape[0], window.width, shape[1] // window.width
+    threads = max(count for count in range(32, MOST_THREADS + 1, 32) if width % count == 0)
+    if width > 4 * threads:  # the keys would not fit in registers
+        return None
     # A step needs many splits to fill the GPU: the release's 640 rows and 64 heads make 80 threadgroups.
     # A prefill fills it with positions, and each split would only add a float32 copy of the output.
-    split = 64 if rows <= STEP_ROWS else 1 << 20
-    splits = math.ceil(recent / split) + math.ceil(selected / split)
-    threads = 32 * max(groups for groups in range(1, 9) if width % (32 * groups) == 0)
-    constants = format_constants("WINDOW", window) | (format_constants("TABLE", table) if table else {})
-    constants |= {"T": dtype, "HEADS": heads, "WIDTH": width, "ROTARY": rotary}
-    constants |= {"SELECTS": table is not None, "SPLIT": split, "THREADS": threads}
+    whole = rows > STEP_ROWS
+    splits = 1 if whole else math.ceil(recent / _SPLIT) + math.ceil(selected / _SPLIT)
+    constants = _sizes(shape, dtype, rotary, width) | format_constants("WINDOW", window)
+    constants |= {"SELECTS": table is not None, "WHOLE": whole, "SPLIT": _SPLIT, "THREADS": threads}
+    if table:
+        constants |= format_constants("TABLE", table)
     if query_eps is not None:
         constants["QUERY_EPS"] = query_eps
+    unfinished = {
+        "sums": ((rows, heads, splits, width), mx.float32),
+        "softmaxes": ((rows, heads, splits, 2), mx.float32),
+    }
     return Launch(
         "attend",
-        inputs=("q", "turn", "recent", "window") + (("selected", "table") if table else ()),
-        outputs={
-            "sums": ((rows, heads, splits, width), mx.float32),
-            "softmaxes": ((rows, heads, splits, 2), mx.float32),
-        },
+        inputs=("q", "turn", "recent", "window") + ("selected", "table") * bool(table) + ("sink",) * whole,
+        outputs={"out": (shape, dtype)} if whole else unfinished,
         constants=constants,
         threadgroups=(math.ceil(heads / 8), splits, rows),
         threads=threads,
@@ -126,8 +139,7 @@ def _plan(
 
 def _plan_merge(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, window: RowFormat) -> Launch:
     rows, width, heads = shape[0], window.width, shape[1] // window.width
-    constants = {"T": dtype, "HEADS": heads, "WIDTH": width, "ROTARY": rotary}
-    inputs = "sums", "softmaxes", "sink", "turn"
+    inputs, constants = ("sums", "softmaxes", "sink", "turn"), _sizes(shape, dtype, rotary, width)
     return Launch("attend_merge", inputs, {"out": (shape, dtype)}, constants, *spread(width // 4, heads, rows))
 
 

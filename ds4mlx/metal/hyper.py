@@ -13,7 +13,7 @@ import mlx.core as mx
 
 from ds4mlx.config import STEP_ROWS, Config
 from ds4mlx.metal.grids import spread, threads_for
-from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.launch import Constant, Launch, Launcher
 from ds4mlx.metal.matvec import linear
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.samples import Samples
@@ -110,24 +110,29 @@ def _launch_read(gpu: Launcher, streams: mx.array, read: mx.array) -> mx.array:
     return gpu[_plan_read, streams.shape, streams.dtype](inputs=[streams, read])[0]
 
 
-def _sizes(shape: _Shape) -> dict[str, int]:
+def _slice(shape: _Shape) -> int:
+    """Channels for each threadgroup of the projection. 64 make the release's 80 threadgroups."""
     _, n, dim = shape
-    # 64 channels a slice make the release's 80 threadgroups; a step's slice must fit in threadgroup memory.
-    return {"STREAMS": n, "DIM": dim, "MIXES": n * (2 + n), "SLICE": 64 if dim % 64 == 0 and n <= 8 else 32}
+    return 64 if dim % 64 == 0 and n <= 4 else 32
 
 
-def _plan_project(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> Launch:
-    rows, _, dim = shape
-    sizes, writes = _sizes(shape), y_dtype is not None
-    slices = dim // sizes["SLICE"]
+def _sizes(shape: _Shape, dtype: mx.Dtype) -> dict[str, Constant]:
+    _, n, dim = shape
+    return {"T": dtype, "STREAMS": n, "DIM": dim, "MIXES": n * (2 + n), "SLICE": _slice(shape)}
+
+
+def _plan_project(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> Launch | None:
+    rows, n, dim = shape
+    if n > 8:  # a slice of `fn` would not fit in registers
+        return None
+    slices, writes = dim // _slice(shape), y_dtype is not None
     return Launch(
         "hc_project",
         inputs=("streams", "fn", "y", "gain", "carry") if writes else ("streams", "fn"),
-        outputs={"shares": ((rows, sizes["MIXES"] + 1, slices), mx.float32)}
+        outputs={"shares": ((rows, n * (2 + n) + 1, slices), mx.float32)}
         | ({"written": (shape, dtype)} if writes else {}),
         constants={
-            **sizes,
-            "T": dtype,
+            **_sizes(shape, dtype),
             "Y": y_dtype or dtype,
             "WRITES": writes,
             "STEP_ROWS": STEP_ROWS,
@@ -151,8 +156,7 @@ def _plan_input(shape: _Shape, dtype: mx.Dtype, given: bool, norm_eps: float, ep
             "next_carry": ((rows, n, n), mx.float32),
         },
         constants={
-            **_sizes(shape),
-            "T": dtype,
+            **_sizes(shape, dtype),
             "READ_GIVEN": given,
             "NORM_EPS": norm_eps,
             "EPS": eps,
@@ -165,13 +169,13 @@ def _plan_input(shape: _Shape, dtype: mx.Dtype, given: bool, norm_eps: float, ep
 
 
 def _plan_write(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype) -> Launch:
-    inputs, constants = ("streams", "y", "gain", "carry"), {**_sizes(shape), "T": dtype, "Y": y_dtype}
+    inputs, constants = ("streams", "y", "gain", "carry"), _sizes(shape, dtype) | {"Y": y_dtype}
     return Launch("hc_write", inputs, {"written": (shape, dtype)}, constants, *spread(shape[2] // 4, shape[0]))
 
 
 def _plan_read(shape: _Shape, dtype: mx.Dtype) -> Launch:
     rows, _, dim = shape
-    constants = {**_sizes(shape), "T": dtype}
+    constants = _sizes(shape, dtype)
     return Launch("hc_read", ("streams", "read"), {"x": ((rows, dim), dtype)}, constants, *spread(dim // 4, rows))
 
 

@@ -16,6 +16,7 @@ from ds4mlx.metal.launch import Launch, Launcher
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.packing import format_constants
 from ds4mlx.metal.samples import Samples
+from ds4mlx.metal.tiles import tiled
 from ds4mlx.quant.rows import RowFormat, Rows, q4p, unpack
 
 
@@ -33,15 +34,20 @@ def index_scores(
     `queries` is uint8 [rows, heads * nbytes], packed like the keys, and `weights` float32 [rows, heads]. The keys are
     the first `count`, or those of each row's `blocks`, int32 [rows, count / block_size], where -1 is no block.
     """
-    if blocks is None:
-        ids, scored = mx.arange(count), keys.data[:count]
-    else:
-        ids = (blocks[..., None] * block_size + mx.arange(block_size)).flatten(1)
-        scored = keys.data[mx.clip(ids, 0, len(keys.data) - 1)]
-    q = unpack(mx.unflatten(queries, 1, (weights.shape[1], -1)), keys.format)
-    dots = q @ unpack(scored, keys.format).swapaxes(-1, -2)
-    scores = (weights[:, None] @ mx.maximum(dots, 0)).squeeze(1)
-    return mx.where((ids >= 0) & (ids < visible[:, None]), scores, -mx.inf)
+    heads, format = weights.shape[1], keys.format
+    shared = unpack(keys.data[:count], format) if blocks is None else None
+
+    def tile(queries: mx.array, weights: mx.array, visible: mx.array, blocks: mx.array | None) -> mx.array:
+        ids = (
+            mx.arange(count) if blocks is None else (blocks[..., None] * block_size + mx.arange(block_size)).flatten(1)
+        )
+        scored = unpack(keys.data[mx.clip(ids, 0, len(keys.data) - 1)], format) if shared is None else shared
+        dots = unpack(mx.unflatten(queries, 1, (heads, -1)), format) @ scored.swapaxes(-1, -2)
+        scores = (weights[:, None] @ mx.maximum(dots, 0)).squeeze(1)
+        return mx.where((ids >= 0) & (ids < visible[:, None]), scores, -mx.inf)
+
+    per_key = heads if blocks is None else heads + format.width
+    return tiled(tile, 4 * count * per_key, queries, weights, visible, blocks)
 
 
 def block_scores(scores: mx.array, visible: mx.array, block_size: int) -> mx.array:
@@ -72,9 +78,10 @@ def _launch_blocks(gpu: Launcher, scores: mx.array, visible: mx.array, block_siz
     return gpu[_plan_blocks, scores.shape, block_size](inputs=[scores, visible])[0]
 
 
-def _plan_scores(shape: tuple[int, int], format: RowFormat, count: int, block_size: int) -> Launch:
-    rows, heads = shape
-    groups, tiles = 4, 2  # two tiles of 128-wide keys take 64 of a lane's registers
+def _plan_scores(shape: tuple[int, int], format: RowFormat, count: int, block_size: int) -> Launch | None:
+    (rows, heads), groups, tiles = shape, 4, min(256 // format.width, 2)  # keys get 64 of a lane's registers
+    if not tiles:
+        return None
     sizes = {"HEADS": heads, "WIDTH": format.width, "BLOCK_SIZE": block_size, "TILES": tiles, "THREADS": 32 * groups}
     return Launch(
         "index_scores",

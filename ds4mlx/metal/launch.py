@@ -22,7 +22,10 @@ from ds4mlx.config import STEP_ROWS
 Constant = bool | int | float | str | mx.Dtype
 
 NATIVE = "mlx"
-"""The choice of MLX's own operation over all of a kernel's layouts."""
+"""The choice of MLX's own operation, on all of a step's rows at once, over a kernel's layouts."""
+
+BY_ROW = "mlx by row"
+"""The same on one row at a time, which is sure to keep rows independent."""
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _MOST_PLANS = 4096  # shapes follow the context's length, so a long run would otherwise collect plans without end
@@ -48,24 +51,33 @@ class Options(NamedTuple):
 
     job: str  # the same for every row count, as the choice must be
     launches: Mapping[str, Launch]
+    nbytes: int  # of the weights that one row reads
+
+
+class Undecided(Exception):
+    """Asks the caller to choose for this job, and to call again."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
 
 
 class Declined(Exception):
     """No kernel is to run: there is none for these arguments, or else MLX's own operation was chosen."""
 
-    def __init__(self, native: bool) -> None:
-        self.native = native
+    def __init__(self, choice: str | None = None) -> None:
+        self.choice = choice
 
 
 class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
     """One operation's prepared launches: `launcher[plan, *sizes](inputs=[...])` runs the Launch `plan(*sizes)`.
 
     A decode step makes some 800 of these calls, so all but the first are one dictionary look-up. A plan may also
-    give Options, which `choices` (job to layout) decides, or None if the kernel does not cover such sizes.
+    give Options, which `choices` (job to layout) decides, or None if the kernel does not cover such sizes. A launcher
+    that `asks` raises Undecided for a job that `choices` lacks.
     """
 
-    def __init__(self, choices: Mapping[str, str] | None = None) -> None:
-        self.choices = choices or {}
+    def __init__(self, choices: Mapping[str, str] | None = None, asks: bool = False) -> None:
+        self.choices, self._asks = {} if choices is None else choices, asks
         self.untried = False  # set when a launch needs a Metal compile that has not been checked yet
         self._kernels: dict[tuple[str, int], Any] = {}
 
@@ -74,11 +86,13 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
         if len(self) >= _MOST_PLANS:
             self.clear()
         if plan is None:
-            self[key] = partial(_decline, False)
+            self[key] = partial(_decline, None)
         elif isinstance(plan, Launch):
             self[key] = self._prepare(plan)
-        elif (choice := self.choices.get(plan.job, "")) == NATIVE:
-            self[key] = partial(_decline, True)
+        elif self._asks and plan.job not in self.choices:
+            raise Undecided(plan)
+        elif (choice := self.choices.get(plan.job, "")) in (NATIVE, BY_ROW):
+            self[key] = partial(_decline, choice)
         else:
             self[key] = self._prepare(plan.launches.get(choice) or next(iter(plan.launches.values())))
         return self[key]
@@ -92,18 +106,16 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
         if variant not in self._kernels:
             self._kernels[variant] = mx.fast.metal_kernel(name, list(launch.inputs), list(launch.outputs), body, header)
             self.untried = True
-        x, y, z = launch.threadgroups
-        return partial(
-            self._kernels[variant],
-            output_shapes=list(shapes),
-            output_dtypes=list(dtypes),
-            grid=(x * launch.threads, y, z),
-            threadgroup=(launch.threads, 1, 1),
+        kernel, (x, y, z) = self._kernels[variant], launch.threadgroups
+        grid, group = (x * launch.threads, y, z), (launch.threads, 1, 1)
+        # Not `partial`, which copies its keywords at each call: a fifth of the cost of a launch.
+        return lambda inputs: kernel(
+            inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, grid=grid, threadgroup=group
         )
 
 
-def _decline(native: bool, inputs: Sequence[mx.array]) -> list[mx.array]:
-    raise Declined(native)
+def _decline(choice: str | None, inputs: Sequence[mx.array]) -> list[mx.array]:
+    raise Declined(choice)
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

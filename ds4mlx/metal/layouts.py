@@ -58,13 +58,18 @@ def layouts(form: Form, outputs: int, simds: int | None = None) -> list[Layout]:
 
 
 def options(
-    job: str, forms: Sequence[Form], dtype: mx.Dtype, among: Sequence[Layout], launch: Callable[[Layout], Launch]
+    job: str,
+    forms: Sequence[Form],
+    dtype: mx.Dtype,
+    among: Sequence[Layout],
+    launch: Callable[[Layout], Launch],
+    count: int = 1,
 ) -> Options | None:
-    """A launch for each layout, or None if matvec.h cannot read one of the matrices."""
+    """A launch for each layout, or None if matvec.h cannot read one of the matrices. A row reads `count` of each."""
     if not all(map(_readable, forms)):
         return None
     title = f"{job} {' + '.join(map(_title, forms))} on {dtype_name(dtype)}"
-    return Options(title, {str(layout): launch(layout) for layout in among})
+    return Options(title, {str(layout): launch(layout) for layout in among}, count * sum(map(_nbytes, forms)))
 
 
 def operands(dtype: mx.Dtype, rows: int, stride: int, forms: Sequence[Form]) -> tuple[list[str], dict[str, Constant]]:
@@ -87,6 +92,12 @@ def operands(dtype: mx.Dtype, rows: int, stride: int, forms: Sequence[Form]) -> 
 
 def _bits(form: Form) -> int:
     return form.format.bits or 8 * form.dtype.size
+
+
+def _nbytes(form: Form) -> int:
+    mode, _, group = form.format
+    scaling = (2 if mode == "affine" else 1) * form.columns // group * form.dtype.size if group else 0
+    return form.rows * (form.columns * _bits(form) // 8 + scaling)
 
 
 def _readable(form: Form) -> bool:

@@ -1,7 +1,7 @@
-// y = x a^T, and for a pair also z = x b^T.
+// y = x a^T, and for a pair also Z = x b^T. Z is an array of its own, or the last columns of y.
 //
 // Threadgroup (tile, group) makes TILE outputs of every row; b's tiles follow a's. Its SIMDS SIMD groups share the
-// columns. Where `a` is a stack, each of its GROUPS matrices has its own piece of x and of y.
+// columns. Where `a` is a stack, each of its matrices has its own piece of x and of y.
 
 #include "matvec.h"
 
@@ -10,7 +10,7 @@ threadgroup float parts[SIMDS * ROWS * TILE];
 const uint simd = simdgroup_index_in_threadgroup, lane = thread_index_in_simdgroup;
 const uint group = threadgroup_position_in_grid.y;
 constexpr uint a_end = (A_OUTPUTS + TILE - 1) / TILE * TILE;
-uint first = threadgroup_position_in_grid.x * TILE, outputs = A_OUTPUTS;
+uint first = threadgroup_position_in_grid.x * TILE, outputs = A_OUTPUTS, stride = Y_STRIDE;
 device Y* out = y;
 
 if (first < a_end) {
@@ -20,7 +20,8 @@ if (first < a_end) {
 #ifdef B_OUTPUTS
   first -= a_end;
   outputs = B_OUTPUTS;
-  out = z;
+  stride = Z_STRIDE;
+  out = Z;
   multiply<B_FORMAT>(x, B_ARRAYS, first, outputs - first, simd, SIMDS, lane, parts + simd * ROWS * TILE);
 #endif
 }
@@ -28,5 +29,5 @@ threadgroup_barrier(mem_flags::mem_threadgroup);
 
 for (uint i = 32 * simd + lane; i < ROWS * TILE; i += 32 * SIMDS) {
   const uint row = i / TILE, output = first + i % TILE;
-  if (output < outputs) out[(row * GROUPS + group) * outputs + output] = Y(whole(parts, i));
+  if (output < outputs) out[row * stride + group * outputs + output] = Y(whole(parts, i));
 }

@@ -50,8 +50,6 @@ def _launch(
     gpu: Launcher, logits: mx.array, hidden: mx.array, noise: mx.array | None, first: mx.array, weights: MarkovHead
 ) -> _Chain:
     embed, head, confidence = weights
-    if embed.shape[1] % 4:  # the kernels load four channels at a time
-        return markov_chain(logits, hidden, noise, first, weights)
     shared = [logits, embed, head] if noise is None else [logits, embed, head, noise]
     state = [first]
     for draft in range(len(logits)):
@@ -67,7 +65,9 @@ def _sizes(table: tuple[int, int]) -> dict[str, int]:
     return {"VOCAB": vocab, "RANK": rank, "THREADS": _THREADS, "PARTS": math.ceil(vocab / _THREADS)}
 
 
-def _plan_step(table: tuple[int, int], draft: int, noisy: bool) -> Launch:
+def _plan_step(table: tuple[int, int], draft: int, noisy: bool) -> Launch | None:
+    if table[1] % 4:  # the kernels load four channels at a time
+        return None
     sizes = _sizes(table)
     state = ("earlier_logits", "earlier_bids") if draft else ("first",)
     return Launch(

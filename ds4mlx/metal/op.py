@@ -22,7 +22,7 @@ def arrays(result: Any) -> Sequence[mx.array]:
 
 
 def close(got: Any, expected: Any, args: Arguments) -> bool:
-    """Integers and infinities are equal; other floats agree to a few roundings of the coarsest dtype involved."""
+    """Integers, infinities and NaNs are equal; other floats agree to a few roundings of the coarsest dtype involved."""
     coarse = any(isinstance(a, mx.array) and a.dtype == mx.bfloat16 for a in (args[0], *arrays(expected)))
     for a, b in zip(arrays(got), arrays(expected), strict=True):
         if (a.shape, a.dtype) != (b.shape, b.dtype):
@@ -30,7 +30,9 @@ def close(got: Any, expected: Any, args: Arguments) -> bool:
         if mx.issubdtype(b.dtype, mx.floating):
             a, b = a.astype(mx.float32), b.astype(mx.float32)
             peak = mx.where(mx.isfinite(b), mx.abs(b), 0).max()
-            same = mx.all((a == b) | (mx.abs(a - b) <= peak * (2**-6 if coarse else 1e-4)))
+            same = mx.all(
+                (a == b) | (mx.isnan(a) & mx.isnan(b)) | (mx.abs(a - b) <= peak * (2**-6 if coarse else 1e-4))
+            )
         else:
             same = mx.array_equal(a, b)
         if not same.item():
@@ -49,7 +51,12 @@ class Op(Generic[P, R]):
     agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, twin's result, arguments)
     most_rows: float = STEP_ROWS  # longer inputs go to the twin, whose large matmuls MLX does better
     native: Callable[P, R] | None = None  # where the twin takes a step row by row: the same for all rows at once
+    routed: bool = False  # its second argument is each row's slots in a stack of experts
 
     @property
     def name(self) -> str:
         return self.twin.__name__
+
+    def select(self, args: Arguments, rows: slice | mx.array) -> Arguments:
+        """The arguments for some of the rows."""
+        return *(arg if arg is None else arg[rows] for arg in args[: self.row_args]), *args[self.row_args :]

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 import mlx.core as mx
 
-from ds4mlx.config import STEP_ROWS
 from ds4mlx.errors import KernelError
 from ds4mlx.metal import (
     attention,
@@ -24,8 +23,9 @@ from ds4mlx.metal import (
     router,
     selection,
 )
+from ds4mlx.metal.checks import FAILURES, fault_of, reason, steady_twin
 from ds4mlx.metal.op import Arguments, Op, P, R
-from ds4mlx.metal.tiles import by_row
+from ds4mlx.metal.tuning.tuner import Tuner
 
 Kernels = Literal["auto", "metal", "ops"]
 
@@ -36,16 +36,24 @@ class Ops:
     "ops" runs twins and "metal" kernels. "auto" runs kernels where there is a GPU: the first call of each compiled
     variant also runs the twin on the same arguments, and a kernel that fails to build or to match is dropped for good.
     Unless `exact`, work that falls to MLX is done for all of a step's rows at once, which may change their bits.
+
+    "auto" also tunes each job that has several layouts, at its first call. In a run over several machines, `agree`
+    turns each such decision, a string or None, into the first machine's; all must make the same calls.
     """
 
-    def __init__(self, kernels: Kernels = "auto", exact: bool = True) -> None:
+    def __init__(
+        self, kernels: Kernels = "auto", exact: bool = True, agree: Callable[[Any], Any] | None = None
+    ) -> None:
         self.exact = exact
+        self._tuner, self._agree = Tuner(exact), agree
+        self.choices: dict[str, str] = {}  # job to layout
         self.kernels = "ops" if kernels == "auto" and not launch.available() else kernels
         self.dropped: dict[str, str] = {}  # operation name to reason
         self.all: list[Op[..., Any]] = []
 
         self.linear = self._bind(matvec.LINEAR)
         self.linear_pair = self._bind(matvec.LINEAR_PAIR)
+        self.linear_joined = self._bind(matvec.LINEAR_JOINED)
         self.swiglu = self._bind(matvec.SWIGLU)
         self.expert_up = self._bind(experts.EXPERT_UP)
         self.expert_down = self._bind(experts.EXPERT_DOWN)
@@ -69,7 +77,9 @@ class Ops:
         if self.kernels == "ops" or op.launch is None:
             return twin
         run: Callable[..., R] = op.launch
-        launcher, most_rows, checked = launch.Launcher(), op.most_rows, self.kernels == "auto"
+        most_rows, checked = op.most_rows, self.kernels == "auto"
+        launcher = launch.Launcher(self.choices, asks=checked)
+        instead = {None: twin, launch.NATIVE: native, launch.BY_ROW: steady_twin(op)}
 
         def dispatch(*args: Any) -> R:
             nonlocal most_rows
@@ -78,60 +88,39 @@ class Ops:
             try:
                 result = run(launcher, *args)
             except launch.Declined as declined:
-                return native(*args) if declined.native else twin(*args)
-            except (RuntimeError, ValueError) as error:
+                return instead[declined.choice](*args)
+            except launch.Undecided as undecided:
+                options = undecided.options
+                self.choices[options.job] = self._agreed(self._tuner.choose(op, options, args), op, args)
+                return dispatch(*args)
+            except FAILURES as error:
                 if not checked:
                     raise KernelError(f"The {op.name} kernel cannot run: {error} Use kernels 'auto'.") from error
-                fault: str | None = _first_line(error)
+                fault: str | None = reason(error)
             else:
                 if not (checked and launcher.untried):
                     return result
                 fault = fault_of(op, result, args)
-                launcher.untried = False
-                if fault is None:
-                    return result
+            launcher.untried = False
+            if not (fault := self._agreed(fault, op, args) or fault):
+                return result
             most_rows = 0
             self._drop(op, fault)
             return twin(*args)
 
         return dispatch  # type: ignore[return-value]
 
-    def _drop(self, op: Op[..., Any], fault: str | None) -> None:
-        self.dropped[op.name] = str(fault)
+    def _agreed(self, decision: Any, op: Op[..., Any], args: Arguments) -> Any:
+        if self._agree is None or op.routed:  # machines hold different experts, and call for them at different times
+            return decision
+        mx.eval(args[: op.row_args or None])  # so that all have run the same collectives, whether they tuned or not
+        return self._agree(decision)
+
+    def _drop(self, op: Op[..., Any], fault: str) -> None:
+        self.dropped[op.name] = fault
         logging.getLogger("ds4mlx").warning(
             "The %s kernel failed its self-check (%s), so plain MLX does its work: replies are right, but slower. "
             "Please report this, with the output of `ds4mlx doctor`.",
             op.name,
             fault,
         )
-
-
-def steady_twin(op: Op[..., R]) -> Callable[..., R]:
-    """The twin, such that in a step a row's bits do not depend on the other rows.
-
-    On the CPU, twins see to that themselves. A GPU also picks its reductions by shape, so there each row runs alone.
-    """
-    if mx.default_device() == mx.cpu or not op.row_args:
-        return op.twin
-
-    def twin(*args: Any) -> R:
-        if len(args[0]) > STEP_ROWS:
-            return op.twin(*args)
-        return by_row(lambda *row: op.twin(*row, *args[op.row_args :]), *args[: op.row_args])
-
-    return twin
-
-
-def fault_of(op: Op[..., R], result: R, args: Arguments) -> str | None:
-    """What is wrong with a kernel's lazy `result`, if anything."""
-    expected = op.twin(*args)
-    mx.eval(expected)  # first, so that a failure upstream is not blamed on this kernel
-    try:
-        mx.eval(result)  # Metal compiles here
-    except (RuntimeError, ValueError) as error:
-        return _first_line(error)
-    return None if op.agrees(result, expected, args) else "its result differs from its twin's"
-
-
-def _first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0]

@@ -60,17 +60,18 @@ def attention_formats(config: Config) -> tuple[RowFormat, RowFormat]:
 def _launch(
     gpu: Launcher, x: mx.array, turn: mx.array, norm: mx.array | None, eps: float, hadamard: bool, format: RowFormat
 ) -> mx.array:
-    if hadamard and format.width not in (32, 64, 128, 256):  # the kernel's butterflies stay inside one SIMD group
-        return pack_rows(x, turn, norm, eps, hadamard, format)
     launch = gpu[_plan, x.shape, x.dtype, turn.shape[1], None if norm is None else eps, hadamard, format]
     return launch(inputs=[x, turn] if norm is None else [x, turn, norm])[0]
 
 
 def _plan(
     shape: tuple[int, int], dtype: mx.Dtype, rotary: int, eps: float | None, hadamard: bool, format: RowFormat
-) -> Launch:
+) -> Launch | None:
+    if hadamard and format.width not in (32, 64, 128, 256):  # the kernel's butterflies stay inside one SIMD group
+        return None
     rows, pieces = shape[0], shape[1] // format.width
-    constants = format_constants("ROW", format) | {"T": dtype, "WIDTH": format.width, "ROTARY": rotary}
+    constants = format_constants("ROW", format)
+    constants |= {"T": dtype, "WIDTH": format.width, "ROTARY": rotary}
     constants |= {"FLOOR": format.floor, "TOP": E4M3_MAX if format.bits == 8 else E2M1_MAX}
     if eps is not None:
         constants["NORM_EPS"] = eps

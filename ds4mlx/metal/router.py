@@ -38,8 +38,10 @@ def _launch(
     return experts, weights
 
 
-def _plan(shape: tuple[int, int], given: bool, k: int, scale: float) -> Launch:
+def _plan(shape: tuple[int, int], given: bool, k: int, scale: float) -> Launch | None:
     rows, experts = shape
+    if experts > 32 * 32:  # their scores would not fit in one SIMD group's registers
+        return None
     return Launch(
         "route",
         inputs=("logits", "given" if given else "bias"),

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ds4mlx.config import Config
+from ds4mlx.metal.grids import threads_for
 from ds4mlx.metal.launch import Launch, Launcher
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.samples import Samples
+from ds4mlx.metal.tiles import tiled
 
 _ABSENT = 2**31 - 1
-_LAYOUTS = (32, 8), (256, 16), (256, 64)  # threads, and scores in each one's registers; few, as each is a compile
-_CHUNK = math.prod(_LAYOUTS[-1])
+_PER_THREAD = 64  # the most scores in a thread's registers
 
 
 def top_k(scores: mx.array, blocks: mx.array | None, k: int, block_size: int) -> mx.array:
@@ -23,37 +24,41 @@ def top_k(scores: mx.array, blocks: mx.array | None, k: int, block_size: int) ->
     A score of -inf is never chosen, and the lower id wins a tie. A score's id is its column, or, where the columns are
     the rows of ascending `blocks` as in `index_scores`, that row.
     """
-    if (missing := k - scores.shape[1]) > 0:
-        scores = mx.pad(scores, [(0, 0), (0, missing)], constant_values=-mx.inf)
-    columns = ids = mx.argpartition(-scores, k - 1, axis=1)[:, :k].astype(mx.int32)
-    if blocks is not None:
-        holders = mx.minimum(columns // block_size, blocks.shape[1] - 1)
-        ids = mx.take_along_axis(blocks, holders, axis=1) * block_size + columns % block_size
-    ids = mx.sort(mx.where(mx.take_along_axis(scores, columns, axis=1) > -mx.inf, ids, _ABSENT), axis=1)
-    return mx.where(ids == _ABSENT, -1, ids)
+
+    def tile(scores: mx.array, blocks: mx.array | None) -> mx.array:
+        if (missing := k - scores.shape[1]) > 0:
+            scores = mx.pad(scores, [(0, 0), (0, missing)], constant_values=-mx.inf)
+        columns = ids = mx.argpartition(-scores, k - 1, axis=1)[:, :k].astype(mx.int32)
+        if blocks is not None:
+            holders = mx.minimum(columns // block_size, blocks.shape[1] - 1)
+            ids = mx.take_along_axis(blocks, holders, axis=1) * block_size + columns % block_size
+        ids = mx.sort(mx.where(mx.take_along_axis(scores, columns, axis=1) > -mx.inf, ids, _ABSENT), axis=1)
+        return mx.where(ids == _ABSENT, -1, ids)
+
+    return tiled(tile, 16 * scores.shape[1], scores, blocks)  # a sort on Metal keeps four copies
 
 
 def _launch(gpu: Launcher, scores: mx.array, blocks: mx.array | None, k: int, block_size: int) -> mx.array:
     """Each chunk gives its k best, and those are chosen among in turn, with their ids as blocks of one."""
-    if 2 * k > _CHUNK:  # a round would not halve what is left
-        return top_k(scores, blocks, k, block_size)
+    if blocks is None:  # a placeholder that is long enough to be passed as blocks are, so that one compile serves
+        blocks, block_size = mx.array([[0] * 8]), 0
     while True:
-        launch = gpu[_plan, scores.shape, k, 0 if blocks is None else block_size]
-        ids, scores = launch(inputs=[scores] if blocks is None else [scores, blocks])
+        ids, scores = gpu[_plan, scores.shape, k](inputs=[scores, blocks, block_size])
         if ids.shape[1] == k:
             return ids
         blocks, block_size = ids, 1
 
 
-def _plan(shape: tuple[int, int], k: int, block_size: int) -> Launch:
-    rows, count = shape
-    threads, per_thread = next((layout for layout in _LAYOUTS if count <= math.prod(layout)), _LAYOUTS[-1])
-    chunks = math.ceil(count / _CHUNK)
+def _plan(shape: tuple[int, int], k: int) -> Launch | None:
+    (rows, count), threads = shape, threads_for(k)
+    if 2 * k > threads * _PER_THREAD:  # a round would not halve what is left
+        return None
+    chunks = math.ceil(count / (threads * _PER_THREAD))
     return Launch(
         "top_k",
-        inputs=("scores", "blocks") if block_size else ("scores",),
+        inputs=("scores", "blocks", "block_size"),
         outputs={"ids": ((rows, chunks * k), mx.int32), "kept": ((rows, chunks * k), mx.float32)},
-        constants={"KEPT": k, "BLOCK_SIZE": block_size, "THREADS": threads, "PER_THREAD": per_thread},
+        constants={"KEPT": k, "THREADS": threads, "PER_THREAD": _PER_THREAD},
         threadgroups=(chunks, rows, 1),
         threads=threads,
     )
@@ -62,7 +67,8 @@ def _plan(shape: tuple[int, int], k: int, block_size: int) -> Launch:
 def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
     draw, k = Samples(), config.index_topk
     yield draw.normal(rows, 4 * k), None, k, 1
-    yield mx.round(draw.normal(rows, 40 * k, spread=8)), None, k, 1  # with many ties
+    two_chunks = threads_for(k) * _PER_THREAD + 8 * k
+    yield mx.round(draw.normal(rows, two_chunks, spread=8)), None, k, 1  # with many ties
     if spec := config.candidates:
         blocks = draw.ids(rows, spec.topk_blocks, 4 * spec.topk_blocks)
         listed = mx.repeat(blocks >= 0, spec.block_size, axis=1)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ds4mlx.cache.state import LayerCache
 from ds4mlx.checkpoint.rows import PendingRows
@@ -15,6 +14,7 @@ from ds4mlx.layers.attention import Attention, AttentionKind
 from ds4mlx.layers.hyper import Collapse, HyperConnection, Streams
 from ds4mlx.layers.indexer import Shared
 from ds4mlx.layers.linear import Parts
+from ds4mlx.layers.module import Module
 from ds4mlx.layers.moe import MoE
 from ds4mlx.layers.span import Span
 
@@ -44,7 +44,7 @@ class Flow:
         return replace(self, shared=replace(self.shared), engram_rows=dict(self.engram_rows), taps=list(self.taps))
 
 
-class Block(nn.Module):
+class Block(Module):
     def __init__(self, parts: Parts, spec: LayerSpec, wiring: Wiring, attention: type[Attention] = Attention) -> None:
         super().__init__()
         self.hc_attn = wiring.hyper_connection(parts, "attn")
@@ -60,6 +60,7 @@ class Block(nn.Module):
             flow.span = Span((), flow.span.end)
             return
         if keep < len(x):
+            flow.before = [*flow.before, *flow.span.ids[:-keep]]
             flow.span, streams = flow.span.tail(keep), streams.tail(keep)
         x, streams = self.hc_ffn(streams.write(y))
         flow.streams = streams.write(self.ffn(x, flow.span))

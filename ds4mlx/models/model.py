@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 from numpy.typing import NDArray
 
@@ -15,6 +14,7 @@ from ds4mlx.config import Config
 from ds4mlx.layers.engram import Engram, NgramHash
 from ds4mlx.layers.hyper import Streams
 from ds4mlx.layers.linear import Embedding, Linear, Parts, RMSNorm
+from ds4mlx.layers.module import Module
 from ds4mlx.layers.span import Span
 from ds4mlx.models import v4, v41
 from ds4mlx.models.block import Block, Flow, Wiring
@@ -24,7 +24,7 @@ def wiring(config: Config) -> Wiring:
     return {"deepseek_v41": v41, "deepseek_v4": v4}[config.model_type].wiring(config)
 
 
-class Model(nn.Module):
+class Model(Module):
     """Callers drive it a layer at a time: `begin`, `advance` for each layer, then `logits` if they want any."""
 
     def __init__(self, parts: Parts, token_classes: NDArray[np.integer] | None) -> None:
@@ -49,7 +49,7 @@ class Model(nn.Module):
         return Flow(Span(ids, start), streams, tokens[max(0, start - history) : start])
 
     def prefetch(self, layer: int, flow: Flow) -> None:
-        """Start reading the flow's Engram rows for a layer, if it has any. Call before the span has shrunk."""
+        """Start reading the flow's Engram rows for a layer, if it has any."""
         if layer in self.engrams and layer not in flow.engram_rows:
             engram = self.engrams[layer]
             flow.engram_rows[layer] = engram.embed.read(engram.hash(flow.before, flow.span.ids))

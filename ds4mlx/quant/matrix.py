@@ -33,7 +33,7 @@ class Matrix:
         *leading, stored = arrays[0].shape
         self.format, self.arrays = format, arrays
         self.shape = (*leading, stored * 32 // format.bits if format.bits else stored)
-        self.form = Form(format, *self.shape[-2:], arrays[-1].dtype)
+        self.form = Form(format, self.shape[-2], self.shape[-1], arrays[-1].dtype)
 
     @property
     def nbytes(self) -> int:
@@ -45,7 +45,7 @@ class Matrix:
         mode, bits, group = self.format
         return dict(zip(("scales", "biases"), self.arrays[1:], strict=False), group_size=group, bits=bits, mode=mode)
 
-    def __getitem__(self, index: slice | mx.array) -> Matrix:
+    def __getitem__(self, index: int | slice | mx.array) -> Matrix:
         """Some of the rows, or of the stack's matrices. A slice copies nothing."""
         return Matrix(self.format, *(array[index] for array in self.arrays))
 
@@ -56,11 +56,10 @@ class Matrix:
     def dequantize(self, dtype: mx.Dtype = mx.float32) -> mx.array:
         if self.format == DENSE:
             return self.arrays[0].astype(dtype)
-        mode, bits, group = self.format
-        codes, *scaling = self.arrays
-        if mode == "affine":  # MLX would otherwise round each weight to the scales' own dtype
-            scaling = [array.astype(dtype) for array in scaling]
-        return mx.dequantize(codes, *scaling, group_size=group, bits=bits, mode=mode, dtype=dtype)
+        packing = self.packing
+        if self.format.mode == "affine":  # MLX would otherwise round each weight to the scales' own dtype
+            packing |= {name: packing[name].astype(dtype) for name in ("scales", "biases")}
+        return mx.dequantize(self.arrays[0], **packing, dtype=dtype)
 
 
 class Form(NamedTuple):

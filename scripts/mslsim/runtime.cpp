@@ -295,6 +295,23 @@ const Exchange* sim_exchange(const void* value, unsigned size, unsigned site) {
   return &exchanged[current->ids.index / LANES];
 }
 
+Fragment sim_multiply(Fragment a, Fragment b, Fragment c, unsigned site) {
+  const Fragment own[] = {a, b};
+  const Exchange* all = sim_exchange(own, sizeof own, site);
+  if (~all->mask) fail(CALLER, "matrix product without all 32 lanes");
+  auto held = [&](unsigned row, unsigned column) {
+    return reinterpret_cast<const Fragment*>(all->values[Fragment::lane(row, column)]);
+  };
+  const unsigned row = Fragment::row(sim_lane()), column = Fragment::column(sim_lane());
+#pragma unroll
+  for (unsigned k = 0; k < 8; k++) {
+    const float factor = k % 2 ? held(row, k)[0].right : held(row, k)[0].left;
+    c.left += factor * held(k, column)[1].left;
+    c.right += factor * held(k, column)[1].right;
+  }
+  return c;
+}
+
 void sim_aligned(size_t address, size_t alignment) {
   if (address % alignment) fail(CALLER, "misaligned vector access");
 }

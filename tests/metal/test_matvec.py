@@ -6,11 +6,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4mlx.metal.experts import EXPERT_DOWN, EXPERT_UP
+from ds4mlx.metal.experts import EXPERT_DOWN, EXPERT_UP, expert_chunk, expert_down, expert_up
 from ds4mlx.metal.launch import Launcher
 from ds4mlx.metal.layouts import Layout, layouts
 from ds4mlx.metal.matrices import random_matrix, random_rows, random_slots
-from ds4mlx.metal.matvec import LINEAR, LINEAR_PAIR, SWIGLU
+from ds4mlx.metal.matvec import LINEAR, LINEAR_JOINED, LINEAR_PAIR, SWIGLU
 from ds4mlx.metal.op import arrays
 from ds4mlx.metal.ops import Ops
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
@@ -51,10 +51,12 @@ def arguments(op, rows, dtype, first=FP4, second=FP8, width=192, height=21, chos
         weights, shared = random_rows((rows, chosen), F32, 1), random_rows((rows, height), F32, 2)
         return random_rows((rows, chosen, width), dtype), slots, weights, shared, a
     a, b = random_matrix(first, (height, width)), random_matrix(second, (height if op is SWIGLU else 5, width), 1)
-    return {LINEAR: (x, a, dtype), LINEAR_PAIR: (x, a, b, dtype), SWIGLU: (x, a, b, 1.0)}[op]
+    return {LINEAR: (x, a, dtype), SWIGLU: (x, a, b, 1.0)}.get(op, (x, a, b, dtype))
 
 
-every_op = pytest.mark.parametrize("op", [LINEAR, LINEAR_PAIR, SWIGLU, EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+every_op = pytest.mark.parametrize(
+    "op", [LINEAR, LINEAR_PAIR, LINEAR_JOINED, SWIGLU, EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name
+)
 
 
 @every_op
@@ -91,6 +93,32 @@ def test_every_weight_is_decoded_exactly(gpu, format, dtype):
 @pytest.mark.parametrize("first, second", [(affine(2), affine(3)), pytest.param(DENSE, FP4, marks=slow)], ids=str)
 def test_experts_in_other_formats_and_more_than_simd_groups(gpu, op, first, second):
     check(op, arguments(op, 2, BF16, first, second, chosen=9))
+
+
+@pytest.mark.parametrize("absent", ["none", "some", "all"])
+def test_a_chunk_equals_the_steps_in_products_of_bounded_rows(monkeypatch, absent):
+    stack = ExpertStack(*(random_matrix(FP4, (4, 32, 32), seed) for seed in range(3)))
+    x, weights, shared = (random_rows((11, width), F32, seed) for seed, width in enumerate((32, 2, 32)))
+    slots = mx.maximum(random_slots(11, 2, 4) - {"none": 0, "some": 1, "all": 4}[absent], -1)
+    expected = expert_down(expert_up(x, slots, stack, 1.0), slots, weights, shared, stack.w2)
+    gathered, product, missing = [], mx.gather_qmm, (slots < 0).sum().item()
+    monkeypatch.setattr(mx, "gather_qmm", lambda x, *a, **k: gathered.append(len(x)) or product(x, *a, **k))
+    monkeypatch.setattr("ds4mlx.metal.experts._MOST_GATHERED", 8)
+    assert mx.allclose(expert_chunk(x, slots, weights, shared, stack, 1.0, missing), expected, atol=1e-6)
+    assert max(gathered, default=0) <= 8 and sum(gathered) == 3 * (slots.size - missing)
+
+
+@pytest.mark.parametrize("format, count", [(DENSE, 1), (affine(3), 256)], ids=["head", "pool"])
+def test_a_twin_converts_no_whole_head_or_pool(monkeypatch, format, count):
+    monkeypatch.setattr("ds4mlx.metal.tiles.TILE_BYTES", 1 << 16)
+    x, w = random_rows((1, 1, 256), F32), random_matrix(format, (count, 32, 256) if count > 1 else (4096, 256))
+    zeros = mx.zeros((1, 1), mx.int32), mx.zeros((1, 1)), mx.zeros((1, 32))
+    mx.eval(x, zeros)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(expert_down(x, *zeros, w) if count > 1 else LINEAR.twin(x.squeeze(0), w, F32))
+    assert mx.get_peak_memory() - before < w.arrays[-1].nbytes
 
 
 def test_groups_take_their_own_piece(gpu):

@@ -1,4 +1,4 @@
-// 8 x 8 matrices, two elements a lane, in the layout that MLX's own kernels assume.
+// 8 x 8 matrices, of which each lane holds a Fragment.
 #pragma once
 
 namespace metal {
@@ -10,15 +10,8 @@ struct simdgroup_matrix {
   simdgroup_matrix() = default;
   explicit simdgroup_matrix(T d) : e(row() == col() ? d : T(0), row() == col() + 1 ? d : T(0)) {}
   vec<T, 2>& thread_elements() { return e; }
-  static uint row() {
-    uint l = sim_lane();
-    return (l / 4 & 4) + l / 2 % 4;
-  }
-  static uint col() {
-    uint l = sim_lane();
-    return (l / 4 & 2) * 2 + l % 2 * 2;
-  }
-  static uint lane_of(uint r, uint c) { return (r & 4) * 4 + (c & 4) * 2 + (r & 3) * 2 + (c & 2) / 2; }
+  static uint row() { return Fragment::row(sim_lane()); }
+  static uint col() { return Fragment::column(sim_lane()); }
 };
 using simdgroup_float8x8 = simdgroup_matrix<float>;
 using simdgroup_half8x8 = simdgroup_matrix<half>;
@@ -43,16 +36,15 @@ simdgroup_matrix<T> make_filled_simdgroup_matrix(U x) {
     p[SIM_AT(0)] = m.e.x;                                                                                  \
     p[SIM_AT(1)] = m.e.y;                                                                                  \
   }
-SIM_MATRIX_IO(device)
-SIM_MATRIX_IO(threadgroup)
+SIM_MATRIX_IO(device);
+SIM_MATRIX_IO(threadgroup);
 
-    template <class D, class A, class B, class C>
-    void simdgroup_multiply_accumulate(simdgroup_matrix<D>& d, simdgroup_matrix<A> a, simdgroup_matrix<B> b,
-                                       simdgroup_matrix<C> c, SIM_SITE) {
-  Wave<float4> w(float4(a.e.x, a.e.y, b.e.x, b.e.y), site);
-  float2 s(c.e);
-  for (uint k = 0; k < 8; k++) s += w[a.lane_of(a.row(), k)][k % 2] * w[a.lane_of(k, a.col())].zw;
-  d.e = vec<D, 2>(s);
+template <class D, class A, class B, class C>
+void simdgroup_multiply_accumulate(simdgroup_matrix<D>& d, simdgroup_matrix<A> a, simdgroup_matrix<B> b,
+                                   simdgroup_matrix<C> c, SIM_SITE) {
+  const Fragment sum =
+      sim_multiply({float(a.e.x), float(a.e.y)}, {float(b.e.x), float(b.e.y)}, {float(c.e.x), float(c.e.y)}, site);
+  d.e = vec<D, 2>(sum.left, sum.right);
 }
 
 template <class D, class A, class B>

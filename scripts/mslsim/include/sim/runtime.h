@@ -13,6 +13,14 @@ struct Exchange {
   unsigned char values[32][32];
 };
 
+// A lane's two neighbours in one row of an 8 x 8 matrix, in the layout that MLX's own kernels assume.
+struct Fragment {
+  float left, right;
+  static unsigned row(unsigned lane) { return (lane / 4 & 4) + lane / 2 % 4; }
+  static unsigned column(unsigned lane) { return (lane / 4 & 2) * 2 + lane % 2 * 2; }
+  static unsigned lane(unsigned r, unsigned c) { return (r & 4) * 4 + (c & 4) * 2 + (r & 3) * 2 + (c & 2) / 2; }
+};
+
 // A site names a call in the source, so that threads which wait at different calls can be told apart.
 enum { SITES_PER_LINE = 1024 };
 #define SIM_SITE unsigned site = __builtin_LINE() * SITES_PER_LINE + __builtin_COLUMN()
@@ -21,6 +29,7 @@ extern "C" {
 unsigned sim_lane();
 void sim_barrier(bool whole_threadgroup, unsigned site);
 const Exchange* sim_exchange(const void* value, unsigned size, unsigned site);
+Fragment sim_multiply(Fragment a, Fragment b, Fragment c, unsigned site);
 void sim_aligned(unsigned long address, unsigned long alignment);
 void sim_atomic(unsigned long address, unsigned size, bool reads, bool writes);
 }

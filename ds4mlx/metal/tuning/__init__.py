@@ -1,0 +1,1 @@
+"""Choosing, on the user's own GPU, among a matvec's layouts and MLX's operations."""

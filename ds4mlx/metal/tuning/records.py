@@ -1,0 +1,84 @@
+"""The results of tuning, kept between runs: one JSON file for each chip, OS, MLX version and kernel source."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+import platform
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from ds4mlx.folders import cache_folder
+from ds4mlx.metal.tuning.contest import TIMED_ROWS, Entry, Standings
+
+VERSION = 1
+
+
+def setting() -> dict[str, str]:
+    """All that a timing depends on, besides the job."""
+    device, source = mx.device_info(), hashlib.sha256()
+    for file in sorted(files("ds4mlx.metal").iterdir(), key=lambda file: file.name):
+        if file.name.endswith((".metal", ".h", ".py")):
+            source.update(file.read_bytes())
+    return {
+        "chip": f"{device.get('device_name')} ({device.get('architecture')})",
+        "os": platform.platform(),
+        "mlx": mx.__version__,  # type: ignore[attr-defined]
+        "source": source.hexdigest()[:16],
+    }
+
+
+class Records:
+    """Standings by job. They are measurements, not choices, so they serve runs with and without `exact`."""
+
+    def __init__(self) -> None:
+        self.setting = setting()
+        digest = hashlib.sha256(json.dumps(self.setting).encode()).hexdigest()[:16]
+        self.path = cache_folder() / "tuning" / f"{digest}.json"
+        self._writable = True
+
+    def read(self) -> dict[str, Standings]:
+        """A file that is missing, damaged or of another version holds nothing: tuning makes it again."""
+        try:
+            document = json.loads(self.path.read_bytes())
+            if document["version"] != VERSION:
+                return {}
+            return {job: {name: _entry(**e) for name, e in each.items()} for job, each in document["jobs"].items()}
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            return {}
+
+    def add(self, job: str, standings: Standings) -> None:
+        if not self._writable:
+            return
+        jobs = self.read() | {job: standings}  # read again, as another process may be tuning too
+        plain = {job: {name: entry._asdict() for name, entry in each.items()} for job, each in jobs.items()}
+        try:
+            _write(self.path, json.dumps({"version": VERSION, "setting": self.setting, "jobs": plain}, indent=1))
+        except OSError as error:
+            self._writable = False
+            logging.getLogger("ds4mlx").warning(
+                "Tuning cannot be saved in %s (%s), so each run will repeat it. Set XDG_CACHE_HOME to another folder.",
+                self.path.parent,
+                error.strerror,
+            )
+
+
+def _entry(seconds: Any, independent: Any, fault: Any) -> Entry:
+    if not fault and not (len(seconds) == len(TIMED_ROWS) and all(time > 0 for time in seconds)):
+        raise ValueError(seconds)
+    return Entry(seconds, independent is True, fault)
+
+
+def _write(path: Path, text: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(f".{os.getpid()}.tmp")
+    try:
+        draft.write_text(text, "utf-8")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

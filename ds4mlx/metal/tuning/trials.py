@@ -1,0 +1,96 @@
+"""From the arguments of one real call, others of the same sizes on which to time and to test a matvec."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.config import STEP_ROWS
+from ds4mlx.metal.matrices import random_matrix, random_rows, random_slots
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.quant.matrix import ExpertStack, Matrix
+
+PAST_CACHE = 256 << 20
+"""Bytes to read before any is read again. A step finds no weight in the GPU's cache, of 96 MB on an Ultra."""
+
+_MOST_TRIALS = 128
+
+
+def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
+    """Whole steps, each reading `nbytes` or more, that together read PAST_CACHE.
+
+    Dense weights are copied to make up that much, so a larger matrix never is. Experts are read where they lie.
+    """
+    x, *rest = op.select(args, mx.zeros(STEP_ROWS, mx.int32))
+    step = random_rows(x.shape, x.dtype), *rest
+    count = min(math.ceil(PAST_CACHE / nbytes), _MOST_TRIALS)
+    if op.routed:
+        trials = [(step[0], _slots(step, turn), *step[2:]) for turn in range(count)]
+    else:
+        trials = [step, *(_with_matrices(step, _copy) for _ in range(count - 1))]
+    mx.eval([trial[: op.row_args] for trial in trials])
+    return trials
+
+
+def delicate(op: Op[..., Any], args: Arguments) -> Arguments:
+    """A whole step whose results change with the order of its sums.
+
+    Ordinary ones hardly do: rounding to bfloat16 hides the difference in all but about one of 20,000. Here each matrix
+    repeats one group of columns, and the groups of x are large and cancel, so a product is nothing but rounding errors.
+    A matrix too large to duplicate stays as it is. That is the head, whose float32 results hide nothing.
+    """
+    x, *rest = op.select(args, mx.zeros(STEP_ROWS, mx.int32))
+    matrices = _matrices(args)
+    columns, group = matrices[0].shape[-1], max(matrix.format.group or 32 for matrix in matrices)
+    period = math.gcd(columns, group)
+    if op.routed:
+        rest[0] = random_slots(STEP_ROWS, rest[0].shape[1], rest[0].shape[1])
+
+    def repeating(matrix: Matrix) -> Matrix:
+        *leading, height, width = matrix.shape
+        if not op.routed and matrix.nbytes > PAST_CACHE:
+            return matrix
+        shape = *([rest[0].shape[1]] if op.routed else leading), height, math.gcd(width, group)
+        piece = random_matrix(matrix.format, shape, dtype=matrix.form.dtype)
+        return Matrix(matrix.format, *(mx.tile(array, width // shape[-1]) for array in piece.arrays))
+
+    values = _cancelling(x.size // columns, columns // period, period)
+    return _with_matrices((mx.array(values, x.dtype).reshape(x.shape), *rest), repeating)
+
+
+def _cancelling(count: int, groups: int, width: int) -> np.ndarray:
+    """[count, groups, width] that sums to zero over the groups, in any float format, unless they are odd in number."""
+    random, shape = np.random.default_rng(0), (count, (groups + 1) // 2, width)
+    half = np.ldexp(random.standard_normal(shape, np.float32), random.integers(20, size=shape))
+    half[:, groups // 2 :] *= 2**-20  # the odd one out must not drown the errors
+    return random.permuted(np.concatenate([half, -half], axis=1)[:, :groups], axis=1)
+
+
+def _slots(step: Arguments, turn: int) -> mx.array:
+    """Rows share some experts, as neighbouring tokens do: six rows of six choose among 24. Each turn has others."""
+    chosen, experts = step[1].shape[1], _matrices(step)[0].shape[0]
+    return (random_slots(STEP_ROWS, chosen, 4 * chosen, turn) + 4 * chosen * turn) % experts
+
+
+def _copy(matrix: Matrix) -> Matrix:
+    arrays = [array * 1 for array in matrix.arrays]
+    mx.eval(arrays)
+    return Matrix(matrix.format, *arrays)
+
+
+def _matrices(args: Arguments) -> list[Matrix]:
+    parts = (part for arg in args for part in (arg if isinstance(arg, ExpertStack) else (arg,)))
+    return [part for part in parts if isinstance(part, Matrix)]
+
+
+def _with_matrices(args: Arguments, change: Callable[[Matrix], Matrix]) -> Arguments:
+    def changed(arg: Any) -> Any:
+        if isinstance(arg, ExpertStack):
+            return ExpertStack(*map(change, arg))
+        return change(arg) if isinstance(arg, Matrix) else arg
+
+    return tuple(map(changed, args))

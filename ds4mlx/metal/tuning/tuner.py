@@ -1,0 +1,52 @@
+"""Deciding each job when it is first met, which is what makes the timings those of the model's real shapes."""
+
+from __future__ import annotations
+
+import logging
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+import mlx.core as mx
+
+from ds4mlx.metal.launch import BY_ROW, NATIVE, Options
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.tuning.contest import contest, winner
+from ds4mlx.metal.tuning.records import Records
+
+LEAST_BYTES = 2 << 20
+"""Fewer weights than this are read in less time than a launch takes, whatever the layout."""
+
+BUDGET_SECONDS = 60
+
+
+class Tuner:
+    """Starts no contest once it has spent `seconds` on them: the other jobs keep their default until another run."""
+
+    def __init__(self, exact: bool, seconds: float = BUDGET_SECONDS) -> None:
+        self._exact, self._budget, self._spent = exact, seconds, 0.0
+
+    @cached_property
+    def _records(self) -> Records:
+        return Records()
+
+    def choose(self, op: Op[..., Any], options: Options, args: Arguments) -> str:
+        """A layout's name, NATIVE or BY_ROW."""
+        default = next(iter(options.launches))
+        if options.nbytes < LEAST_BYTES:
+            return default
+        standings = self._records.read().get(options.job, {})
+        if list(standings) != [*options.launches, NATIVE, BY_ROW]:
+            if self._spent >= self._budget:
+                return default
+            if not self._spent:
+                logging.getLogger("ds4mlx").warning(
+                    "Tuning the kernels for this Mac and model. That is done once, and may take a minute."
+                )
+            mx.eval(args[: op.row_args])  # the model's own work is neither timed nor blamed on a contender
+            start = perf_counter()
+            standings = contest(op, options, args)
+            self._spent += perf_counter() - start
+            self._records.add(options.job, standings)
+            mx.clear_cache()  # the copies of the weights
+        return winner(standings, self._exact)

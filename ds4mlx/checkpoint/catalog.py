@@ -97,13 +97,13 @@ def _read_headers(files: Files, config: Config) -> dict[str, Tensor]:
                         "Keep one model's files in a folder."
                     )
                 tensors[name] = tensor
-    tensors = from_mlx_vlm(tensors) if config.model_type == "deepseek_v41" else tensors
-    if not any(name.startswith("layers.") for name in tensors):
+    renamed = from_mlx_vlm(tensors) if config.model_type == "deepseek_v41" else tensors
+    if not any(name.startswith("layers.") for name in renamed):
         raise CheckpointError(
             f"{files.origin} is in another program's layout, with tensors such as {min(tensors, default='')!r}. "
             f"{_ADVICE}."
         )
-    return tensors
+    return {name: tensor for name, tensor in renamed.items() if _used(name, config)}
 
 
 class _Matcher:

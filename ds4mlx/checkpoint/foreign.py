@@ -1,4 +1,8 @@
-"""mlx-vlm's conversions of V4.1, described under DeepSeek's names. Only the descriptions change; no byte moves."""
+"""The layouts of V4.1 that mlx-vlm writes and reads, under DeepSeek's names. Only descriptions change; no byte moves.
+
+Its converter adds a prefix, renames the projections and stacks each layer's experts. The conversions that mlx-community
+publishes for it have some of those changes, or none.
+"""
 
 from __future__ import annotations
 
@@ -6,25 +10,21 @@ import re
 
 from ds4mlx.checkpoint.stored import Tensor
 
-_PREFIX = "language_model."
-_PROJECTIONS = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_WORDS = {"embed_tokens": "embed", "switch_mlp": "experts", "gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}
+_STACK = re.compile(r"(.*\.experts)\.(w[123]\.\w+)")
 
 
 def from_mlx_vlm(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Tensors without mlx-vlm's prefix pass through."""
+    """Tensors that have DeepSeek's names and shapes already pass through."""
     renamed = {}
     for name, tensor in tensors.items():
-        if not name.startswith(_PREFIX):
-            renamed[name] = tensor
-            continue
-        name = name.removeprefix(_PREFIX).replace("embed_tokens.", "embed.")
-        name = re.sub("|".join(rf"\b{old}\b" for old in _PROJECTIONS), lambda match: _PROJECTIONS[match[0]], name)
+        name = ".".join(_WORDS.get(word, word) for word in name.removeprefix("language_model.").split("."))
         if len(tensor.shape) != 3:
             renamed[name] = tensor
-        elif ".switch_mlp." in name:  # a layer's experts in one stack
+        elif stack := _STACK.fullmatch(name):
             for expert in range(tensor.shape[0] if tensor.nbytes else 0):
                 one = tensor.band(expert, expert + 1)._replace(shape=tensor.shape[1:])
-                renamed[name.replace(".switch_mlp.", f".experts.{expert}.")] = one
+                renamed[f"{stack[1]}.{expert}.{stack[2]}"] = one
         else:  # wo_a, with an axis for its groups
             groups, rows, columns = tensor.shape
             renamed[name] = tensor._replace(shape=(groups * rows, columns))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -35,15 +36,19 @@ class Download:
 
 
 def resolve(
-    source: Source, revision: str | None = None, download_dir: Source | None = None, progress: Progress | None = None
+    source: Source,
+    revision: str | None = None,
+    download_dir: Source | None = None,
+    progress: Progress | None = None,
+    check: Callable[[Catalog], object] = id,
 ) -> Path:
-    """The model's folder, downloaded first if need be."""
+    """The model's folder, downloaded first if need be and if `check` raises nothing."""
     if folder := local_folder(source, revision, download_dir):
         return folder
     download = _survey(str(source), revision, download_dir)
     repository, cache = download.repository, download.destination
     require_space(cache, download.missing_bytes, f"Downloading {source}", "choose another disk with --download-dir")
-    Catalog(repository)  # refuse a model that would not load before spending hours on it
+    check(Catalog(repository))  # refuse a model that would not load before spending hours on it
     meter = Meter("Downloading", download.total_bytes, progress, download.total_bytes - download.missing_bytes)
     # Asking for one file by the revision's name has the cache note its commit, which is how we find it offline.
     repository.download(CONFIG, lambda _: None, cache_dir=cache, revision=revision)

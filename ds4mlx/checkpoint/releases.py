@@ -2,7 +2,7 @@
 
 from ds4mlx.config import Config
 
-_SHARED = {
+_SHARED: dict[str, object] = {
     "vocab_size": 129280,
     "max_position_embeddings": 1 << 20,
     "num_attention_heads": 64,
@@ -27,36 +27,34 @@ _SHARED = {
     "dspark_markov_rank": 256,
 }
 
-V41_FLASH = Config.from_dict(
-    _SHARED
-    | {
-        "model_type": "deepseek_v41",
-        "num_hidden_layers": 40,
-        "hidden_size": 5120,
-        "q_lora_rank": 1280,
-        "rms_norm_eps": 1e-20,
-        "n_routed_experts": 384,
-        "moe_intermediate_size": 2304,
-        "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
-        "kv_source_layer_ids": [2, 8, 14, 20],
-        "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
-        "index_n_heads": 32,
-        "candidate_source_layer_id": 20,
-        "candidate_block_size": 8,
-        "candidate_topk_blocks": 2048,
-        "engram_layer_ids": [1, 14],
-        "engram_num_embeddings": [384006168, 384016682],
-        "engram_max_ngram_size": 4,
-        "engram_vocab_size": 16_000_000,
-        "engram_n_heads": 8,
-        "engram_head_dim": 256,
-        "engram_pad_token_id": 2,
-        "engram_compressed_vocab_size": 99092,
-        "dspark_target_layer_ids": [37, 38, 39],
-        "dspark_n_routed_experts": 128,
-        "dspark_num_experts_per_tok": 3,
-    }
-)
+V41_FIELDS = _SHARED | {
+    "model_type": "deepseek_v41",
+    "num_hidden_layers": 40,
+    "hidden_size": 5120,
+    "q_lora_rank": 1280,
+    "rms_norm_eps": 1e-20,
+    "n_routed_experts": 384,
+    "moe_intermediate_size": 2304,
+    "compress_ratios": [0] * 2 + [2] * 18 + [1] * 20 + [0] * 3,
+    "kv_source_layer_ids": [2, 8, 14, 20],
+    "index_source_layer_ids": [2, 8, 14, 20, 24, 28, 32, 36],
+    "index_n_heads": 32,
+    "candidate_source_layer_id": 20,
+    "candidate_block_size": 8,
+    "candidate_topk_blocks": 2048,
+    "engram_layer_ids": [1, 14],
+    "engram_num_embeddings": [384006168, 384016682],
+    "engram_max_ngram_size": 4,
+    "engram_vocab_size": 16_000_000,
+    "engram_n_heads": 8,
+    "engram_head_dim": 256,
+    "engram_pad_token_id": 2,
+    "engram_compressed_vocab_size": 99092,
+    "dspark_target_layer_ids": [37, 38, 39],
+    "dspark_n_routed_experts": 128,
+    "dspark_num_experts_per_tok": 3,
+}
+V41_FLASH = Config.from_dict(V41_FIELDS)
 
 V4_FLASH = Config.from_dict(
     _SHARED

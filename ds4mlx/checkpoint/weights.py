@@ -55,6 +55,10 @@ class Weights:
             self._read_block(stored, index, down, across, target)
         return matrix
 
+    def held(self, count: int) -> range:
+        """Which of a layer's `count` experts this process works with."""
+        return range(count)
+
     def experts(self, name: str, ids: Sequence[int] | None = None) -> ExpertStack:
         """A layer's routed experts, or those with the given ids in that order."""
         layer = self.checkpoint.experts[self.prefix + name]

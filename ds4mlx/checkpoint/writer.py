@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +18,7 @@ Write = Callable[[int, bytes | memoryview], None]
 
 _PAGE = 16384  # Apple Silicon's
 _METADATA_ROOM = 1024
+_SEND = 16 << 20
 
 
 class Declared(NamedTuple):
@@ -63,12 +65,17 @@ def writing(path: Path, scratch: Path) -> Iterator[Write]:
     """Writes in the folder `scratch`, and moves the file to `path` once all of it is on the disk."""
     partial = scratch / f"{path.name}.partial"
     descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+    unsent = 0
 
     def write(offset: int, data: bytes | memoryview) -> None:
+        nonlocal unsent
         left = memoryview(data).cast("B")
         while left:
             count = os.pwrite(descriptor, left, offset)
-            offset, left = offset + count, left[count:]
+            offset, left, unsent = offset + count, left[count:], unsent + count
+        if sys.platform == "linux" and unsent >= _SEND:  # or the disk would be idle until the fsync, and we during it
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            unsent = 0
 
     try:
         yield write

@@ -25,6 +25,7 @@ COMMANDS = {
     "bench": "measure this machine's speed",
     "doctor": "check the installation and the kernels",
 }
+SHARED_BY_RANKS = ("chat", "generate", "serve", "bench")
 
 EXAMPLES = """\
 first steps:
@@ -46,7 +47,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     notices = _Notices()
     logging.getLogger("ds4mlx").addHandler(notices)
     try:
-        status = args.run(args)
+        status = _run(args)
         sys.stdout.flush()
         return status or 0
     except KeyboardInterrupt:
@@ -60,6 +61,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         logging.getLogger("ds4mlx").removeHandler(notices)
+
+
+def _run(args: argparse.Namespace) -> int | None:
+    if "MLX_RANK" not in os.environ or args.command not in SHARED_BY_RANKS:  # mlx.launch sets it
+        return args.run(args)
+    from ds4mlx.engine.ranks.launch import Launch
+
+    args.launch = launch = Launch()
+    if launch.rank:
+        launch.follow()
+        return None
+    with launch.leading():
+        return args.run(args)
 
 
 def _parser(chosen: str | None) -> argparse.ArgumentParser:
@@ -76,7 +90,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         if name == chosen:
             module = import_module(f"ds4mlx.cli.{name}")
             module.add_arguments(command)
-            command.set_defaults(run=module.run)
+            command.set_defaults(run=module.run, launch=None)
     return parser
 
 

@@ -17,5 +17,6 @@ def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
     source = None if source == DEMO else source
     download_dir = None if source is None else confirm_download(source, args)
     options = defaults | load_options(args)
+    load = args.launch.load if args.launch else ds4mlx.load
     with progress_bars() as progress:
-        return ds4mlx.load(source, revision=args.revision, download_dir=download_dir, progress=progress, **options)
+        return load(source, revision=args.revision, download_dir=download_dir, progress=progress, **options)

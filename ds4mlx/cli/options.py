@@ -5,6 +5,7 @@ A flag that is not given stays None and is not passed on, so the defaults are th
 
 import argparse
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,17 @@ from ds4mlx.errors import InputError
 DEMO = "demo"
 RELEASE = "deepseek-ai/DeepSeek-V4.1-Flash"
 
-LOAD_OPTIONS = ("dtype", "kernels", "exact", "memory", "context", "expert_slots", "cache_dir")
+LOAD_OPTIONS = (
+    "dtype",
+    "kernels",
+    "exact",
+    "memory",
+    "context",
+    "expert_slots",
+    "page_cache",
+    "cache_dir",
+    "cache_size",
+)
 GENERATE_OPTIONS = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "think", "draft"),
@@ -25,9 +36,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
     parser.add_argument("model", nargs="?", metavar="MODEL", help=f"a folder, a Hub id or '{DEMO}'; default: {default}")
     add = parser.add_argument_group("loading").add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
-    add("--memory", metavar="SIZE", help="a budget, such as 96GB or 96GiB; default: what the machine can give")
-    add("--context", type=tokens, metavar="TOKENS", help="the longest sequence to plan for, such as 8192 or 128K")
-    add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N; default: the plan decides")
+    add_memory_arguments(add)
+    add(
+        "--page-cache",
+        action=argparse.BooleanOptionalAction,
+        help="--no-page-cache reads streamed experts past the system's file cache",
+    )
     add("--dtype", choices=("bfloat16", "float32"), help="of the activations; default: bfloat16")
     add(
         "--kernels",
@@ -40,7 +54,14 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
         help="--no-exact allows faster kernels, with which drafting may change a reply",
     )
     add("--cache-dir", type=path, metavar="FOLDER", help="keep prompt prefixes on disk here")
+    add("--cache-size", metavar="SIZE", help="the most that those prefixes may take; default: 10GB")
     add_download_arguments(parser)
+
+
+def add_memory_arguments(add: Callable[..., object]) -> None:
+    add("--memory", metavar="SIZE", help="a budget, such as 96GB or 96GiB; default: what the machine can give")
+    add("--context", type=tokens, metavar="TOKENS", help="the longest sequence to plan for, such as 8192 or 128K")
+    add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N; default: the plan decides")
 
 
 def add_download_arguments(parser: argparse.ArgumentParser) -> None:

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
-from contextlib import ExitStack
+import operator
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Self, Unpack
 
 import mlx.core as mx
 
 from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.checkpoint.pool.pools import Pools
 from ds4mlx.dspark.policy import Policy
-from ds4mlx.engine.events import Event, Reply
-from ds4mlx.engine.prefixes import DISK_BYTES, Disk, Prefixes
+from ds4mlx.engine.events import Event, Reply, Stats
+from ds4mlx.engine.plan import Plan
+from ds4mlx.engine.prefixes import Prefixes
+from ds4mlx.engine.ranks.group import Ranks
+from ds4mlx.engine.ranks.session import RankSession
 from ds4mlx.engine.runner import Runner
 from ds4mlx.engine.saved import PathLike, SessionFiles, as_path
 from ds4mlx.engine.session import Options, Session
@@ -32,19 +37,18 @@ class Engine:
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
         runner: Runner,
-        context: int,
+        plan: Plan,
         held: ExitStack,
-        *,
-        cache_dir: PathLike | None = None,
-        cache_size: int | None = None,
+        pools: Pools | None = None,
+        ranks: Ranks | None = None,
     ) -> None:
         self.name, self.checkpoint, self.config, self.tokenizer = name, checkpoint, checkpoint.config, tokenizer
-        self.context = context
+        self.plan, self.context, self.pools, self.ranks = plan, plan.context, pools, ranks
         self.policy = Policy()
+        self.prefixes = Prefixes(plan.items["prefixes"])
         self._runner: Runner | None = runner
         self._held = held
-        size = DISK_BYTES if cache_size is None else cache_size
-        self.prefixes = Prefixes(None if cache_dir is None else Disk(as_path(cache_dir).absolute(), size, self.files))
+        self._session = RankSession if ranks else Session
 
     @property
     def is_demo(self) -> bool:
@@ -52,7 +56,7 @@ class Engine:
 
     @property
     def can_draft(self) -> bool:
-        return self.config.draft is not None
+        return self.plan.drafter in ("resident", "streamed")
 
     @property
     def runner(self) -> Runner:
@@ -74,18 +78,33 @@ class Engine:
         if self.closed:
             raise InputError("This engine is closed. Call ds4mlx.load again.")
 
+    @contextmanager
+    def reading(self, stats: Stats) -> Iterator[None]:
+        """Around work that may stream experts. It is counted in `stats`, and however it ends, no read outlives it."""
+        before = self.pools.counts if self.pools else ()
+        try:
+            yield
+        finally:
+            if self.pools and not self.closed:
+                self.pools.rest()
+                self.pools.remember()
+                counts = map(operator.sub, self.pools.counts, before)
+                stats.expert_hits, stats.expert_misses, stats.bytes_read = counts
+
     def session(self, *, shared: bool = True) -> Session:
         """A new, empty timeline. Unless `shared`, it neither draws on the prefix store nor adds to it."""
-        return Session(self, shared)
+        return self._session(self, shared)
 
     def restore(self, path: PathLike, *, shared: bool = True) -> Session:
         """The session that `Session.save` wrote. If that was with another model, its next call prefills it again."""
         self.check_open()
-        return Session.thawed(self, *self.files.read(as_path(path)), shared)
+        return self._session.thawed(self, *self.files.read(as_path(path)), shared)
 
     def close(self) -> None:
         """Free the weights and stop the readers. Sessions keep their tokens, but can run no more."""
         if runner := self._runner:
+            if self.ranks:
+                self.ranks.close()
             self._runner = None
             vars(runner).clear()  # sessions that outlive us still refer to it
             self.prefixes.clear()

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable
-from contextlib import ExitStack
-from numbers import Integral
+import logging
+from contextlib import ExitStack, closing, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import mlx.core as mx
 
 from ds4mlx.checkpoint import hub
+from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.checkpoint.disk import Meter
+from ds4mlx.checkpoint.disk import Meter, Progress
+from ds4mlx.checkpoint.pool.pools import Pools
 from ds4mlx.checkpoint.weights import Weights
-from ds4mlx.config import Config
 from ds4mlx.engine import machine
+from ds4mlx.engine.budget import Budget, parse_size
 from ds4mlx.engine.engine import DEMO_NAME, Engine
+from ds4mlx.engine.footprint import Footprint
+from ds4mlx.engine.plan import STREAMED_SWEEP, Plan, advice, least_slots, make_plan
+from ds4mlx.engine.prefixes import DISK_BYTES, Disk
+from ds4mlx.engine.ranks.group import Ranks
+from ds4mlx.engine.ranks.planning import common_plan
+from ds4mlx.engine.ranks.shares import Share, join
 from ds4mlx.engine.runner import Runner
+from ds4mlx.engine.saved import PathLike, as_path
 from ds4mlx.errors import InputError
+from ds4mlx.folders import cache_folder
 from ds4mlx.layers.linear import Parts
 from ds4mlx.metal.ops import Kernels, Ops
 from ds4mlx.text.classes import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
 
-PathLike = str | os.PathLike[str]
 DEMO = Path(__file__).parent.parent / "demo"
 
 
@@ -41,8 +49,10 @@ def load(
     expert_slots: int | None = None,
     group: Any = None,
     cache_dir: PathLike | None = None,
+    cache_size: int | str = DISK_BYTES,
+    page_cache: bool = True,
     download_dir: PathLike | None = None,
-    progress: Callable[[str, int, int], None] | None = None,
+    progress: Progress | None = None,
 ) -> Engine:
     """Open a model. The engine is a context manager; closing it frees the weights.
 
@@ -58,36 +68,89 @@ def load(
         expert_slots: Stream experts through a pool of this many. By default the plan decides.
         group: An `mx.distributed` group to shard over.
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
+        cache_size: The most that `cache_dir` may hold.
+        page_cache: False reads streamed experts past the system's file cache.
         download_dir: Where a Hub model goes, if not to the Hub's own cache.
         progress: Called with a stage's name, its bytes done and its bytes in all.
     """
     machine.configure_mlx()
     _check_choice("dtype", dtype, "bfloat16", "float32")
     _check_choice("kernels", kernels, "auto", "metal", "ops")
+    budget, cache_bytes = Budget.here(memory), parse_size(cache_size)
+    prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
     with ExitStack() as held, machine.awake():
-        folder = DEMO if source is None else hub.resolve(source, revision, download_dir, progress)
-        checkpoint = held.enter_context(Checkpoint(folder))
-        config = checkpoint.config
-        context = _context(context, config)
-        tokenizer = Tokenizer(folder, config)
-        held.enter_context(machine.wired())
-        total = sum(tensor.nbytes for tensor in checkpoint.arrays.values())
-        total += sum(matrix.file_bytes for matrix in checkpoint.matrices.values())
-        total += sum(expert.nbytes for layer in checkpoint.experts.values() for expert in layer)
-        weights = Weights(checkpoint, Meter("Loading", total, progress).advance)
-        parts = Parts(config, weights, Ops(kernels, exact), getattr(mx, dtype))
-        runner = Runner(parts, token_classes(tokenizer) if config.engram else None)
+        ranks = None if group is None else held.enter_context(closing(Ranks(group)))
+        ranks = ranks if ranks and ranks.size > 1 else None
+        alone = ranks.each if ranks else nullcontext
+
+        def planned(catalog: Catalog) -> Plan:
+            return make_plan(Footprint.of(catalog, ranks.size if ranks else 1), budget, context, expert_slots)
+
+        with alone():
+            folder = DEMO if source is None else hub.resolve(source, revision, download_dir, progress, planned)
+            checkpoint = held.enter_context(Checkpoint(folder))
+            tokenizer = Tokenizer(folder, checkpoint.config)
+            plan = planned(checkpoint)
+        if ranks:
+            plan = common_plan(
+                ranks, checkpoint, plan, context, expert_slots, dtype=dtype, kernels=kernels, exact=exact
+            )
+        if notice := advice(plan) if budget.asked or memory is None else None:
+            logging.getLogger("ds4mlx").warning(notice)
+        with alone():
+            held.enter_context(machine.wired())
+            if 2 * plan.total > plan.budget.bytes:
+                held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
+            ops = Ops(kernels, exact, ranks.agree if ranks else None)
+            runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, page_cache, progress)
+            if pools:
+                held.enter_context(closing(pools)).warm(progress)
         name = DEMO_NAME if source is None else Path(source).absolute().name
-        return Engine(name, checkpoint, tokenizer, runner, context, held.pop_all())
+        engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
+    if prefix_folder and not (ranks and ranks.rank):
+        engine.prefixes.disk = Disk(prefix_folder, cache_bytes, engine.files)
+    return engine
+
+
+def _build(
+    checkpoint: Checkpoint,
+    tokenizer: Tokenizer,
+    plan: Plan,
+    ops: Ops,
+    dtype: mx.Dtype,
+    ranks: Ranks | None,
+    page_cache: bool,
+    progress: Progress | None,
+) -> tuple[Runner, Pools | None]:
+    items, config = plan.items, checkpoint.config
+    meter = Meter("Loading", items["dense"] + items["drafter"] + (0 if plan.slots else items["experts"]), progress)
+    weights = Weights(checkpoint, meter.advance)
+    if plan.drafter == "dropped":
+        config = replace(config, draft=None)
+    if ranks:
+        weights = Share(checkpoint, meter.advance, ranks)
+        config = weights.narrowed(config)
+    with ExitStack() as unfinished:
+        pools = None
+        if plan.slots:
+            layers = {
+                name: [layer[expert] for expert in weights.held(len(layer))]
+                for name, layer in checkpoint.experts.items()
+                if config.draft or not name.startswith("mtp.")
+            }
+            share = f"-{ranks.rank}-of-{ranks.size}" if ranks else ""
+            record = cache_folder() / "experts" / f"{checkpoint.identity}{share}.json"
+            pools = Pools(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
+            unfinished.callback(pools.close)
+        parts = Parts(config, weights, ops, dtype, pools.of if pools else {})
+        runner = Runner(parts, token_classes(tokenizer) if config.engram else None, STREAMED_SWEEP if pools else 0)
+        if ranks:
+            join(runner.blocks, config, ranks)
+        meter.finish()
+        unfinished.pop_all()
+    return runner, pools
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:
     if not (isinstance(value, str) and value in choices):
         raise InputError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
-
-
-def _context(context: int | None, config: Config) -> int:
-    longest = config.max_position_embeddings
-    if context is not None and not (isinstance(context, Integral) and 2 <= context <= longest):
-        raise InputError(f"context must be a whole number from 2 to this model's {longest:,}, not {context!r}.")
-    return int(context or longest)

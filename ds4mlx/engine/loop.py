@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import cast
 
 import mlx.core as mx
 
-from ds4mlx.dspark.policy import Policy
-from ds4mlx.dspark.speculation import Drafting, Speculation
+from ds4mlx.dspark.speculation import Guess, Speculation
 from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.engine.timeline import Timeline
 from ds4mlx.sampling import Chooser
@@ -34,7 +33,12 @@ def prefill(timeline: Timeline, turn: int, stats: Stats) -> Generator[Progress, 
 
 
 def decode(
-    timeline: Timeline, chooser: Chooser, policy: Policy, draft: Drafting, limit: int, eos: int, stats: Stats
+    timeline: Timeline,
+    chooser: Chooser,
+    speculate: Callable[[Guess | None], Speculation],
+    limit: int,
+    eos: int,
+    stats: Stats,
 ) -> Generator[int, None, None]:
     """Yield tokens until `eos`, or until the timeline has `limit`. However it ends, the timeline holds just those.
 
@@ -56,7 +60,7 @@ def decode(
         mx.async_eval(chosen, cache.arrays)  # a write that no logit depends on would otherwise pile up, unevaluated
         return chosen
 
-    speculation = Speculation(draft, policy, None if runner.drafter is None else guess, tokens)
+    speculation = speculate(None if runner.drafter is None else guess)
     try:
         step: mx.array | None = queue_step()
         while step is not None:

@@ -41,6 +41,20 @@ def wired() -> Iterator[None]:
         mx.set_wired_limit(before)
 
 
+@contextmanager
+def limited(budget: int, scratch: int) -> Iterator[None]:
+    """MLX keeps the buffers that are freed, for reuse. Make it give them back before they break a budget."""
+    if mx.default_device() != mx.gpu:  # where it keeps only 32 MB
+        yield
+        return
+    memory, cache = mx.set_memory_limit(budget), mx.set_cache_limit(scratch)
+    try:
+        yield
+    finally:
+        mx.set_memory_limit(memory)
+        mx.set_cache_limit(cache)
+
+
 def _keep_alive(done: threading.Event) -> None:
     """macOS unwires the memory of a GPU that has been idle for about six seconds."""
     while not done.wait(_KEEP_ALIVE_SECONDS) and threading.main_thread().is_alive():

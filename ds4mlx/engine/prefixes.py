@@ -31,8 +31,9 @@ log = logging.getLogger("ds4mlx")
 class Prefixes:
     """The latest conversations as frozen timelines, and perhaps more of them on disk."""
 
-    def __init__(self, disk: Disk | None) -> None:
-        self.disk, self.budget = disk, MEMORY_BYTES
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.disk: Disk | None = None
         self._entries: list[Frozen] = []  # the least recently used first
         self._cancelled: Timeline | None = None  # whose paused sweep may be minutes of work
 

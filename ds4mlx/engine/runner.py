@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.cache.state import Cache, LayerCache
+from ds4mlx.config import Config
 from ds4mlx.dspark.drafter import Draft, Drafter
+from ds4mlx.engine.foresight import Foresight
 from ds4mlx.layers.linear import Parts
 from ds4mlx.models.block import Flow
 from ds4mlx.models.model import Model, reach
@@ -19,27 +21,33 @@ _GATHER_ROWS = 32768  # above this, sorted gather_qmm has overflowed on some GPU
 _LAYERS_PER_FLUSH = 4
 
 
+def chunk_rows(config: Config, gpu: bool) -> int:
+    """A GPU reads nearly every expert for each chunk of a prompt, so its chunks are large. A CPU gains nothing."""
+    return min(4096 if gpu else 512, _GATHER_ROWS // config.layers[0].experts_per_token)
+
+
 class Runner:
-    def __init__(self, parts: Parts, token_classes: NDArray[np.integer] | None) -> None:
+    def __init__(self, parts: Parts, token_classes: NDArray[np.integer] | None, sweep: int = 0) -> None:
+        """`sweep` positions, or else one chunk, go through the layers together in prefill."""
         self.config = config = parts.config
         self.model = Model(parts, token_classes)
         self.drafter = Drafter(parts, config.draft) if config.draft else None
         self.depth = len(config.layers)
         self.reach = reach(config)
         self.tail = int(max(positions for positions in self.reach if positions < math.inf))
-        # A GPU reads nearly every expert for each chunk, so its chunks are large. The CPU gains nothing from that.
-        most = 4096 if mx.default_device() == mx.gpu else 512
-        self.chunk = min(most, _GATHER_ROWS // config.layers[0].experts_per_token)
-        self.sweep = self.chunk  # positions that go through the layers together
+        self.chunk = chunk_rows(config, mx.default_device() == mx.gpu)
+        self.sweep = max(sweep, self.chunk)
+        self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
+        self.foresight = Foresight(self.model.layers)
 
     def new_cache(self, context: int) -> Cache:
-        blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
-        return Cache([block.attn.new_cache() for block in blocks], context)
+        return Cache([block.attn.new_cache() for block in self.blocks], context)
 
     def step(self, cache: Cache, ids: Sequence[int]) -> mx.array:
         """The lazy logits of 1 to 8 tokens. Their rows are written past the cache's length: `cache.move` keeps them."""
         model, rows = self.model, len(ids)
         cache.begin_step(rows)
+        self.foresight.begin_step(ids)
         flow = model.begin(cache.tokens, ids, cache.length)
         for layer in model.engrams:
             model.prefetch(layer, flow)
@@ -60,4 +68,5 @@ class Runner:
     def draft(self, cache: Cache, noise: mx.array | None = None) -> Draft:
         """The drafter's lazy guess at what follows the first token that the cache has not run."""
         assert self.drafter is not None
+        self.foresight.begin_step()
         return self.drafter(self.model, cache.tokens[cache.length], cache.length, cache.layers[self.depth :], noise)

@@ -6,6 +6,7 @@ import copy
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
@@ -13,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from ds4mlx.cache.frozen import Frozen, common_length
-from ds4mlx.dspark.speculation import Drafting
+from ds4mlx.dspark.speculation import Drafting, Guess, Speculation
 from ds4mlx.engine import loop
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
 from ds4mlx.engine.saved import Conversation, PathLike, as_path
@@ -99,7 +100,7 @@ class Session:
     def fork(self) -> Session:
         """A session that goes on from here by itself. The two share their memory until one of them moves."""
         conversation = copy.deepcopy(Conversation(self.messages, self.notes))
-        return Session.thawed(self.engine, self._take().freeze(), conversation, self._shared)
+        return self.thawed(self.engine, self._take().freeze(), conversation, self._shared)
 
     def save(self, path: PathLike) -> None:
         """Write the state, the messages and the notes to one file, for `Engine.restore`.
@@ -164,18 +165,23 @@ class Session:
     ) -> Generator[Progress | int, None, None]:
         engine, timeline, self.stats = self.engine, self._timeline, stats
         turn, eos = self._adopt(ids), engine.tokenizer.eos_id
+        speculate = partial(self._speculation, engine.can_draft and draft)
         try:
-            stored = timeline.cache.length
-            for progress in loop.prefill(timeline, turn, stats):
-                if self._shared and engine.prefixes.disk and timeline.cache.length - stored >= _STORE_INTERVAL:
-                    engine.prefixes.disk.keep(timeline.freeze())
-                    stored = timeline.cache.length
-                yield progress
-            yield from loop.decode(timeline, chooser, engine.policy, engine.can_draft and draft, limit, eos, stats)
+            with engine.reading(stats):
+                stored = timeline.cache.length
+                for progress in loop.prefill(timeline, turn, stats):
+                    if self._shared and engine.prefixes.disk and timeline.cache.length - stored >= _STORE_INTERVAL:
+                        engine.prefixes.disk.keep(timeline.freeze())
+                        stored = timeline.cache.length
+                    yield progress
+                yield from loop.decode(timeline, chooser, speculate, limit, eos, stats)
         finally:
             stats.peak_memory = mx.get_peak_memory()
             if self._shared and not engine.closed:
                 engine.prefixes.keep(timeline)
+
+    def _speculation(self, draft: Drafting, guess: Guess | None) -> Speculation:
+        return Speculation(draft, self.engine.policy, guess, self._timeline.tokens)
 
     def _adopt(self, ids: list[int]) -> int:
         """Make `ids` the tokens, over the best state that is held. Returns where a later prompt is likely to depart."""
@@ -228,7 +234,8 @@ class Session:
         self._check_room(start + len(ids), f"{start + len(ids):,} tokens do not fit")
         timeline.tokens.extend(checked_ids(self.engine.tokenizer, ids))
         try:
-            yield timeline, start
+            with self.engine.reading(Stats()):
+                yield timeline, start
         except BaseException:
             mx.eval(timeline.cache.arrays)
             timeline.rewind(start)

@@ -51,6 +51,8 @@ class Sweep:
             if layer >= len(self._after[0]):
                 self.runner.model.prefetch(layer, self.flows[0])
         for layer in range(len(self._after[-1]), self.runner.depth + 1):
+            for coming, rows in list(enumerate(self._work))[layer : layer + 2]:
+                self.runner.foresight.expect(coming, rows)
             for index, after in enumerate(self._after):
                 if len(after) <= layer:
                     self._advance(layer, index)

@@ -35,7 +35,7 @@ class Timeline:
 
     def rewind(self, length: int) -> None:
         """Forget the tokens from `length` on, and fall back to the nearest state."""
-        self._seek(length, math.inf)
+        self.seek(length, math.inf)
         del self.tokens[length:]
         self.landmarks = (min(self.landmarks[0], length), min(self.landmarks[1], length))
         if self.cache.capacity > 4 * length:
@@ -75,12 +75,26 @@ class Timeline:
             return min(length, self.cache.length)
         return max((s.length for s in self.snapshots if s.length <= length and s.horizon <= end), default=0)
 
+    def seek(self, length: int, end: float) -> None:
+        """Fall back to the state that `resumable` finds."""
+        cache, target = self.cache, self.resumable(length, end)
+        if self.paused and (target != self.paused.start or length < self.paused.end):
+            self.paused = None
+        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= target]
+        if self._can_move(length, end):
+            if target < cache.length:
+                cache.move(target)
+        elif target:
+            cache.restore(self.snapshots[-1])
+        else:
+            cache.clear()
+
     def prefill(self, end: int, turn: int = 0) -> Iterator[int]:
         """Make the state whole at `end`, by the cheapest exact route, and yield the length covered as it grows.
 
         The first length yielded needed no work. A whole snapshot is left at `end`, and at `turn` if that is on the way.
         """
-        self._seek(end, end)
+        self.seek(end, end)
         self.landmarks = (turn, end)
         cache, paused = self.cache, self.paused
         if paused and not (paused.end <= end and (paused.chunks[-1].horizon or 0) <= end):
@@ -127,19 +141,6 @@ class Timeline:
     def _can_move(self, length: int, end: float) -> bool:
         cache = self.cache
         return cache.horizon <= end if length >= cache.length else length >= cache.floor
-
-    def _seek(self, length: int, end: float) -> None:
-        cache, target = self.cache, self.resumable(length, end)
-        if self.paused and (target != self.paused.start or length < self.paused.end):
-            self.paused = None
-        self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= target]
-        if self._can_move(length, end):
-            if target < cache.length:
-                cache.move(target)
-        elif target:
-            cache.restore(self.snapshots[-1])
-        else:
-            cache.clear()
 
     def _chunks(self, start: int, end: int, horizon: int | None) -> list[Chunk]:
         size = self.runner.chunk

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 import mlx.nn as nn
 
+from ds4mlx.checkpoint.pool.pool import Pool
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.config import Config
 from ds4mlx.metal.ops import Ops
@@ -21,6 +23,7 @@ class Parts:
     weights: Weights
     ops: Ops
     dtype: mx.Dtype  # of activations
+    pools: Mapping[str, Pool] = field(default_factory=dict)  # for the experts that are streamed, by their full name
 
     def under(self, name: str) -> Parts:
         return replace(self, weights=self.weights.under(name))

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
-from ds4mlx.config import STEP_ROWS, LayerSpec
+from ds4mlx.config import LayerSpec
+from ds4mlx.layers.experts import ResidentExperts, StreamedExperts
 from ds4mlx.layers.linear import Linear, Parts
+from ds4mlx.layers.module import Module, replayed
 from ds4mlx.layers.span import Span
-from ds4mlx.metal.experts import expert_chunk
 
 
-class Router(nn.Module):
+class Router(Module):
     """Chooses by score."""
 
     def __init__(self, parts: Parts, spec: LayerSpec) -> None:
@@ -26,6 +28,10 @@ class Router(nn.Module):
 
     def __call__(self, x: mx.array, span: Span) -> tuple[mx.array, mx.array]:
         """Each row's experts, int32 [rows, k], and their float32 weights."""
+        return self.choose(x)
+
+    @replayed
+    def choose(self, x: mx.array) -> tuple[mx.array, mx.array]:
         return self.ops.route(self.projection(x), None, self.bias, self.k, self.scale)
 
 
@@ -39,7 +45,7 @@ class HashRouter(Router):
         return self.ops.route(self.projection(x), mx.array(self.tid2eid[span.ids]), None, self.k, self.scale)
 
 
-class SharedExpert(nn.Module):
+class SharedExpert(Module):
     def __init__(self, parts: Parts) -> None:
         super().__init__()
         self.ops, self.limit = parts.ops, parts.config.swiglu_limit
@@ -47,31 +53,24 @@ class SharedExpert(nn.Module):
         self.w2 = Linear(parts, "w2", mx.float32)
 
     def __call__(self, x: mx.array) -> mx.array:
+        return self._output(x)
+
+    @replayed
+    def _output(self, x: mx.array) -> mx.array:
         return self.w2(self.ops.swiglu(x, self.w1.matrix, self.w3.matrix, self.limit))
 
 
-class RoutedExperts(nn.Module):
-    """All of a layer's experts, in memory."""
-
-    def __init__(self, parts: Parts, name: str) -> None:
-        super().__init__()
-        self.ops, self.limit = parts.ops, parts.config.swiglu_limit
-        self.stack = parts.weights.experts(name)
-
-    def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
-        """`shared` plus the weighted outputs of the `chosen` experts, float32 [rows, dim]."""
-        stack = self.stack
-        if len(x) > STEP_ROWS:
-            return expert_chunk(x, chosen, weights, shared, stack, self.limit)
-        return self.ops.expert_down(self.ops.expert_up(x, chosen, stack, self.limit), chosen, weights, shared, stack.w2)
-
-
-class MoE(nn.Module):
+class MoE(Module):
     def __init__(self, parts: Parts, spec: LayerSpec) -> None:
         super().__init__()
         self.gate = (HashRouter if spec.hashed else Router)(parts, spec)
         self.shared_experts = SharedExpert(parts.under("shared_experts"))
-        self.experts = RoutedExperts(parts, "experts")
+        name, held = f"{parts.weights.prefix}experts", parts.weights.held(spec.experts)
+        self.experts: Callable[[mx.array, mx.array, mx.array, mx.array], mx.array]
+        if pool := parts.pools.get(name):
+            self.experts = StreamedExperts(parts, pool, pool.keys[name], held)
+        else:
+            self.experts = ResidentExperts(parts, spec.experts, held)
 
     def __call__(self, x: mx.array, span: Span) -> mx.array:
         """x [rows, dim] to float32 [rows, dim]."""

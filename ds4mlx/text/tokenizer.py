@@ -21,7 +21,7 @@ class Tokenizer:
         self.config = config
         self.size = config.vocab_size
         self.replays = Replays()
-        self._path = Path(folder) / "tokenizer.json"
+        self._path, source = Path(folder) / "tokenizer.json", ""
         try:
             source = self._path.read_text(encoding="utf-8-sig")
             document = json.loads(source)
@@ -32,6 +32,10 @@ class Tokenizer:
         except FileNotFoundError:
             raise CheckpointError(f"{self._path} is missing. Download it from the model's repository.") from None
         except Exception as error:  # tokenizers raises nothing narrower
+            if source.startswith("version https://git-lfs"):
+                raise CheckpointError(
+                    f"{self._path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
+                ) from None
             raise CheckpointError(f"{self._path} is not a usable tokenizer ({error}). Download it again.") from error
         self.spellings: dict[int, str] = {token: spelling for spelling, token in spellings.items()}
         if max(self.spellings, default=0) >= self.size:

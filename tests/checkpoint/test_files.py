@@ -6,8 +6,9 @@ import struct
 
 import pytest
 
-from ds4mlx import CheckpointError
+from ds4mlx import CheckpointError, load
 from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.cli import main
 from tests.checkpoint.editing import INDEX, edited_json
 
 SHARD = "model-00004-of-00008.safetensors"
@@ -16,7 +17,7 @@ POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 7389
 
 def refusal(folder):
     with pytest.raises(CheckpointError) as caught:
-        Checkpoint(folder)
+        load(folder)
     assert "\n" not in str(caught.value)
     return str(caught.value)
 
@@ -46,13 +47,20 @@ def header(text):
         ("config.json", lambda data: b'{"model_type": "llama"}', "'llama'"),
         (INDEX, lambda data: data[:-20], "is not valid JSON"),
         (INDEX, lambda data: b'{"weight_map": {"a": 1}}', "weight_map"),
+        ("tokenizer.json", None, "is missing"),
+        ("tokenizer.json", lambda data: data[:-20], "again"),
+        ("tokenizer.json", lambda data: POINTER, "git lfs pull"),
     ],
 )
-def test_a_broken_file_is_named(scratch_copy, name, change, words):
+def test_a_broken_file_is_named(scratch_copy, tmp_path, capsys, name, change, words):
     path = scratch_copy / name
     path.write_bytes(change(path.read_bytes())) if change else path.unlink()
     message = refusal(scratch_copy)
     assert str(path) in message and words in message
+    for command, *options in ("generate", "-p", "Hello"), ("convert", str(tmp_path / "out")):
+        assert main([command, str(scratch_copy), *options]) == 1
+        (line,) = capsys.readouterr().err.splitlines()
+        assert line.startswith(f"ds4mlx: error: {path}") and words in line
 
 
 @pytest.mark.parametrize("name", ["../outside.safetensors", "/tmp/x.safetensors", "..", "a\0b"])

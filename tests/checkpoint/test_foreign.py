@@ -6,10 +6,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+import ds4mlx
 from ds4mlx import CheckpointError
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.weights import Weights
-from tests.checkpoint.editing import INDEX, all_values
+from ds4mlx.tools.evaluate import evaluate
+from tests.checkpoint.editing import INDEX, all_values, edited_tensors, released_values
 
 PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
 
@@ -50,6 +52,19 @@ def test_its_layout_loads(scratch_copy, packing):
     assert weights.array("layers.0.hc_attn_fn").dtype == mx.float32
 
 
+def test_deepseeks_names_with_affine_weights_and_a_drafter_run(scratch_copy):
+    """The form of mlx-community's 2-bit model: every expert by itself, and all but the gates and norms requantized."""
+    with edited_tensors(scratch_copy) as tensors:
+        for name in [*(name.removesuffix(".scale") for name in tensors if name.endswith(".scale")), "embed", "head"]:
+            parts = mx.quantize(mx.array(released_values(tensors, name)).astype(mx.bfloat16), 32, 2)
+            tensors.pop(f"{name}.scale", None)
+            for suffix, dtype, part in zip(("weight", "scales", "biases"), ("U32", "BF16", "BF16"), parts, strict=True):
+                tensors[f"{name}.{suffix}"] = dtype, part.shape, bytes(part)
+    with ds4mlx.load(scratch_copy) as engine:
+        plain, drafted = (ds4mlx.generate(engine, [5, 6], max_tokens=4, seed=0, draft=d) for d in (False, True))
+    assert plain.token_ids == drafted.token_ids and drafted.stats.drafted
+
+
 def test_a_packing_that_we_lack_is_named(scratch_copy):
     restate(scratch_copy, mode="nvfp4")
     with pytest.raises(CheckpointError, match=r"holds embed as 'U32' .320, 8. with 'U8' .320, 4."):
@@ -69,3 +84,6 @@ def test_what_mlx_vlm_itself_writes_loads(small, tmp_path, options, limit):
     assert theirs.keys() == {name for name in ours if not name.startswith("mtp.")}
     for name, values in theirs.items():
         assert np.linalg.norm(values - ours[name]) <= limit * np.linalg.norm(ours[name]), name
+    assert evaluate(tmp_path / "theirs", "Rivers run down to the sea.", small, dtype="float32").against.kl < 0.05
+    with ds4mlx.load(tmp_path / "theirs") as engine:
+        assert ds4mlx.generate(engine, "Hello", max_tokens=2, seed=0).token_ids

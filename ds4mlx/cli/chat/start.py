@@ -19,7 +19,7 @@ from ds4mlx.cli.options import DEMO, RELEASE, generate_options, named_model, pat
 from ds4mlx.cli.preferences import recall, remember
 from ds4mlx.cli.settings import checked
 from ds4mlx.cli.wording import counted, printable
-from ds4mlx.errors import Error, InputError
+from ds4mlx.errors import Error, InputError, RankError
 from ds4mlx.folders import cache_folder
 
 if TYPE_CHECKING:
@@ -97,6 +97,8 @@ def _converse(chat: Chat, front: Front) -> int:
             obey(chat, line)
         except EOFError:
             break
+        except RankError:
+            raise
         except Error as error:
             failed = True
             front.say(str(error), style="red")

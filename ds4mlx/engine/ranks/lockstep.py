@@ -1,0 +1,112 @@
+"""Keeping ranks on one path. Rank 0 decides all that depends on timing or on input, and the others are told."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import zlib
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.cache.frozen import Frozen, Outline
+from ds4mlx.cache.state import Snapshot
+from ds4mlx.dspark.policy import Policy
+from ds4mlx.dspark.speculation import Drafting, Guess, Speculation
+from ds4mlx.engine.ranks.group import Ranks
+from ds4mlx.engine.timeline import Timeline
+
+T = TypeVar("T")
+
+_GUESS = "guess"
+
+
+class LedSpeculation(Speculation):
+    """The drafter is divided too, so the others run it whenever rank 0 does. Drafts and tokens are rank 0's."""
+
+    def __init__(self, ranks: Ranks, mode: Drafting, policy: Policy, guess: Guess | None, prompt: list[int]) -> None:
+        def announced() -> tuple[list[int], list[float]]:
+            assert guess
+            ranks.agree(_GUESS)
+            return guess()
+
+        super().__init__(mode, policy, guess and announced, prompt)
+        self._ranks, self._join_in = ranks, guess
+
+    def propose(self, room: int) -> list[int]:
+        if not self._ranks.rank:
+            return self._ranks.agree(super().propose(room))
+        while (order := self._ranks.gather(None)[0]) == _GUESS:
+            assert self._join_in
+            self._join_in()
+        return list(order)
+
+    def verify(self, chosen: list[int]) -> list[int]:
+        return self._ranks.agree(chosen if self._ranks.rank else super().verify(chosen))
+
+
+def led(ranks: Ranks, items: Generator[T, None, None]) -> Generator[T, None, None]:
+    """`items`, which ends on every rank where rank 0's caller stops. Another rank's caller may lose interest sooner."""
+    with closing(items):
+        while True:
+            with _interrupt_deferred() as interrupts, ranks.together():
+                item = next(items, None)
+            if item is None:
+                return
+            try:
+                if interrupts:
+                    raise KeyboardInterrupt
+                yield item
+            except BaseException:
+                if not ranks.failure:
+                    with ranks.together():
+                        while ranks.agree(False) and next(items, None) is not None:
+                            pass
+                raise
+            if not ranks.agree(True):
+                return
+
+
+def align(ranks: Ranks, timeline: Timeline, end: int) -> None:
+    """Give every rank the state from which rank 0 will prefill to `end`. They hold the same tokens already.
+
+    Mostly they have it, from the work that they have shared. They lack what rank 0 takes from its prefix store or from
+    a file, and that is sent: the cache is small, and the same on every rank.
+    """
+    timeline.seek(end, end)
+    cache, paused = timeline.cache, timeline.paused
+    mx.eval(cache.arrays)
+    digest = hash(tuple(zlib.crc32(np.asarray(ring.data).data) for ring in cache.rings if cache.length))
+    states = ranks.gather([cache.length, cache.horizon, cache.floor, digest, paused and [paused.covered, paused.end]])
+    if all(state == states[0] for state in states):
+        return
+    length, horizon, floor = states[0][:3]
+    timeline.paused = None
+
+    def sent(rows: int, like: mx.array) -> mx.array:
+        return ranks.broadcast(mx.zeros((rows, like.shape[1]), like.dtype) if ranks.rank else like[:rows])
+
+    rings = tuple(sent(len(ring.data), ring.data) for ring in cache.rings if length)
+    tables = tuple(sent(length // table.ratio, table.data) for table in cache.tables)
+    if ranks.rank:
+        outline = Outline(np.array(timeline.tokens, np.int32), floor=floor)
+        timeline.thaw(Frozen(outline, (Snapshot(length, horizon, rings),) if length else (), tables))
+
+
+@contextmanager
+def _interrupt_deferred() -> Iterator[list[Any]]:
+    """Ctrl-C in the middle of a step would leave the other ranks waiting, so it is noted in the list instead."""
+    noted: list[Any] = []
+    if threading.current_thread() is not threading.main_thread() or (
+        signal.getsignal(signal.SIGINT) is not signal.default_int_handler
+    ):
+        yield noted
+        return
+    signal.signal(signal.SIGINT, lambda number, _: noted.append(number))
+    try:
+        yield noted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

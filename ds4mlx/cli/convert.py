@@ -8,7 +8,7 @@ import shlex
 from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
-from ds4mlx.cli.options import add_download_arguments, path
+from ds4mlx.cli.options import DEMO, add_download_arguments, path
 from ds4mlx.cli.wording import printable, size
 
 if TYPE_CHECKING:
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help="a folder or a Hub id")
+    add("source", metavar="SOURCE", help=f"a folder, a Hub id or '{DEMO}'")
     add("out", metavar="OUT", type=path, help="a new folder, or one whose conversion was interrupted")
     choice = parser.add_mutually_exclusive_group().add_argument
     choice(
@@ -29,6 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     choice("--fit", metavar="SIZE", help="pick the best mix that stays resident on a Mac of this size, such as 256GB")
     add("--engram-bits", type=int, choices=(8, 6, 4), default=8, help="6 or 4 shrinks the Engram tables on disk")
     add("--calibrate", type=path, metavar="FILE", help="weight the errors of 2- and 3-bit experts by this text")
+    add("--memory", metavar="SIZE", help="a budget for running the source while calibrating")
+    add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N while calibrating")
     add("--dry-run", action="store_true", help="print the sizes and write nothing")
     add("--json", action="store_true", help="print the report as JSON")
     add_download_arguments(parser)
@@ -36,20 +38,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ds4mlx.cli.display import print_json, progress_bars
+    from ds4mlx.cli.downloads import download_folder
+    from ds4mlx.engine import loading
     from ds4mlx.tools.convert import convert
 
-    text = args.calibrate and read_text(args.calibrate)
+    text = None if args.calibrate is None else read_text("-" if str(args.calibrate) == "-" else args.calibrate)
     with progress_bars() as progress:
         conversion = convert(
-            args.source,
+            loading.DEMO if args.source == DEMO else args.source,
             args.out,
             args.recipe,
             fit=args.fit,
             engram_bits=args.engram_bits,
             calibration_text=text,
+            memory=args.memory,
+            expert_slots=args.expert_slots,
             dry_run=args.dry_run,
             revision=args.revision,
-            download_dir=args.download_dir,
+            download_dir=download_folder(args.source, args),
             progress=progress,
         )
     if args.json:

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.checkpoint.disk import Progress
+from ds4mlx.quant.host import Floats
 
 _PRIOR = 0.25  # the layer's own profile, beside each expert's: a text sends few tokens, or none, to the rarer experts
 _FLOOR = 0.01  # no channel is free to take any error
 
 
 class Calibration:
-    def __init__(self, source: Path, text: str, scratch: Path, progress: Progress | None) -> None:
+    """`measure` gives what `tools.calibrate.importance` does. It is not called if an earlier run left its result."""
+
+    def __init__(self, scratch: Path, measure: Callable[[], Mapping[str, Floats]]) -> None:
         self._path = scratch / "importance.npz"
         self._layer: dict[str, np.ndarray] = {}
         if not self._path.exists():
-            from ds4mlx.tools.calibrate import importance
-
-            partial = scratch / "importance.partial"
+            measured, partial = measure(), scratch / "importance.partial"
             with partial.open("wb") as file:
-                np.savez(file, allow_pickle=False, **importance(source, text, progress))
+                np.savez(file, allow_pickle=False, **measured)
+                file.flush()
+                os.fsync(file)
             partial.replace(self._path)
 
     def of(self, key: str, expert: int) -> mx.array:
@@ -31,8 +35,7 @@ class Calibration:
             if len(self._layer) == 2:  # both of the last layer's
                 self._layer.clear()
             with np.load(self._path) as stored:
-                squares = stored[key].astype(np.float32)
-            profiles = _relative(squares)
+                profiles = _relative(stored[key])
             self._layer[key] = profiles + _PRIOR * _relative(profiles.mean(axis=0)) + _FLOOR
         return mx.array(self._layer[key][expert])
 

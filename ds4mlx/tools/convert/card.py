@@ -1,17 +1,27 @@
-"""The small files of a converted model: its config, its index, its model card and the module that mlx-lm imports."""
+"""The small files of a converted model: its config, its index, its model card and what mlx-lm needs to open it."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Mapping, Sequence
+from importlib import resources
 from typing import Any
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.tools.convert.layout import PARTS, OutputShard
 from ds4mlx.tools.convert.recipe import RELEASED_BITS
 
-SHIM_FILE = "ds4mlx_model.py"
-SHIM = "from ds4mlx.tools.mlx_lm import Model, ModelArgs\n"
+_SHIM_FILE, _TEMPLATE_FILE = "ds4mlx_model.py", "chat_template.jinja"
+_SHIM = '''"""Lets mlx-lm open this folder, through the installed ds4mlx."""
+
+from ds4mlx.tools import mlx_lm as adapter
+
+Model = adapter.Model
+
+
+class ModelArgs(adapter.ModelArgs):
+    model_file = __file__
+'''
 
 _DROPPED = ("vision_config", "quantization", "auto_map")  # they describe tensors and code that are not carried over
 
@@ -20,9 +30,18 @@ def model_config(catalog: Catalog, stamp: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in catalog.document.items() if key not in _DROPPED} | {
         # Under a method of our own, so that no other loader takes these tensors for the release's.
         "quantization_config": {"quant_method": "ds4mlx", "weight_block_size": [catalog.config.scale_tile] * 2},
-        "model_file": SHIM_FILE,
+        "model_file": _SHIM_FILE,
         "ds4mlx": stamp,
     }
+
+
+def mlx_lm_files(catalog: Catalog) -> dict[str, str]:
+    """The module that it imports, and a chat template, which the releases lack."""
+    template = resources.files(__package__).joinpath(_TEMPLATE_FILE).read_text(encoding="utf-8")
+    generation = f"{{%- set v41 = {catalog.config.model_type == 'deepseek_v41'} -%}}\n"
+    return {_SHIM_FILE: _SHIM} | (
+        {} if _TEMPLATE_FILE in catalog.files.names else {_TEMPLATE_FILE: generation + template}
+    )
 
 
 def model_index(shards: Sequence[OutputShard]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,17 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Progress, free_bytes
 from ds4mlx.checkpoint.files import COMPANIONS, INDEX, TOKENIZER
 from ds4mlx.checkpoint.repository import Repository
+from ds4mlx.engine import machine
 from ds4mlx.errors import InputError
+from ds4mlx.tools.calibrate import importance
 from ds4mlx.tools.convert import card
 from ds4mlx.tools.convert.calibration import Calibration
 from ds4mlx.tools.convert.fit import best_fit
-from ds4mlx.tools.convert.layout import lay_out, sizes
+from ds4mlx.tools.convert.layout import OutputShard, lay_out, sizes
 from ds4mlx.tools.convert.output import Output
 from ds4mlx.tools.convert.production import Production, measured_errors
 from ds4mlx.tools.convert.recipe import RELEASED_BITS, Recipe, check_choices
+from ds4mlx.tools.passages import check_text
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ def convert(
     fit: int | str | None = None,
     engram_bits: int = 8,
     calibration_text: str | None = None,
+    memory: int | str | None = None,
+    expert_slots: int | None = None,
     dry_run: bool = False,
     revision: str | None = None,
     download_dir: hub.Source | None = None,
@@ -53,17 +59,15 @@ def convert(
     """Convert a folder or a Hub id into the folder `out`, or finish a conversion that was interrupted there.
 
     `recipe` is "native", "q8", "q3" or "q2". `fit`, a Mac's memory such as "256GB", instead picks the best mix that
-    stays resident on it. `calibration_text` weights the errors of 2- and 3-bit experts by their inputs on that text.
+    stays resident on it. `calibration_text` weights the errors of 2- and 3-bit experts by their inputs on that text,
+    which the source reads under `memory` and `expert_slots`, as in `load`.
     A Hub id is read from `download_dir` if it is already there, and otherwise fetched a shard at a time.
     """
+    machine.configure_mlx()
     check_choices(recipe, engram_bits, fitting=fit is not None, calibrating=calibration_text is not None)
     folder = hub.local_folder(source, revision, download_dir)
-    if calibration_text is not None and not (folder and calibration_text.strip()):
-        raise InputError(
-            "The calibration text is empty. Give a few thousand words like those that you will use the model for."
-            if folder
-            else f"Calibration runs the whole model, so download it first: `hf download {source}`."
-        )
+    if calibration_text is not None:
+        _check_calibration(calibration_text, source, folder)
     output = Output(hub.expand(out), folder)
     catalog, identity = _open_folder(folder) if folder else _open_hub(str(source), revision, output)
     catalog.files.require([TOKENIZER])
@@ -76,21 +80,33 @@ def convert(
     shards = lay_out(catalog, chosen)
     production = Production(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
     counts = len(shards), len(production.shards), production.needed_bytes(), free_bytes(output.path)
-    parts = sizes(shards)
     if not dry_run and (production.shards or not output.finished):
         production.require_space()
-        with output.filling(card.model_config(catalog, stamp)):
+        with machine.awake(), output.filling(card.model_config(catalog, stamp)):
             calibration = None
             if folder and text and production.shards:
-                calibration = Calibration(folder, text, output.scratch, progress)
+                measure = partial(importance, folder, text, progress, memory=memory, expert_slots=expert_slots)
+                calibration = Calibration(output.scratch, measure)
             production.run(calibration)
-            for name in COMPANIONS:
-                if name in catalog.files.names:
-                    output.put(name, catalog.files.read(name))
-            output.put_json(INDEX, card.model_index(shards))
-            output.put(card.SHIM_FILE, card.SHIM.encode())
-            output.put("README.md", card.model_card(catalog, stamp, parts, measured_errors(output, shards)).encode())
-    return Conversion(output.path, chosen, parts, {} if dry_run else measured_errors(output, shards), *counts)
+            _describe(output, catalog, stamp, shards)
+    return Conversion(output.path, chosen, sizes(shards), {} if dry_run else measured_errors(output, shards), *counts)
+
+
+def _check_calibration(text: str, source: hub.Source, folder: Path | None) -> None:
+    check_text(text, "calibration text")
+    if folder is None:
+        raise InputError(f"Calibration runs the whole model, so download it first: `hf download {source}`.")
+
+
+def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: list[OutputShard]) -> None:
+    """Adds every small file but the config."""
+    for name in COMPANIONS:
+        if name in catalog.files.names:
+            output.put(name, catalog.files.read(name))
+    output.put_json(INDEX, card.model_index(shards))
+    readme = card.model_card(catalog, stamp, sizes(shards), measured_errors(output, shards))
+    for name, content in (card.mlx_lm_files(catalog) | {"README.md": readme}).items():
+        output.put(name, content.encode())
 
 
 def _open_folder(folder: Path) -> tuple[Catalog, str]:

@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Iterator
 
 from ds4mlx.checkpoint.catalog import Catalog
-from ds4mlx.checkpoint.stored import form_bytes
 from ds4mlx.config import Config
+from ds4mlx.engine.budget import Budget, gigabytes
+from ds4mlx.engine.footprint import Footprint
+from ds4mlx.engine.plan import Plan
 from ds4mlx.errors import ResourceError
 from ds4mlx.tools.convert.recipe import EXPERT_BITS, Recipe
 
 
-def best_fit(catalog: Catalog, memory: int | str, engram_bits: int) -> Recipe:
-    room = int(memory)
-    for recipe in _ladder(catalog.config, engram_bits):
-        if (needed := _weight_bytes(catalog, recipe)) <= room:
-            return recipe
-    raise ResourceError(f"{needed}")
+def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
+    """The best recipe that a Mac with this much memory holds whole, drafter and all, at its default limit."""
+    budget, config = Budget.of_mac(mac), catalog.config
+
+    def plan(recipe: Recipe) -> Plan:
+        return Plan(Footprint.of(catalog, form=recipe.form), budget, config.max_position_embeddings, "resident")
+
+    ladder = list(_ladder(config, engram_bits))
+    if (first := bisect_left(ladder, True, key=lambda recipe: plan(recipe).fits)) < len(ladder):
+        return ladder[first]
+    raise ResourceError(
+        f"Even q2 needs {gigabytes(plan(ladder[-1]).total)} to be resident, and a Mac with {mac} gives its GPU "
+        f"{gigabytes(budget.bytes)}. Choose a recipe instead: its experts will be streamed."
+    )
 
 
 def _ladder(config: Config, engram_bits: int) -> Iterator[Recipe]:
@@ -32,14 +43,3 @@ def _ladder(config: Config, engram_bits: int) -> Iterator[Recipe]:
         for layer in outwards:
             bits[layer] = EXPERT_BITS[name]
             yield Recipe(name if layer == outwards[-1] else "mixed", tuple(bits), engram_bits)
-
-
-def _weight_bytes(catalog: Catalog, recipe: Recipe) -> int:
-    """Of the matrices and experts, in memory."""
-    schema = catalog.schema
-    dense = sum(form_bytes(recipe.form(schema[name], matrix)) for name, matrix in catalog.matrices.items())
-    return dense + sum(
-        len(layer) * form_bytes(recipe.form(schema[name], matrix))
-        for name, layer in catalog.experts.items()
-        for matrix in layer[0]
-    )

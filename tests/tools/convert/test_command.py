@@ -1,0 +1,24 @@
+import json
+
+from ds4mlx.cli import main
+
+
+def test_a_dry_run_then_the_demo_converted_and_a_rerun(tmp_path, capsys):
+    out = tmp_path / "my [red]model"
+    command = ["convert", "demo", str(out), "--recipe", "q8"]
+    assert main([*command, "--dry-run"]) == 0 and not out.exists()
+    assert "It needs" in capsys.readouterr().out
+    assert main(command) == 0 and f"ds4mlx chat '{out}'" in capsys.readouterr().out
+    assert main(["generate", str(out), "-p", "What is ds4mlx?", "--temperature", "0", "--no-think", "-q"]) == 0
+    assert "DeepSeek-V4.1-Flash" in capsys.readouterr().out
+    assert main([*command, "--json"]) == 0 and json.loads(capsys.readouterr().out)["shards_to_write"] == 0
+
+
+def test_a_calibration_text_is_the_same_however_it_was_saved(small, tmp_path, capsys):
+    command = ["convert", str(small), str(tmp_path / "out"), "--recipe", "q3", "--calibrate", str(tmp_path / "text")]
+    (tmp_path / "text").write_bytes("Two lines,\nand café.\n".encode())
+    assert main(command) == 0
+    (tmp_path / "text").write_bytes("Two lines,\r\nand café.\r\n".encode("utf-8-sig"))
+    assert main(command) == 0 and "has all its shards already" in capsys.readouterr().out
+    (tmp_path / "text").write_bytes(b"Another.")
+    assert main(command) == 1 and "differs in calibration" in capsys.readouterr().err

@@ -1,0 +1,163 @@
+"""Prefill, decode and drafted decode by context length, on a model or on random weights."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.resources import files
+from itertools import cycle, islice
+from pathlib import Path
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.checkpoint.releases import V41_FIELDS
+from ds4mlx.checkpoint.schema import schema
+from ds4mlx.checkpoint.synthetic import RandomWeights
+from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.dspark.policy import Policy
+from ds4mlx.dspark.speculation import Speculation
+from ds4mlx.engine import loop, machine, roofline
+from ds4mlx.engine.budget import Budget, gigabytes
+from ds4mlx.engine.engine import Engine
+from ds4mlx.engine.events import Stats
+from ds4mlx.engine.runner import Runner
+from ds4mlx.engine.timeline import Timeline
+from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.layers.linear import Parts
+from ds4mlx.metal.ops import Kernels, Ops
+from ds4mlx.sampling import Chooser, Sampler
+
+FEW_LAYERS = Config.from_dict(
+    V41_FIELDS
+    | {"num_hidden_layers": 4, "compress_ratios": [0, 2, 1, 1, 0], "n_routed_experts": 24}
+    | {"kv_source_layer_ids": [1, 2], "index_source_layer_ids": [1, 2, 3], "candidate_source_layer_id": 2}
+    | {"engram_layer_ids": [1], "engram_num_embeddings": [384006168]}
+    | {"dspark_target_layer_ids": [1, 2, 3], "dspark_n_routed_experts": 8}
+)
+"""The released widths, with one layer of each kind."""
+
+_BYTES_A_WEIGHT = {"BF16": 2, "F32": 4, "I64": 8, "FP8": 33 / 32, "FP4": 17 / 32}
+_GREEDY = Sampler(temperature=0)
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What is timed. `generate(ids, max_tokens, draft)` reuses the prefix that it shares with the call before."""
+
+    name: str
+    ids: Sequence[int]
+    context: int
+    bytes_per_token: int
+    can_draft: bool
+    generate: Callable[[list[int], int, bool], Stats]
+    ranks: int = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    """Speeds are in tokens a second. Prefill is that of the tokens added since the context before."""
+
+    context: int
+    prefill: float
+    decode: float
+    ceiling_share: float
+    hit_rate: float | None
+    peak_memory: int
+    drafted: float | None = None
+    drafts_kept: float | None = None
+    drafted_step_cost: float | None = None  # in plain steps, the drafter included
+
+
+def of_engine(engine: Engine, text: str | None = None) -> Subject:
+    """The prompt is `text`, or else this package's own source, and is repeated as often as needed."""
+    if text is None:
+        text = "".join(path.read_text("utf-8") for path in sorted(Path(str(files("ds4mlx"))).rglob("*.py")))
+    session, ids = engine.session(shared=False), [engine.tokenizer.bos_id, *engine.tokenizer.encode(text)]
+
+    def generate(prompt: list[int], max_tokens: int, draft: bool) -> Stats:
+        for _ in session.decode(prompt, _GREEDY, stats := Stats(), max_tokens=max_tokens, draft=draft):
+            pass
+        return stats
+
+    nbytes, ranks = roofline.Ceiling.of(engine.plan).bytes_per_token, engine.plan.footprint.ranks
+    return Subject(engine.name, ids, engine.context, nbytes, engine.can_draft, generate, ranks)
+
+
+@contextmanager
+def of_random_weights(
+    config: Config, dtype: str = "bfloat16", kernels: Kernels = "auto", exact: bool = True
+) -> Iterator[Subject]:
+    machine.configure_mlx()
+    sizes = {
+        e.name: math.prod(e.shape) * _BYTES_A_WEIGHT[e.released] for e in schema(config).values() if e.kind != "rows"
+    }
+    if (needed := 1.5 * sum(sizes.values())) > (budget := Budget.here().bytes):
+        raise ResourceError(f"The random weights need {gigabytes(needed)}, and this machine gives {gigabytes(budget)}.")
+    share = config.layers[0].experts_per_token / config.layers[0].experts
+    read = (
+        n * (share if name.endswith(".experts") else 1)
+        for name, n in sizes.items()
+        if not name.startswith(("mtp.", "embed"))
+    )
+    classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size if config.engram else None
+    with machine.wired():
+        runner = Runner(Parts(config, RandomWeights(config), Ops(kernels, exact), getattr(mx, dtype)), classes)
+        timeline = Timeline(runner, runner.new_cache(context := config.max_position_embeddings))
+        ids = np.random.default_rng(0).integers(config.vocab_size, size=1 << 16).tolist()
+        name = f"random weights, {len(config.layers)} layers"
+        yield Subject(name, ids, context, int(sum(read)), True, partial(_generate, timeline))
+
+
+def _generate(timeline: Timeline, prompt: list[int], max_tokens: int, draft: bool) -> Stats:
+    pairs = enumerate(zip(timeline.tokens, prompt, strict=False))
+    timeline.rewind(next((place for place, (a, b) in pairs if a != b), min(len(prompt), len(timeline.tokens))))
+    timeline.tokens[:], stats = prompt, Stats()
+    chooser = Chooser(_GREEDY, timeline.runner.config.vocab_size, prompt)
+    speculate = partial(Speculation, draft, Policy(), prompt=prompt)
+    list(loop.prefill(timeline, 0, stats))
+    list(loop.decode(timeline, chooser, speculate, len(prompt) + max_tokens, -1, stats))
+    return stats
+
+
+def measure(subject: Subject, contexts: Sequence[int], tokens: int, bandwidth: float) -> Iterator[Result]:
+    """Each context's result, shortest first, with replies of `tokens` tokens."""
+    if tokens < 1 or min(contexts) < 2 or max(contexts) + tokens > subject.context:
+        raise InputError(
+            f"Contexts must be from 2 up, replies from 1 up, and together at most {subject.context:,} tokens."
+        )
+    ways = [False, True] if subject.can_draft else [False]
+    gpu = mx.default_device() == mx.gpu
+    for index, context in enumerate(sorted(set(contexts))):
+        prompt = list(islice(cycle(subject.ids), context))
+        if gpu and not index:  # kernels are built, checked and tuned when first met, which is not to be timed
+            subject.generate(prompt[::-1][:4096], 1, False)
+        mx.reset_peak_memory()
+        prefill = subject.generate(prompt, 1, False).prefill_tokens_per_second
+        for draft in ways * gpu:
+            subject.generate(prompt, min(tokens, STEP_ROWS), draft)
+        plain, *drafting = (subject.generate(prompt, tokens, draft) for draft in ways)
+        speed = plain.tokens_per_second
+        share = speed * subject.bytes_per_token / bandwidth
+        result = Result(context, prefill, speed, share, plain.hit_rate, mx.get_peak_memory())
+        for stats in drafting:
+            kept, cost = stats.accepted / max(stats.drafted, 1), stats.decode_seconds / stats.steps * speed
+            result = replace(result, drafted=stats.tokens_per_second, drafts_kept=kept, drafted_step_cost=cost)
+        yield result
+
+
+def bandwidth() -> tuple[float, str]:
+    """Of this machine's memory, in bytes a second, and how it is known."""
+    if published := roofline.bandwidth(Budget.here().chip):
+        return published, "published"
+    mx.eval(array := mx.ones(1 << 27))
+    seconds = []
+    for _ in range(3):
+        started = time.perf_counter()
+        mx.eval(array.sum())
+        seconds.append(time.perf_counter() - started)
+    return array.nbytes / min(seconds), "measured"

@@ -1,0 +1,44 @@
+"""Our own runner with no weights and a made-up cache, for tracing at any size and any context."""
+
+from __future__ import annotations
+
+import mlx.core as mx
+import numpy as np
+
+from costs.graphs import Graph, Node
+from ds4mlx.cache.state import Cache
+from ds4mlx.checkpoint.synthetic import PlaceholderWeights
+from ds4mlx.config import Config
+from ds4mlx.engine.runner import Runner
+from ds4mlx.layers.linear import Parts
+from ds4mlx.metal.ops import Ops
+
+
+def hollow_runner(config: Config) -> Runner:
+    """Make it, and use it, inside `as_on_metal`."""
+    classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size if config.engram else None
+    return Runner(Parts(config, PlaceholderWeights(config), Ops("metal"), mx.bfloat16), classes)
+
+
+def cache_at(runner: Runner, length: int) -> Cache:
+    """A cache that claims to hold `length` tokens. Its rows are noise, so only costs mean anything."""
+    cache = runner.new_cache(runner.config.max_position_embeddings)
+    cache.tokens = [3 + token % 200 for token in range(length)]
+    cache.reserve(length + 2 * runner.chunk)
+    noise = np.random.default_rng(0).integers(96, 120, (4096, 1024), np.uint8)
+    for table in cache.tables:
+        table.data = mx.array(np.resize(noise[:, : table.format.nbytes], table.data.shape))
+    cache.move(length)
+    return cache
+
+
+def flops(graph: Graph, config: Config) -> int:
+    """Of MLX's matrix products and of the two kernels that do any work to speak of in prefill."""
+
+    def of_kernel(node: Node) -> int:
+        if node.name == "attend":  # scores and values, for each row of the two lists
+            lists = [value for value in node.inputs if value.dtype == mx.int32]
+            return 4 * node.inputs[0].size * sum(value.shape[1] for value in lists)
+        return 2 * node.outputs[0].size * config.index_n_heads * config.index_head_dim
+
+    return graph.flops + sum(map(of_kernel, graph.named("attend", "index_scores")))

@@ -1,0 +1,80 @@
+"""What a running step costs: waits for the GPU, cache bytes, copies and memory."""
+
+import io
+from itertools import islice
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+import ds4mlx
+from costs.traced import cache_at
+from ds4mlx.engine.events import Stats
+from ds4mlx.sampling import Sampler
+
+
+def tokens(session, draft, stats=None, prompt=(5, 6, 7)):
+    items = session.decode(list(prompt), Sampler(seed=1), stats or Stats(), draft=draft)
+    return (item for item in items if isinstance(item, int))
+
+
+@pytest.fixture
+def engine(small):
+    with ds4mlx.load(small) as engine:
+        engine.tokenizer.eos_id = -1
+        yield engine
+
+
+@pytest.mark.parametrize(("draft", "waits"), [(False, 1), (True, 2)])
+def test_waits_for_the_gpu(engine, monkeypatch, draft, waits):
+    """A wait is an eval of, or a look at, an array that is not yet known to be finished."""
+    finished, count, stats = [], [0], Stats()
+    reply = tokens(engine.session(), draft, stats)
+    list(islice(reply, 8))
+
+    def waiting(call):
+        def counted(*arrays):
+            count[0] += any(all(array is not done for done in finished) for array in arrays)
+            finished.extend(arrays)
+            return call(*arrays)
+
+        return counted
+
+    monkeypatch.setattr(mx, "eval", waiting(mx.eval))
+    for name in "tolist", "item":
+        monkeypatch.setattr(mx.array, name, waiting(getattr(mx.array, name)))
+    steps = stats.steps
+    list(islice(reply, 12))
+    assert count[0] == waits * (stats.steps - steps) > 0
+
+
+def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_narrow):
+    with ds4mlx.load(deep_narrow, kernels="ops") as engine:
+        short, cache = engine.runner.new_cache(engine.context), engine.runner.new_cache(engine.context)
+        short.reserve(2048)
+        cache.reserve(2048 + 8192)
+        assert cache.nbytes - short.nbytes == 890 * 8192
+
+        def addresses():
+            mx.eval(cache.arrays)
+            return [np.asarray(array).ctypes.data for array in cache.arrays]
+
+        cache = cache_at(engine.runner, 3001)
+        before = addresses()
+        mx.eval(engine.runner.step(cache, [5]), cache.arrays)
+        assert addresses() == before
+
+
+@pytest.mark.parametrize("draft", [False, True])
+@pytest.mark.parametrize("length", [40, pytest.param(900, marks=pytest.mark.slow)])
+def test_memory_and_the_pending_graph_stay_flat(engine, draft, length):
+    reply = tokens(session := engine.session(), draft)
+
+    def after(count):
+        list(islice(reply, count))
+        mx.synchronize()
+        mx.export_to_dot(dot := io.StringIO(), *session._timeline.cache.arrays)
+        return mx.get_active_memory(), dot.getvalue().count("label")
+
+    (early, _), (late, pending) = after(20), after(length)
+    assert late - early < 50_000 and not pending

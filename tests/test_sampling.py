@@ -1,0 +1,54 @@
+"""Sampled tokens follow the intended distribution, and depend on the seed and the position alone."""
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from ds4mlx import InputError
+from ds4mlx.sampling import Chooser, Sampler
+
+SHARES = np.array([0.05, 0.4, 0.02, 0.25, 0.18, 0.1])
+LOGITS = mx.array(np.log(SHARES).astype(np.float32))
+
+
+@pytest.mark.parametrize(
+    ("settings", "weights"),
+    [
+        ({}, SHARES),
+        ({"temperature": 0.5}, SHARES**2),
+        ({"top_k": 2}, SHARES * (SHARES >= 0.25)),
+        ({"top_p": 0.7}, SHARES * (SHARES >= 0.18)),
+        ({"top_p": 0}, SHARES == 0.4),
+        ({"min_p": 0.2}, SHARES * (SHARES >= 0.1)),
+        ({"temperature": 2, "min_p": 0.4}, SHARES**0.5 * (SHARES >= 0.1)),
+        ({"repetition_penalty": 2}, SHARES * [1, 0.4, 1, 1, 1, 1]),
+    ],
+)
+def test_the_distribution(settings, weights):
+    draws, chooser = 6000, Chooser(Sampler(seed=0, **settings), 6, [1])
+    counts = np.bincount(np.array(chooser.choose(mx.broadcast_to(LOGITS, (draws, 6)))), minlength=6)
+    expected = draws * weights / weights.sum()
+    assert not counts[expected == 0].any()
+    assert ((counts - expected)[expected > 0] ** 2 / expected[expected > 0]).sum() < 20.5  # chi-squared, p = 0.001
+
+
+def test_a_block_is_chosen_as_its_tokens_would_be_one_by_one():
+    sampler = Sampler(seed=5, top_p=0.9, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.2)
+    logits, single, tokens = mx.random.normal((8, 6), key=mx.random.key(0)), Chooser(sampler, 6, [2, 3]), []
+    for row in logits:
+        tokens += single.choose(row[None]).tolist()
+        single.accept(tokens[-1:])
+    assert Chooser(sampler, 6, [2, 3]).choose(logits, tokens[:-1]).tolist() == tokens
+
+
+def test_presence_and_frequency_count_the_reply_alone():
+    chooser = Chooser(Sampler(temperature=0, presence_penalty=0.3, frequency_penalty=0.1), 6, [1] * 9)
+    assert chooser.choose(mx.stack([LOGITS] * 3), [1, 1]).tolist() == [1, 1, 3]
+
+
+@pytest.mark.parametrize(
+    "setting", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 2}, {"top_k": 1.5}, {"seed": "x"}]
+)
+def test_a_bad_setting_is_named(setting):
+    with pytest.raises(InputError, match=next(iter(setting))):
+        Sampler(**setting)

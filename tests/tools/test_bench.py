@@ -1,0 +1,51 @@
+"""`bench` and `doctor`."""
+
+import json
+
+import pytest
+
+from ds4mlx.cli import main
+from ds4mlx.config import Config
+from ds4mlx.metal import launch
+from ds4mlx.tools import bench, doctor
+
+
+def report(capsys, *arguments, status=0):
+    assert main([*map(str, arguments), "--json"]) == status
+    return json.loads(capsys.readouterr().out)
+
+
+def test_a_model_by_context(capsys):
+    results = report(capsys, "bench", "demo", "--contexts", "40,20", "--tokens", "6", "--expert-slots", "8")["results"]
+    assert [result["context"] for result in results] == [20, 40]
+    assert all(result[key] > 0 for result in results for key in result if key != "drafts_kept")
+
+
+def test_random_weights(capsys, monkeypatch, small):
+    assert bench.FEW_LAYERS.hidden_size == 5120
+    monkeypatch.setattr(bench, "FEW_LAYERS", Config.from_dict(json.loads((small / "config.json").read_text())))
+    assert main(["bench", "--contexts", "12,30", "--tokens", "3"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-3:]] == ["context", "12", "30"]
+
+
+@pytest.mark.parametrize("arguments", [["--memory", "9GB"], ["demo", "--contexts", "9M"], ["demo", "--tokens", "0"]])
+def test_what_cannot_be_measured_is_refused(capsys, arguments):
+    assert main(["bench", *arguments]) == 1 and "ds4mlx: error" in capsys.readouterr().err
+
+
+def test_doctor_without_metal(capsys, monkeypatch):
+    monkeypatch.setattr(doctor, "can_run_kernels", lambda: False)
+    assert main(["doctor"]) == 0 and "no kernel was checked" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_doctor_names_the_one_kernel_that_is_wrong(gpu, capsys, monkeypatch):
+    read = launch._read
+    monkeypatch.setattr(
+        launch, "_read", lambda name: read(name).replace("SCALE", "2 * SCALE" if "route" in name else "SCALE")
+    )
+    found = report(capsys, "doctor", "--sizes", "demo", status=1)
+    assert [kernel["kernel"] for kernel in found["kernels"] if kernel["fault"] or not kernel["independent"]] == [
+        "route"
+    ]
+    assert len(found["kernels"]) > 12 and found["no_exact_speedup"] >= 0.97

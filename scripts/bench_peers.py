@@ -31,8 +31,8 @@ CONTENDERS = Ours, MlxLm, MlxVlm
 
 def traced(kind, folder):
     """In a process of its own, as compiled functions remember their first trace, stand-ins and all."""
+    contender, counts = kind(folder, traced=True), []
     with as_on_metal(), peers_kernels():
-        contender, counts = kind(folder, traced=True), []
         for rows in 1, 6:
             contender.fill(4096)
             if rows > 1 and kind is MlxVlm:

@@ -1,4 +1,4 @@
-"""Train the bundled demo model from scripts/demo/text.toml. docs/demo.md says how long it takes."""
+"""Train the bundled demo model from scripts/demo/text.toml. docs/demo.md says how."""
 
 import argparse
 import itertools

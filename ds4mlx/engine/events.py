@@ -29,7 +29,8 @@ class Stats:
 
     @property
     def prefill_tokens_per_second(self) -> float:
-        return (self.prompt_tokens - self.cached_tokens) / self.prefill_seconds if self.prefill_seconds else 0.0
+        prefilled = self.prompt_tokens - self.cached_tokens - 1  # the last is the first step's
+        return prefilled / self.prefill_seconds if self.prefill_seconds else 0.0
 
     @property
     def tokens_per_second(self) -> float:

@@ -1,4 +1,4 @@
-// y = x a^T, and for a pair also Z = x b^T. Z is an array of its own, or the last columns of y.
+// y = x a^T, and for a pair also z = x b^T.
 //
 // Threadgroup (tile, group) makes TILE outputs of every row; b's tiles follow a's. Its SIMDS SIMD groups share the
 // columns. Where `a` is a stack, each of its matrices has its own piece of x and of y.
@@ -21,7 +21,7 @@ if (first < a_end) {
   first -= a_end;
   outputs = B_OUTPUTS;
   stride = Z_STRIDE;
-  out = Z;
+  out = z;
   multiply<B_FORMAT>(x, B_ARRAYS, first, outputs - first, simd, SIMDS, lane, parts + simd * ROWS * TILE);
 #endif
 }

@@ -31,11 +31,6 @@ def linear_pair(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx.
     return linear(x, a, dtype), linear(x, b, dtype)
 
 
-def linear_joined(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> mx.array:
-    """The same, side by side in one array."""
-    return mx.concatenate(list(linear_pair(x, a, b, dtype)), axis=1)
-
-
 def swiglu(x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
     """An expert's hidden layer, in x's dtype."""
     return activate(*linear_pair(x, w1, w3, working_dtype(x, x.dtype)), limit).astype(x.dtype)
@@ -64,10 +59,6 @@ def _native_pair(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx
     return _native_linear(x, a, dtype), _native_linear(x, b, dtype)
 
 
-def _native_joined(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> mx.array:
-    return mx.concatenate(list(_native_pair(x, a, b, dtype)), axis=1)
-
-
 def _native_swiglu(x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
     return activate(*_native_pair(x, w1, w3, working_dtype(x, x.dtype)), limit).astype(x.dtype)
 
@@ -83,38 +74,31 @@ def _product(x: mx.array, w: Matrix) -> mx.array:
 
 
 def _launch_linear(gpu: Launcher, x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
-    return gpu[_plan_linear, x.shape, x.dtype, dtype, False, w.form](inputs=[x, *w.arrays])[0]
+    return gpu[_plan_linear, x.shape, x.dtype, dtype, w.form](inputs=[x, *w.arrays])[0]
 
 
 def _launch_pair(gpu: Launcher, x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-    y, z = gpu[_plan_linear, x.shape, x.dtype, dtype, False, a.form, b.form](inputs=[x, *a.arrays, *b.arrays])
+    y, z = gpu[_plan_linear, x.shape, x.dtype, dtype, a.form, b.form](inputs=[x, *a.arrays, *b.arrays])
     return y, z
-
-
-def _launch_joined(gpu: Launcher, x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> mx.array:
-    return gpu[_plan_linear, x.shape, x.dtype, dtype, True, a.form, b.form](inputs=[x, *a.arrays, *b.arrays])[0]
 
 
 def _launch_swiglu(gpu: Launcher, x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
     return gpu[_plan_swiglu, len(x), x.dtype, limit, w1.form, w3.form](inputs=[x, *w1.arrays, *w3.arrays])[0]
 
 
-def _plan_linear(
-    shape: tuple[int, int], dtype: mx.Dtype, result: mx.Dtype, joined: bool, *forms: Form
-) -> Options | None:
+def _plan_linear(shape: tuple[int, int], dtype: mx.Dtype, result: mx.Dtype, *forms: Form) -> Options | None:
     rows, width = shape
     groups = width // forms[0].columns
     inputs, constants = operands(dtype, rows, width, forms)
     heights = [groups * form.rows for form in forms]
-    widths = [sum(heights)] if joined else heights
-    outputs = {name: ((rows, size), result) for name, size in zip("yz", widths, strict=False)}
-    constants |= {"Y": result, "Y_STRIDE": widths[0], "Z_STRIDE": widths[-1], "Z": "(y + A_OUTPUTS)" if joined else "z"}
+    outputs = {name: ((rows, size), result) for name, size in zip("yz", heights, strict=False)}
+    constants |= {"Y": result, "Y_STRIDE": heights[0], "Z_STRIDE": heights[-1]}
 
     def launch(layout: Layout) -> Launch:
         tiles = sum(layout.tiles(form.rows) for form in forms)
         return Launch("linear", inputs, outputs, constants | layout.constants, (tiles, groups, 1), 32 * layout.simds)
 
-    name = "linear_joined" if joined else "linear_pair" if len(forms) == 2 else "linear"
+    name = "linear_pair" if len(forms) == 2 else "linear"
     job = f"{name} to {dtype_name(result)}" + (f", {groups} of" if groups > 1 else ",")
     return options(job, forms, dtype, layouts(forms[0], sum(heights)), launch, groups)
 
@@ -151,11 +135,6 @@ def _pair_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argum
     yield random_rows((rows, hidden), dtype), wq_a, wkv, dtype
 
 
-def _joined_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
-    compressor = (random_matrix(DENSE, (config.head_dim, config.hidden_size), seed) for seed in range(2))
-    yield random_rows((rows, config.hidden_size), dtype), *compressor, mx.float32
-
-
 def _swiglu_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
     pair = (random_matrix(FP8, (config.moe_intermediate_size, config.hidden_size), seed) for seed in range(2))
     yield random_rows((rows, config.hidden_size), dtype), *pair, config.swiglu_limit
@@ -163,5 +142,4 @@ def _swiglu_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arg
 
 LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear)
 LINEAR_PAIR = Op(linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair)
-LINEAR_JOINED = Op(linear_joined, row_args=1, launch=_launch_joined, examples=_joined_examples, native=_native_joined)
 SWIGLU = Op(swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu)

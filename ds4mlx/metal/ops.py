@@ -53,7 +53,6 @@ class Ops:
 
         self.linear = self._bind(matvec.LINEAR)
         self.linear_pair = self._bind(matvec.LINEAR_PAIR)
-        self.linear_joined = self._bind(matvec.LINEAR_JOINED)
         self.swiglu = self._bind(matvec.SWIGLU)
         self.expert_up = self._bind(experts.EXPERT_UP)
         self.expert_down = self._bind(experts.EXPERT_DOWN)

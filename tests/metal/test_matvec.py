@@ -10,7 +10,7 @@ from ds4mlx.metal.experts import EXPERT_DOWN, EXPERT_UP, expert_chunk, expert_do
 from ds4mlx.metal.launch import Launcher
 from ds4mlx.metal.layouts import Layout, layouts
 from ds4mlx.metal.matrices import random_matrix, random_rows, random_slots
-from ds4mlx.metal.matvec import LINEAR, LINEAR_JOINED, LINEAR_PAIR, SWIGLU
+from ds4mlx.metal.matvec import LINEAR, LINEAR_PAIR, SWIGLU
 from ds4mlx.metal.op import arrays
 from ds4mlx.metal.ops import Ops
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
@@ -54,9 +54,7 @@ def arguments(op, rows, dtype, first=FP4, second=FP8, width=192, height=21, chos
     return {LINEAR: (x, a, dtype), SWIGLU: (x, a, b, 1.0)}.get(op, (x, a, b, dtype))
 
 
-every_op = pytest.mark.parametrize(
-    "op", [LINEAR, LINEAR_PAIR, LINEAR_JOINED, SWIGLU, EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name
-)
+every_op = pytest.mark.parametrize("op", [LINEAR, LINEAR_PAIR, SWIGLU, EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
 
 
 @every_op

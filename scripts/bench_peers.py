@@ -7,13 +7,14 @@ puts the table into docs/performance.md, and the chart beside it.
 """
 
 import argparse
+import itertools
 import json
 import multiprocessing
 import platform
 import re
-import statistics
 import tempfile
 import time
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 
@@ -26,33 +27,52 @@ from make_checkpoint import make_checkpoint
 
 ROOT = Path(__file__).parents[1]
 CONTEXTS = 1024, 4096, 16384, 65536, 262144
+ROUNDS = 10
 CONTENDERS = Ours, MlxLm, MlxVlm
 
 
-def traced(kind, folder):
+def settle(contender):
+    """Two steps that are not counted, as a first one also makes tables and grows buffers. Ours cannot run here."""
+    for _ in range(2):
+        if isinstance(contender, Ours):
+            contender.forget()
+            build_seconds(lambda: contender.step(1))
+            contender.forget()
+        else:
+            mx.eval(contender.step(1))
+
+
+def traced(folder):
     """In a process of its own, as compiled functions remember their first trace, stand-ins and all."""
-    contender, counts = kind(folder, traced=True), []
+    contenders, counts = [kind(folder, traced=True) for kind in CONTENDERS], {6: [], 1: []}
+
+    def build(contender):
+        settle(contender)
+        return build_seconds(lambda: contender.step(1))
+
     with as_on_metal(), peers_kernels():
-        for rows in 1, 6:
+        for rows, contender in itertools.product(counts, contenders):
             contender.fill(4096)
-            if rows > 1 and kind is MlxVlm:
+            settle(contender)
+            if rows > 1 and isinstance(contender, MlxVlm):
                 contender.cache[0].start_speculation(rows)
-            counts.append(launches(lambda rows=rows: contender.step(rows)).total())
-        seconds = []
-        for _ in range(12):
+            counts[rows].append(launches(partial(contender.step, rows)).total())
             contender.fill(4096)
-            seconds.append(build_seconds(lambda: contender.step(1)))
-    return *counts, 1e3 * statistics.median(seconds[2:])
+        return counts[1], counts[6], best_milliseconds(build, contenders)
 
 
-def step_milliseconds(contender, context):
-    contender.fill(context)
-    seconds = []
-    for _ in range(8):
-        started = time.perf_counter()
+def step_seconds(contender):
+    """The mean of a step that opens a pair and one that closes it."""
+    started = time.perf_counter()
+    for _ in range(2):
         mx.eval(contender.step(1))
-        seconds.append(time.perf_counter() - started)
-    return 1e3 * statistics.median(seconds[2:])
+    return (time.perf_counter() - started) / 2
+
+
+def best_milliseconds(measure, contenders):
+    """They take turns, so that all meet the same disturbances."""
+    rounds = [[measure(contender) for contender in contenders] for _ in range(ROUNDS)]
+    return [1e3 * min(seconds) for seconds in zip(*rounds, strict=True)]
 
 
 def main():
@@ -61,14 +81,16 @@ def main():
     args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as name,
-        multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
+        multiprocessing.get_context("spawn").Pool(1) as pool,
     ):
         make_checkpoint(json.loads((ROOT / "tests/data/deep-narrow.json").read_text()), folder := Path(name))
-        counts = [pool.apply(traced, (kind, folder)) for kind in CONTENDERS]
-        contenders = [kind(folder, traced=False) for kind in CONTENDERS]
-        times = {context: [step_milliseconds(each, context) for each in contenders] for context in CONTEXTS}
+        one, six, host = pool.apply(traced, [folder])
+        contenders, times = [kind(folder, traced=False) for kind in CONTENDERS], {}
+        for context in CONTEXTS:
+            for contender in contenders:
+                contender.fill(context)
+            times[context] = best_milliseconds(step_seconds, contenders)
     device = mx.device_info()["device_name"] if mx.metal.is_available() else f"{platform.machine()} CPU"
-    one, six, host = zip(*counts, strict=True)
     rows = {
         "Launches a token at 4K (counted)": [f"{n:,}" for n in one],
         "Launches to verify 6 rows (counted)": [f"{n:,}" for n in six],

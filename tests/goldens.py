@@ -43,3 +43,4 @@ def stop_rounding(monkeypatch):
     monkeypatch.setattr(packing, "pack", lambda x, _: mx.contiguous(x).view(mx.uint8))
     for module in attention, indexer:
         monkeypatch.setattr(module, "unpack", lambda rows, _: mx.contiguous(rows).view(mx.float32))
+    monkeypatch.setattr(indexer, "dots", lambda x, rows, _: x @ indexer.unpack(rows, _).swapaxes(-1, -2))

@@ -17,7 +17,7 @@ from ds4mlx.metal.markov import MarkovHead
 from ds4mlx.models.block import Block, Flow
 from ds4mlx.models.model import Model, wiring
 from ds4mlx.quant.matrix import DENSE, Matrix
-from ds4mlx.quant.rows import Rows
+from ds4mlx.quant.rows import RowFormat
 
 
 class Draft(NamedTuple):
@@ -30,10 +30,13 @@ class DraftAttention(Attention):
     """Its window holds the backbone's view of the context. Each slot of the block sees that and the whole block."""
 
     def __call__(self, x: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int) -> mx.array:
-        query, kv = self.ops.linear_pair(x, self.wq_a.matrix, self.wkv.matrix, x.dtype)
-        block = Rows(self.window_rows(kv, span), self.kind.window_format)
+        query, block = self.project(x, turn := span.turn(self.spec.rope))
         everything = mx.array([list(range(keep))] * keep)
-        return self.attend(self.q_norm(query), span, cache.window.data, span.preceding(self.window), block, everything)
+        return self.attend(query, turn, cache.window.data, span.preceding(self.window), block, everything)
+
+    @property
+    def table_format(self) -> RowFormat:
+        return self.kind.window_format
 
 
 class Drafter(nn.Module):

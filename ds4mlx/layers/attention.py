@@ -55,7 +55,7 @@ class Attention(Module):
 
     def __call__(self, x: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int) -> mx.array | None:
         """Remember every position of x [rows, dim], and return the output for the last `keep` of them, if any."""
-        query, rows = self.project(x, span.turn(self.spec.rope))
+        query, rows = self.project(x, turn := span.turn(self.spec.rope))
         window = cache.window.write(rows, span.start)
         if self.compressor is not None:
             self._compress(self.compressor, x, span, cache, shared)
@@ -64,16 +64,16 @@ class Attention(Module):
 
         recent = span.recent(self.window)
         if keep < len(x):
-            x, query, recent, span = x[-keep:], query[-keep:], recent[-keep:], span.tail(keep)
+            x, query, turn, recent, span = x[-keep:], query[-keep:], turn[-keep:], recent[-keep:], span.tail(keep)
             shared.keep(keep)
         if not (ratio := self.spec.ratio):
-            return self.attend(query, span, window, recent, None, None)
+            return self.attend(query, turn, window, recent)
         if self.indexer is not None:
             self.indexer(x, query, span, shared)
         elif self.compressor is not None:  # rows of its own and nothing to choose among them with
             shared.selection = span.everything(ratio, round_up(span.end // ratio + 1, SELECTION_UNIT))
         assert shared.rows
-        return self.attend(query, span, window, recent, shared.rows.rows, shared.selection)
+        return self.attend(query, turn, window, recent, shared.rows.data, shared.selection)
 
     @replayed
     def project(self, x: mx.array, turn: mx.array) -> tuple[mx.array, mx.array]:
@@ -85,24 +85,26 @@ class Attention(Module):
         """One packed row for each position: the key and the value of every head."""
         return self._pack(kv, span.turn(self.spec.rope))
 
+    @replayed
     def attend(
         self,
         query: mx.array,
-        span: Span,
+        turn: mx.array,
         window: mx.array,
         recent: mx.array,
-        table: Rows | None,
-        selected: mx.array | None,
+        table: mx.array | None = None,
+        selected: mx.array | None = None,
     ) -> mx.array:
-        """From the normed query latent to the layer's output."""
-        kind, turn = self.kind, span.turn(self.spec.rope)
-        ring = Rows(window, kind.window_format)
-        heads = self.ops.attend(self.wq_b(query), turn, recent, selected, ring, table, self.attn_sink, kind.query_eps)
-        return self.output(heads)
-
-    @replayed
-    def output(self, heads: mx.array) -> mx.array:
+        """From the normed query latent, over the `recent` rows of the window and the `selected` of the table."""
+        ring, rows = Rows(window, self.kind.window_format), None if table is None else Rows(table, self.table_format)
+        heads = self.ops.attend(
+            self.wq_b(query), turn, recent, selected, ring, rows, self.attn_sink, self.kind.query_eps
+        )
         return self.wo_b(self.wo_a(heads))
+
+    @property
+    def table_format(self) -> RowFormat:
+        return self.kind.row_format
 
     def _pack(self, kv: mx.array, turn: mx.array) -> mx.array:
         return self.ops.pack_rows(kv, turn, self.kv_norm.weight, self.kv_norm.eps, False, self.kind.window_format)

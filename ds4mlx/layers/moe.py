@@ -24,25 +24,26 @@ class Router(Module):
         self._add_choice(parts.under("gate"))
 
     def _add_choice(self, parts: Parts) -> None:
-        self.bias = parts.array("bias")
+        self.bias: mx.array | None = parts.array("bias")
 
-    def __call__(self, x: mx.array, span: Span) -> tuple[mx.array, mx.array]:
-        """Each row's experts, int32 [rows, k], and their float32 weights."""
-        return self.choose(x)
+    def given(self, span: Span) -> mx.array | None:
+        """The experts, if the tokens alone decide them."""
+        return None
 
     @replayed
-    def choose(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        return self.ops.route(self.projection(x), None, self.bias, self.k, self.scale)
+    def choose(self, x: mx.array, given: mx.array | None = None) -> tuple[mx.array, mx.array]:
+        """Each row's experts, int32 [rows, k], and their float32 weights."""
+        return self.ops.route(self.projection(x), given, self.bias, self.k, self.scale)
 
 
 class HashRouter(Router):
     """Chooses by token id, in V4's first layers. The scores still give the weights."""
 
     def _add_choice(self, parts: Parts) -> None:
-        self.tid2eid = np.array(parts.array("tid2eid", mx.int32))
+        self.tid2eid, self.bias = np.array(parts.array("tid2eid", mx.int32)), None
 
-    def __call__(self, x: mx.array, span: Span) -> tuple[mx.array, mx.array]:
-        return self.ops.route(self.projection(x), mx.array(self.tid2eid[span.ids]), None, self.k, self.scale)
+    def given(self, span: Span) -> mx.array:
+        return mx.array(self.tid2eid[span.ids])
 
 
 class SharedExpert(Module):
@@ -72,7 +73,7 @@ class MoE(Module):
         else:
             self.experts = ResidentExperts(parts, spec.experts, held)
 
-    def __call__(self, x: mx.array, span: Span) -> mx.array:
-        """x [rows, dim] to float32 [rows, dim]."""
-        chosen, weights = self.gate(x, span)
+    def __call__(self, x: mx.array, given: mx.array | None) -> mx.array:
+        """x [rows, dim] to float32 [rows, dim]. `given` is what the gate's method of that name says."""
+        chosen, weights = self.gate.choose(x, given)
         return self.experts(x, chosen, weights, self.shared_experts(x))

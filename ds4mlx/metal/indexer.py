@@ -17,7 +17,7 @@ from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.packing import format_constants
 from ds4mlx.metal.samples import Samples
 from ds4mlx.metal.tiles import tiled
-from ds4mlx.quant.rows import RowFormat, Rows, q4p, unpack
+from ds4mlx.quant.rows import RowFormat, Rows, dots, q4p, unpack
 
 
 def index_scores(
@@ -35,15 +35,14 @@ def index_scores(
     the first `count`, or those of each row's `blocks`, int32 [rows, count / block_size], where -1 is no block.
     """
     heads, format = weights.shape[1], keys.format
-    shared = unpack(keys.data[:count], format) if blocks is None else None
 
     def tile(queries: mx.array, weights: mx.array, visible: mx.array, blocks: mx.array | None) -> mx.array:
         ids = (
             mx.arange(count) if blocks is None else (blocks[..., None] * block_size + mx.arange(block_size)).flatten(1)
         )
-        scored = unpack(keys.data[mx.clip(ids, 0, len(keys.data) - 1)], format) if shared is None else shared
-        dots = unpack(mx.unflatten(queries, 1, (heads, -1)), format) @ scored.swapaxes(-1, -2)
-        scores = (weights[:, None] @ mx.maximum(dots, 0)).squeeze(1)
+        scored = keys.data[:count] if blocks is None else keys.data[mx.clip(ids, 0, len(keys.data) - 1)]
+        products = dots(unpack(mx.unflatten(queries, 1, (heads, -1)), format), scored, format)
+        scores = (weights[:, None] @ mx.maximum(products, 0)).squeeze(1)
         return mx.where((ids >= 0) & (ids < visible[:, None]), scores, -mx.inf)
 
     per_key = heads if blocks is None else heads + format.width

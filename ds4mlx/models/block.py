@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import mlx.core as mx
 
@@ -11,10 +12,11 @@ from ds4mlx.cache.state import LayerCache
 from ds4mlx.checkpoint.rows import PendingRows
 from ds4mlx.config import LayerSpec
 from ds4mlx.layers.attention import Attention, AttentionKind
+from ds4mlx.layers.experts import ResidentExperts
 from ds4mlx.layers.hyper import Collapse, HyperConnection, Streams
 from ds4mlx.layers.indexer import Shared
 from ds4mlx.layers.linear import Parts
-from ds4mlx.layers.module import Module
+from ds4mlx.layers.module import Module, replayed
 from ds4mlx.layers.moe import MoE
 from ds4mlx.layers.span import Span
 
@@ -47,6 +49,7 @@ class Flow:
 class Block(Module):
     def __init__(self, parts: Parts, spec: LayerSpec, wiring: Wiring, attention: type[Attention] = Attention) -> None:
         super().__init__()
+        self.ops = parts.ops
         self.hc_attn = wiring.hyper_connection(parts, "attn")
         self.attn = attention(parts.under("attn"), spec, wiring.attention)
         self.hc_ffn = wiring.hyper_connection(parts, "ffn")
@@ -62,5 +65,15 @@ class Block(Module):
         if keep < len(x):
             flow.before = [*flow.before, *flow.span.ids[:-keep]]
             flow.span, streams = flow.span.tail(keep), streams.tail(keep)
-        x, streams = self.hc_ffn(streams.write(y))
-        flow.streams = streams.write(self.ffn(x, flow.span))
+        # Experts that are streamed, or shared with other ranks, need the host in the middle of the sublayer.
+        feed_forward = self._recorded if isinstance(self.ffn.experts, ResidentExperts) else self._feed_forward
+        flow.streams = Streams(*feed_forward(*streams.write(y), self.ffn.gate.given(flow.span)))
+
+    def _feed_forward(self, *arrays: Any) -> tuple[Any, ...]:
+        *fields, given = arrays
+        x, streams = self.hc_ffn(Streams(*fields))
+        return tuple(streams.write(self.ffn(x, given)))
+
+    @replayed
+    def _recorded(self, *arrays: Any) -> tuple[Any, ...]:
+        return self._feed_forward(*arrays)

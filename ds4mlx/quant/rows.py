@@ -88,6 +88,13 @@ def unpack(rows: mx.array, format: RowFormat) -> mx.array:
     return mx.concatenate([values, tail.astype(mx.float32)], axis=-1)
 
 
+def dots(x: mx.array, rows: mx.array, format: RowFormat) -> mx.array:
+    """float32 x [..., n, width] times `q4p` rows [..., count, nbytes], left packed: they are MLX's mxfp4."""
+    codes = mx.contiguous(rows[..., : format.tail_offset]).view(mx.uint32)
+    scales = rows[..., format.scale_offset :][..., : format.width // format.block]
+    return mx.quantized_matmul(x, codes, scales, mode="mxfp4")
+
+
 def _exponent_above(peak: mx.array, top: float) -> mx.array:
     """The E8M0 code of the smallest power of two that is at least peak / top. A log2 would not be exact."""
     one, top_bits = 0x3F800000, {E4M3_MAX: 0x43E00000, E2M1_MAX: 0x40C00000}[top]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -21,10 +22,21 @@ class Ours:
     name = "ds4mlx"
 
     def __init__(self, folder: Path, traced: bool) -> None:
+        self._traced = traced
         self.engine = ds4mlx.load(folder, kernels="metal" if traced else "auto")
 
     def fill(self, length: int) -> None:
         self.cache = cache_at(self.engine.runner, length)
+        if self._traced:  # these copies would keep a real step from writing in place
+            self._start = self.cache.snapshot(), [copy.copy(table.data) for table in self.cache.tables]
+
+    def forget(self) -> None:
+        """Drop the steps that were only traced, as evaluating them would have, but keep their length."""
+        snapshot, tables = self._start
+        self.cache.restore(snapshot)
+        self.cache.move(len(self.cache.tokens))
+        for table, data in zip(self.cache.tables, tables, strict=True):
+            table.data = copy.copy(data)
 
     def step(self, rows: int) -> Any:
         """The lazy logits, and all that the step has written."""

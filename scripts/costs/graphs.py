@@ -117,9 +117,10 @@ def launches(build: Callable[[], Any]) -> Counter[str]:
 
     _exporting(draw)
     counts, fan_in = Counter[str](), Counter(re.findall(r"-> (\d+)\s", dot.getvalue()))
-    for node, name in re.findall(r'\{ (\d+) \[label ="(\w+)', dot.getvalue()):
+    # The calls of a compiled function share its primitives, so one may be drawn many times.
+    for (node, name), times in Counter(re.findall(r'\{ (\d+) \[label ="(\w+)', dot.getvalue())).items():
         if name not in VIEWS:
-            counts[re.sub("^Compiled.*", "Compiled", name)] += fan_in[node] if name == "Concatenate" else 1
+            counts[re.sub("^Compiled.*", "Compiled", name)] += fan_in[node] if name == "Concatenate" else times
     return counts
 
 

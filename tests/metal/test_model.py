@@ -58,7 +58,7 @@ def test_v4_logits_and_drafts(v4_tiny):
 @pytest.mark.parametrize("model", ["v41_tiny", "v4_tiny"])
 def test_a_row_has_the_same_bits_alone(request, model):
     with ds4mlx.load(request.getfixturevalue(model), kernels="metal") as engine:
-        alone, together = (feed(engine.session(), V41_IDS, [26, *sizes]) for sizes in ([1] * 7, [6, 1]))
+        alone, together = (feed(engine.session(), V4_IDS, [26, *sizes]) for sizes in ([1] * 7, [6, 1]))
         assert mx.array_equal(alone, together)
 
 

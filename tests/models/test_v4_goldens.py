@@ -76,7 +76,8 @@ def test_attention(engine, layer):
 
 @pytest.mark.parametrize("layer", [0, 3], ids=["by token id", "by score"])
 def test_experts(engine, layer):
-    output = engine.runner.model.layers[layer].ffn(LAYERS[f"layers.{layer}.ffn_in"], Span(V4_IDS[:40], 0))
+    ffn = engine.runner.model.layers[layer].ffn
+    output = ffn(LAYERS[f"layers.{layer}.ffn_in"], ffn.gate.given(Span(V4_IDS[:40], 0)))
     assert relative(output, LAYERS[f"layers.{layer}.ffn_out"]).max() <= 1e-4
 
 

@@ -92,8 +92,8 @@ def join(blocks: Iterable[Block], config: Config, ranks: Ranks) -> None:
     # A shared expert too narrow to divide is run by all, so that all meet the same kernels, and is counted once.
     counted = ranks.rank == 0 or _divides_shared(config, ranks.size)
 
-    def attention(output: Callable[[mx.array], mx.array], heads: mx.array) -> mx.array:
-        return ranks.sum(output(heads)).astype(heads.dtype)
+    def attention(attend: Callable[..., mx.array], query: mx.array, *rest: mx.array) -> mx.array:
+        return ranks.sum(attend(query, *rest)).astype(query.dtype)
 
     def experts(own: Callable[..., mx.array], *args: mx.array) -> mx.array:
         *routed, shared = args
@@ -101,5 +101,5 @@ def join(blocks: Iterable[Block], config: Config, ranks: Ranks) -> None:
 
     for block in blocks:
         block.attn.wo_b.dtype = mx.float32
-        block.attn.output = partial(attention, block.attn.output)  # type: ignore[method-assign]
+        block.attn.attend = partial(attention, block.attn.attend)  # type: ignore[method-assign]
         block.ffn.experts = partial(experts, block.ffn.experts)

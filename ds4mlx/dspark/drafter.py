@@ -29,10 +29,11 @@ class Draft(NamedTuple):
 class DraftAttention(Attention):
     """Its window holds the backbone's view of the context. Each slot of the block sees that and the whole block."""
 
-    def __call__(self, x: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int) -> mx.array:
-        query, block = self.project(x, turn := span.turn(self.spec.rope))
+    def recall(
+        self, x: mx.array, query: mx.array, rows: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int
+    ) -> tuple[mx.array | None, ...]:
         everything = mx.array([list(range(keep))] * keep)
-        return self.attend(query, turn, cache.window.data, span.preceding(self.window), block, everything)
+        return query, span.turn(self.spec.rope), cache.window.data, span.preceding(self.window), rows, everything
 
     @property
     def table_format(self) -> RowFormat:

@@ -31,6 +31,8 @@ class AttentionKind:
 
 
 class Attention(Module):
+    """It runs as `project`, `recall` and `attend`. Only the second touches the cache."""
+
     def __init__(self, parts: Parts, spec: LayerSpec, kind: AttentionKind) -> None:
         super().__init__()
         self.ops, self.spec, self.kind, self.window = parts.ops, spec, kind, parts.config.sliding_window
@@ -53,33 +55,33 @@ class Attention(Module):
                 cache.keys, cache.key_group = Table(self.indexer.format, self.spec.ratio), self.indexer.new_group()
         return cache
 
-    def __call__(self, x: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int) -> mx.array | None:
-        """Remember every position of x [rows, dim], and return the output for the last `keep` of them, if any."""
-        query, rows = self.project(x, turn := span.turn(self.spec.rope))
+    def project(self, x: mx.array, turn: mx.array) -> tuple[mx.array, mx.array]:
+        """For x [rows, dim], each position's normed query latent, and its row of the window."""
+        query, kv = self.ops.linear_pair(x, self.wq_a.matrix, self.wkv.matrix, x.dtype)
+        return self.q_norm(query), self._pack(kv, turn)
+
+    def recall(
+        self, x: mx.array, query: mx.array, rows: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int
+    ) -> tuple[mx.array | None, ...]:
+        """Remember every position, and return the arguments of `attend` for the last `keep` of them, if any."""
         window = cache.window.write(rows, span.start)
         if self.compressor is not None:
             self._compress(self.compressor, x, span, cache, shared)
         if not keep:
-            return None
+            return ()
 
-        recent = span.recent(self.window)
+        turn, recent = span.turn(self.spec.rope), span.recent(self.window)
         if keep < len(x):
             x, query, turn, recent, span = x[-keep:], query[-keep:], turn[-keep:], recent[-keep:], span.tail(keep)
             shared.keep(keep)
         if not (ratio := self.spec.ratio):
-            return self.attend(query, turn, window, recent)
+            return query, turn, window, recent
         if self.indexer is not None:
             self.indexer(x, query, span, shared)
         elif self.compressor is not None:  # rows of its own and nothing to choose among them with
             shared.selection = span.everything(ratio, round_up(span.end // ratio + 1, SELECTION_UNIT))
         assert shared.rows
-        return self.attend(query, turn, window, recent, shared.rows.data, shared.selection)
-
-    @replayed
-    def project(self, x: mx.array, turn: mx.array) -> tuple[mx.array, mx.array]:
-        """Each position's normed query latent, and its row of the window."""
-        query, kv = self.ops.linear_pair(x, self.wq_a.matrix, self.wkv.matrix, x.dtype)
-        return self.q_norm(query), self._pack(kv, turn)
+        return query, turn, window, recent, shared.rows.data, shared.selection
 
     def window_rows(self, kv: mx.array, span: Span) -> mx.array:
         """One packed row for each position: the key and the value of every head."""

@@ -56,24 +56,31 @@ class Block(Module):
         self.ffn = MoE(parts.under("ffn"), spec)
 
     def __call__(self, flow: Flow, cache: LayerCache, keep: int) -> None:
-        """Add all of the flow's positions to the cache, and carry the last `keep` of them through the layer."""
-        x, streams = self.hc_attn(flow.streams)
-        y = self.attn(x, flow.span, cache, flow.shared, keep)
-        if y is None:
+        """Add all of the flow's positions to the cache, and carry the last `keep` of them through the layer.
+
+        The cache is touched between two pure functions of arrays, which a GPU's step replays without Python.
+        """
+        x, query, rows, streams = self._enter(flow.span.turn(self.attn.spec.rope), flow.streams)
+        if not (memory := self.attn.recall(x, query, rows, flow.span, cache, flow.shared, keep)):
             flow.span = Span((), flow.span.end)
             return
         if keep < len(x):
             flow.before = [*flow.before, *flow.span.ids[:-keep]]
             flow.span, streams = flow.span.tail(keep), streams.tail(keep)
-        # Experts that are streamed, or shared with other ranks, need the host in the middle of the sublayer.
-        feed_forward = self._recorded if isinstance(self.ffn.experts, ResidentExperts) else self._feed_forward
-        flow.streams = Streams(*feed_forward(*streams.write(y), self.ffn.gate.given(flow.span)))
-
-    def _feed_forward(self, *arrays: Any) -> tuple[Any, ...]:
-        *fields, given = arrays
-        x, streams = self.hc_ffn(Streams(*fields))
-        return tuple(streams.write(self.ffn(x, given)))
+        # Experts that are streamed, or shared with other ranks, need the host in the middle of the layer.
+        leave = self._leave_replayed if isinstance(self.ffn.experts, ResidentExperts) else self._leave
+        flow.streams = leave(*memory, streams, self.ffn.gate.given(flow.span))
 
     @replayed
-    def _recorded(self, *arrays: Any) -> tuple[Any, ...]:
-        return self._feed_forward(*arrays)
+    def _enter(self, turn: mx.array, streams: Streams) -> tuple[mx.array, mx.array, mx.array, Streams]:
+        x, streams = self.hc_attn(streams)
+        return x, *self.attn.project(x, turn), streams
+
+    def _leave(self, *arguments: Any) -> Streams:
+        *memory, streams, given = arguments
+        x, streams = self.hc_ffn(streams.write(self.attn.attend(*memory)))
+        return streams.write(self.ffn(x, given))
+
+    @replayed
+    def _leave_replayed(self, *arguments: Any) -> Streams:
+        return self._leave(*arguments)

@@ -64,7 +64,8 @@ def test_attention(engine, layer):
     cache = engine.runner.new_cache(engine.context)
     cache.reserve(300)
     state, shared = cache.layers[layer], Shared()
-    output = engine.runner.model.layers[layer].attn(expected["attn_in"], Span(V4_IDS, 0), state, shared, 300)
+    attn, x, span = engine.runner.model.layers[layer].attn, expected["attn_in"], Span(V4_IDS, 0)
+    output = attn.attend(*attn.recall(x, *attn.project(x, span.turn(attn.spec.rope)), span, state, shared, 300))
     errors = relative(output, expected["attn_out"])
     assert mx.median(errors) <= 3e-3
     assert errors.max() <= 2e-2

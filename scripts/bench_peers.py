@@ -27,7 +27,6 @@ from make_checkpoint import make_checkpoint
 
 ROOT = Path(__file__).parents[1]
 CONTEXTS = 1024, 4096, 16384, 65536, 262144
-ROUNDS = 10
 CONTENDERS = Ours, MlxLm, MlxVlm
 
 
@@ -58,7 +57,7 @@ def traced(folder):
                 contender.cache[0].start_speculation(rows)
             counts[rows].append(launches(partial(contender.step, rows)).total())
             contender.fill(4096)
-        return counts[1], counts[6], best_milliseconds(build, contenders)
+        return counts[1], counts[6], best_milliseconds(build, contenders, 50)
 
 
 def step_seconds(contender):
@@ -69,10 +68,10 @@ def step_seconds(contender):
     return (time.perf_counter() - started) / 2
 
 
-def best_milliseconds(measure, contenders):
+def best_milliseconds(measure, contenders, rounds):
     """They take turns, so that all meet the same disturbances."""
-    rounds = [[measure(contender) for contender in contenders] for _ in range(ROUNDS)]
-    return [1e3 * min(seconds) for seconds in zip(*rounds, strict=True)]
+    seconds = [[measure(contender) for contender in contenders] for _ in range(rounds)]
+    return [1e3 * min(each) for each in zip(*seconds, strict=True)]
 
 
 def main():
@@ -89,7 +88,7 @@ def main():
         for context in CONTEXTS:
             for contender in contenders:
                 contender.fill(context)
-            times[context] = best_milliseconds(step_seconds, contenders)
+            times[context] = best_milliseconds(step_seconds, contenders, 12)
     device = mx.device_info()["device_name"] if mx.metal.is_available() else f"{platform.machine()} CPU"
     rows = {
         "Launches a token at 4K (counted)": [f"{n:,}" for n in one],

@@ -54,6 +54,8 @@ def reads(folder):
         shard.open(False),
     )
 
+    scattered = random.Random(0).sample(range(len(experts)), len(experts))  # as misses are
+
     def pooled(batch):
         for slot in pool.fetch(batch).values():
             pool.slots.wait(slot)
@@ -67,7 +69,7 @@ def reads(folder):
             for reader in [plain, pooled] * 4:
                 started = time.perf_counter()
                 for first in range(0, 96, count):
-                    reader(range(first, first + count))
+                    reader(scattered[first : first + count])
                 speeds[reader].append(96 * size / (time.perf_counter() - started) / 1e9)
             ours, theirs = (statistics.median(each[1:]) for each in speeds.values())
             print(f"{count:2} at once: pool {ours:.2f} GB/s, pread {theirs:.2f} GB/s, {ours / theirs:.0%}")

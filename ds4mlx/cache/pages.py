@@ -40,7 +40,10 @@ class Pages:
         self._file, self._path = file, path
         self._directory_references = b""
         size, reference = self._root()
-        directory = json.loads(self._read_tree(size, reference))
+        try:
+            directory = json.loads(self._read_tree(size, reference))
+        except (ValueError, struct.error) as error:  # no digest covers the size
+            raise self._damaged() from error
         self._strings = {name: (size, base64.b64decode(pages)) for name, (size, pages) in directory.items()}
 
     def read(self, name: str, size: int | None = None) -> bytearray:
@@ -80,9 +83,12 @@ class Pages:
         for offset, (number, digest) in zip(range(0, size, PAGE), _REFERENCE.iter_unpack(references), strict=False):
             page = os.pread(self._file.fileno(), PAGE, self.start + number * PAGE)
             if _digest(page) != digest:
-                raise SessionFileError(f"{self._path} is damaged or cut off. Put back a copy of it, or delete it.")
+                raise self._damaged()
             data[offset : offset + PAGE] = page[: size - offset]
         return data
+
+    def _damaged(self) -> SessionFileError:
+        return SessionFileError(f"{self._path} is damaged or cut off. Put back a copy of it, or delete it.")
 
 
 @contextmanager

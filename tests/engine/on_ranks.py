@@ -87,7 +87,7 @@ def death(folder):
             advance(*args)
 
         type(engine.runner.model).advance = dying
-        ds4mlx.generate(engine, [5, 6], max_tokens=30)
+        return ds4mlx.generate(engine, [5, 6], seed=0, max_tokens=30).token_ids
 
 
 if __name__ == "__main__":

@@ -79,7 +79,8 @@ def test_ranks_that_cannot_work_together_are_refused_by_name(start, tmp_path, sm
 
 def test_when_a_rank_dies_the_other_exits_with_a_message(start, v41_tiny):
     survivor, _ = start(2, "-m", "tests.engine.on_ranks", "death", v41_tiny)
-    assert "Start all ranks again" in survivor.communicate(timeout=60)[1] and survivor.returncode == 1
+    _, errors = survivor.communicate(timeout=60)
+    assert survivor.returncode == 1 and "Start all ranks again" in errors
 
 
 def test_a_group_of_one_and_what_is_no_group():

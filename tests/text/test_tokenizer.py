@@ -33,7 +33,7 @@ def test_a_lone_surrogate_is_refused(tokenizer):
 def test_a_missing_or_broken_file_is_named(folder, content):
     if content is not None:
         (folder / "tokenizer.json").write_bytes(content)
-    with pytest.raises(CheckpointError, match=r"tokenizer\.json.*Download it"):
+    with pytest.raises(CheckpointError, match=r"tokenizer\.json.*(Download it|git lfs pull)"):
         open_tokenizer(folder)
 
 

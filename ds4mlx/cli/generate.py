@@ -69,6 +69,8 @@ def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:
         if sys.stdin.isatty():
             raise InputError("There is no prompt. Give one with -p TEXT or -f FILE, or pipe it in.")
         files = ["-"]
+    if args.launch and "-" in files:
+        raise InputError("mlx.launch never ends standard input. Give the prompt with -p TEXT or -f FILE.")
     # Editors and `echo` add line ends that the writer did not mean as part of the prompt.
     parts = [read_text(name if name == "-" else path(name)).strip("\n") for name in files]
     prompt = "\n\n".join(part for part in [*parts, typed] if part)

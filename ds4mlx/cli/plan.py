@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 from dataclasses import asdict
 from typing import TYPE_CHECKING
 
@@ -44,6 +45,8 @@ def run(args: argparse.Namespace) -> None:
         hub.catalog(loading.DEMO) if name == DEMO else hub.catalog(name, args.revision, download_folder(name, args))
     )
     plan = make_plan(Footprint.of(catalog, args.ranks), budget, args.context, args.expert_slots)
+    if args.memory and budget.bytes > (given := Budget.here(args.memory).bytes):
+        print(f"ds4mlx: This plan is for a larger Mac. This machine would give {size(given)}.", file=sys.stderr)
     if not args.json:
         return _report(name, plan)
     report: dict[str, object] = {

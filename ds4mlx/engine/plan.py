@@ -79,7 +79,7 @@ class Plan:
 def make_plan(sizes: Footprint, budget: Budget, context: int | None = None, slots: int | None = None) -> Plan:
     """The fastest plan that fits. Raises ResourceError, saying what would, if there is none.
 
-    The default context is the model's longest, halved as often as it takes to run at all.
+    The default context is the model's longest, halved as often as it takes to leave room for a layer's experts.
     """
     longest = sizes.config.max_position_embeddings
     if context is not None:
@@ -88,7 +88,9 @@ def make_plan(sizes: Footprint, budget: Budget, context: int | None = None, slot
         return _plan_for(sizes, budget, int(context), slots)
     while longest > _SHORTEST_DEFAULT:
         with suppress(ResourceError):
-            return _plan_for(sizes, budget, longest, slots)
+            plan = _plan_for(sizes, budget, longest, slots)
+            if slots or not 0 < plan.slots < sizes.config.layers[0].experts // sizes.ranks:
+                return plan
         longest //= 2
     return _plan_for(sizes, budget, longest, slots)
 
@@ -96,15 +98,16 @@ def make_plan(sizes: Footprint, budget: Budget, context: int | None = None, slot
 def _plan_for(sizes: Footprint, budget: Budget, context: int, slots: int | None) -> Plan:
     drafts = sizes.config.draft is not None
     resident, streamed = (Plan(sizes, budget, context, way if drafts else "none") for way in ("resident", "streamed"))
+    bare = replace(resident, drafter="dropped" if drafts else "none")
     if slots is not None:
         if isinstance(slots, bool) or not isinstance(slots, Integral) or slots < least_slots(sizes):
             raise InputError(
                 f"expert_slots must be a whole number from {least_slots(sizes)} up, which is what one token needs in "
                 f"a layer, not {slots!r}."
             )
-        plans = [replace(streamed, slots=min(int(slots), streamed.experts[0]))]
+        plans = [replace(plan, slots=min(int(slots), plan.experts[0])) for plan in (streamed, bare)]
     else:
-        bare, streamed = replace(resident, drafter="dropped" if drafts else "none"), streamed.filled()
+        streamed = streamed.filled()
         plans = [resident, bare, *[streamed] * (streamed.slots >= _DRAFTING_SHARE * streamed.experts[0]), bare.filled()]
     if plan := next((plan for plan in plans if plan.fits), None):
         return plan

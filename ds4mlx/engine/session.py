@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
@@ -136,10 +136,10 @@ class Session:
         The longest prefix that this session or the prefix store holds is not run again. Closing the generator cancels,
         and keeps the work.
         """
-        encoded = encode_prompt(self.engine.tokenizer, prompt, think=think, tools=tools, stop=stop)
-        sampler = Sampler(
-            temperature, top_p, top_k, min_p, seed, repetition_penalty, presence_penalty, frequency_penalty
-        )
+        penalties = repetition_penalty, presence_penalty, frequency_penalty
+        with self._checking():
+            encoded = encode_prompt(self.engine.tokenizer, prompt, think=think, tools=tools, stop=stop)
+            sampler = Sampler(temperature, top_p, top_k, min_p, seed, *penalties)
         stats = Stats()
         return self._events(
             encoded, self.decode(encoded.ids, sampler, stats, max_tokens=max_tokens, draft=draft), stats
@@ -149,11 +149,12 @@ class Session:
         self, ids: list[int], sampler: Sampler, stats: Stats, *, max_tokens: int | None = None, draft: Drafting = "auto"
     ) -> Generator[Progress | int, None, None]:
         """`stream_generate` with no parsing: the prefill's progress, then each token id, the end token too."""
-        if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
-            raise InputError(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}.")
-        if not (isinstance(draft, bool) or draft == "auto"):
-            raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
-        self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
+        with self._checking():
+            if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
+                raise InputError(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}.")
+            if not (isinstance(draft, bool) or draft == "auto"):
+                raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
+            self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
         limit = min(self.engine.context, len(ids) + int(max_tokens or self.engine.context))
         self._take()
         generation = self._generation(ids, Chooser(sampler, self.engine.config.vocab_size, ids), draft, limit, stats)
@@ -179,6 +180,10 @@ class Session:
             stats.peak_memory = mx.get_peak_memory()
             if self._shared and not engine.closed:
                 engine.prefixes.keep(timeline)
+
+    def _checking(self) -> AbstractContextManager[None]:
+        """Around the checks of a generation's arguments, of whose failure other ranks must be told."""
+        return nullcontext()
 
     def _speculation(self, draft: Drafting, guess: Guess | None) -> Speculation:
         return Speculation(draft, self.engine.policy, guess, self._timeline.tokens)

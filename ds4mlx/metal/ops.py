@@ -110,9 +110,10 @@ class Ops:
         return dispatch  # type: ignore[return-value]
 
     def _agreed(self, decision: Any, op: Op[..., Any], args: Arguments) -> Any:
-        if self._agree is None or op.routed:  # machines hold different experts, and call for them at different times
+        # Machines meet these in different variants: each holds its own experts, and only the first one's drafts count.
+        if self._agree is None or op.routed or op is markov.MARKOV_CHAIN:
             return decision
-        mx.eval(args[: op.row_args or None])  # so that all have run the same collectives, whether they tuned or not
+        mx.eval(args[: op.row_args])  # so that all have run the same collectives, whether they tuned or not
         return self._agree(decision)
 
     def _drop(self, op: Op[..., Any], fault: str) -> None:

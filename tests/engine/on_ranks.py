@@ -3,13 +3,16 @@
 import json
 import os
 import sys
-from contextlib import closing
+import time
+from contextlib import closing, nullcontext
 from itertools import islice
 
 import mlx.core as mx
+import pytest
 
 import ds4mlx
 from ds4mlx.text.events import Text
+from mslsim import Order, Simulator
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
 from tests.models.test_v4_goldens import check_logits
 
@@ -67,6 +70,34 @@ def conversation(cache):
                     [reply.text, reply.stats.cached_tokens, "".join(islice(words, None if GROUP.rank() else 3))]
                 )
     return texts
+
+
+def mistakes():
+    """A prompt that only rank 0 finds too long, one that all do, and then a good one."""
+    with ds4mlx.load(group=GROUP, context=64) as engine:
+        for prompt in "x" if GROUP.rank() else "word " * 99, "word " * 99:
+            with pytest.raises(ds4mlx.InputError, match="no room"):
+                ds4mlx.generate(engine, prompt)
+        return ds4mlx.generate(engine, "What is ds4mlx?", temperature=0, think=False, max_tokens=5).text
+
+
+def slow_disk():
+    ds4mlx.engine.ranks.watchdog.IDLE_SECONDS = 1
+    with ds4mlx.load(group=GROUP, expert_slots=4) as engine:
+        preadv, delays = os.preadv, iter([4])
+        os.preadv = lambda *args: time.sleep(next(delays, 0)) or preadv(*args)
+        return ds4mlx.generate(engine, [5], temperature=0, max_tokens=2).token_ids
+
+
+def self_checks(folder):
+    """Rank 0 meets kernel variants that the others never do, as only it samples."""
+    with nullcontext() if mx.metal.is_available() else Simulator(orders=[Order.SHUFFLED]).installed():
+        ds4mlx.metal.launch.available = lambda: True
+        with ds4mlx.load(folder, group=GROUP) as engine:
+            heats = [0, 0 if GROUP.rank() else 1]
+            return [
+                ds4mlx.generate(engine, [5], temperature=t, seed=0, max_tokens=3, draft=True).token_ids for t in heats
+            ]
 
 
 def refusal(*folders):

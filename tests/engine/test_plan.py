@@ -56,6 +56,13 @@ def test_the_drafter_makes_way_for_a_resident_model(release):
     assert (plan.mode, plan.drafter) == ("resident", "dropped")
 
 
+def test_the_default_context_gives_way_only_for_a_layers_experts(release):
+    mac = Budget.of_mac("64GB")
+    assert make_plan(release, mac, slots=make_plan(release, mac).slots) == make_plan(release, mac)
+    tight = make_plan(release, Budget.of_mac("30GB"))
+    assert tight.slots >= 384 and 8192 <= tight.context < 1 << 20
+
+
 def test_the_buffer_cap_bounds_the_pool(release):
     budget = replace(Budget.of_mac("128GB"), buffer=10**10)
     assert 0.99e10 < make_plan(release, budget).slots * release.backbone.largest <= 1e10

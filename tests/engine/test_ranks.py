@@ -77,6 +77,23 @@ def test_ranks_that_cannot_work_together_are_refused_by_name(start, tmp_path, sm
     assert first == f"Rank 1 failed: {second}" and "no folder" in second
 
 
+@pytest.mark.parametrize("case", ["mistakes", pytest.param("slow_disk", marks=slow)])
+def test_what_does_not_part_the_ranks(start, case):
+    first, second = run(start, 2, case)
+    assert first and first == second
+
+
+@slow
+def test_self_checks_keep_the_ranks_in_step(start, small, gpu):
+    first, second = run(start, 2, "self_checks", small)
+    assert first == second
+
+
+def test_a_command_whose_load_fails_says_why_on_rank_0(start):
+    first, _ = start(2, "-m", "ds4mlx", "generate", "-p", "Hello", "--memory", "1MB")
+    assert "would fit with" in first.communicate(timeout=60)[1]
+
+
 def test_when_a_rank_dies_the_other_exits_with_a_message(start, v41_tiny):
     survivor, _ = start(2, "-m", "tests.engine.on_ranks", "death", v41_tiny)
     _, errors = survivor.communicate(timeout=60)

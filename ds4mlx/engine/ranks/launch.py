@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import mlx.core as mx
@@ -44,8 +44,9 @@ class Launch:
                 yield
             finally:
                 if not (self._engine and self._engine.ranks and self._engine.ranks.failure):
-                    self._dismiss()
-                    self._ranks.agree(None)
+                    with suppress(RankError):  # a load that failed has ended them, and must keep its own message
+                        self._dismiss()
+                        self._ranks.agree(None)
 
     def follow(self) -> None:
         with closing(self._ranks):

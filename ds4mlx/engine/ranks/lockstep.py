@@ -6,7 +6,7 @@ import signal
 import threading
 import zlib
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import mlx.core as mx
@@ -66,8 +66,9 @@ def led(ranks: Ranks, items: Generator[T, None, None]) -> Generator[T, None, Non
                         while ranks.agree(False) and next(items, None) is not None:
                             pass
                 raise
-            if not ranks.agree(True):
-                return
+            with nullcontext() if ranks.rank else ranks.together():  # the others wait as long as its caller takes
+                if not ranks.agree(True):
+                    return
 
 
 def align(ranks: Ranks, timeline: Timeline, end: int) -> None:

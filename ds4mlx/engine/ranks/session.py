@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ds4mlx.dspark.speculation import Drafting, Guess, Speculation
 from ds4mlx.engine.events import Progress, Stats
@@ -11,12 +11,12 @@ from ds4mlx.engine.ranks.group import Ranks
 from ds4mlx.engine.ranks.lockstep import LedSpeculation, align, led
 from ds4mlx.engine.session import Session
 from ds4mlx.engine.timeline import Timeline
-from ds4mlx.errors import RankError
+from ds4mlx.errors import InputError, RankError
 from ds4mlx.sampling import Chooser, Sampler
 
 
 class RankSession(Session):
-    """A generation takes its prompt, its settings and its end from rank 0, whatever the others were given."""
+    """A generation takes its prompt, its tokens and its end from rank 0. If any rank refuses a call, all do."""
 
     @property
     def _ranks(self) -> Ranks:
@@ -26,18 +26,33 @@ class RankSession(Session):
     def follow(self) -> None:
         """Take part in rank 0's generations until it says that there are no more."""
         chooser = Chooser(Sampler(temperature=0), self.engine.config.vocab_size, ())
-        while sum(1 for _ in self._generation([], chooser, False, 0, Stats())):
-            pass
+        while True:
+            with suppress(InputError):  # rank 0 has told its user
+                if not sum(1 for _ in self._generation([], chooser, False, 0, Stats())):
+                    return
+
+    @contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            if not self.engine.closed:
+                self._ranks.end_generation()
+                self._ranks.gather(str(error))
+            raise
 
     def _generation(
         self, ids: list[int], chooser: Chooser, draft: Drafting, limit: int, stats: Stats
     ) -> Generator[Progress | int, None, None]:
         ranks = self._ranks
         ranks.end_generation()
-        if order := ranks.agree((ids, limit)):
-            ranks.start_generation(
-                generation := led(ranks, super()._generation(order[0], chooser, draft, order[1], stats))
-            )
+        orders = ranks.gather(None if ranks.rank else (ids, limit))
+        for rank, order in enumerate(orders):
+            if isinstance(order, str):
+                raise InputError(f"Rank {rank} refused the call: {order}")
+        if orders[0]:
+            ids, limit = orders[0]
+            ranks.start_generation(generation := led(ranks, super()._generation(ids, chooser, draft, limit, stats)))
             yield from generation
 
     def _adopt(self, ids: list[int]) -> int:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import logging
 import os
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -18,19 +19,26 @@ IDLE_SECONDS = 15
 _IDLE_LOAD = 0.05
 # A pulled cable closes no connection, and is polled for ever. No step or layer takes nearly this long.
 SILENT_SECONDS = 600
+_DISK_WAITS = (
+    "threading",
+    "ds4mlx.checkpoint.shard",
+    "ds4mlx.cache.pages",
+)  # readers' futures are waited for in the first
 
 
 class Watchdog:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self._work: object | None = None
+        self._work: threading.Thread | None = None
+        self._phase = 0
         self._closed = threading.Event()
         threading.Thread(target=self._watch, name="ds4mlx-watchdog", daemon=True).start()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around work that all ranks have begun, and that waits for nothing but them."""
-        outer, self._work = self._work, object()
+        outer, self._work = self._work, threading.current_thread()
+        self._phase += 1
         try:
             yield
         finally:
@@ -40,16 +48,22 @@ class Watchdog:
         self._closed.set()
 
     def _watch(self) -> None:
-        work, used, seconds, idle = None, 0.0, 0, 0
+        phase, used, seconds, idle = -1, 0.0, 0, 0
         while not self._closed.wait(1):  # ticks and not a clock, so that a suspended process is not taken for stuck
             before, used = used, time.process_time()
-            if work is None or work is not self._work:
-                work, seconds, idle = self._work, 0, 0
+            if (thread := self._work) is None or phase != self._phase or _waits_for_a_disk(thread):
+                phase, seconds, idle = self._phase, 0, 0
                 continue
             seconds, idle = seconds + 1, idle + 1 if used - before < _IDLE_LOAD else 0
             if idle >= IDLE_SECONDS or seconds >= SILENT_SECONDS:
                 logging.getLogger("ds4mlx").error(lost(self._rank))
                 os._exit(1)
+
+
+def _waits_for_a_disk(thread: threading.Thread) -> bool:
+    """That is idle too, and a disk that is waking up takes its time."""
+    frame = sys._current_frames().get(thread.ident or 0)
+    return frame is not None and frame.f_globals.get("__name__") in _DISK_WAITS
 
 
 def lost(rank: int) -> str:

@@ -16,6 +16,7 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Meter, Progress
 from ds4mlx.checkpoint.pool.pools import Pools
 from ds4mlx.checkpoint.weights import Weights
+from ds4mlx.config import STEP_ROWS
 from ds4mlx.engine import machine
 from ds4mlx.engine.budget import Budget, parse_size
 from ds4mlx.engine.engine import DEMO_NAME, Engine
@@ -35,6 +36,8 @@ from ds4mlx.text.classes import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
 
 DEMO = Path(__file__).parent.parent / "demo"
+
+_WORTH_REHEARSING = 10**9  # bytes of dense weights: a model that takes a while to load should not stall in its replies
 
 
 def load(
@@ -104,7 +107,15 @@ def load(
             ops = Ops(kernels, exact, ranks.agree if ranks else None)
             runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, page_cache, progress)
             if pools:
-                held.enter_context(closing(pools)).warm(progress)
+                held.callback(pools.close)
+        if budget.gpu and ops.kernels == "auto" and plan.items["dense"] > _WORTH_REHEARSING:
+            meter = Meter("Preparing kernels", plan.items["dense"], progress)
+            with ranks.together() if ranks else nullcontext():
+                for _ in runner.rehearse():
+                    meter.advance(plan.items["dense"] // STEP_ROWS)
+        with alone():
+            if pools:
+                pools.warm(progress)
         name = DEMO_NAME if source is None else Path(source).absolute().name
         engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
     if prefix_folder and not (ranks and ranks.rank):

@@ -6,8 +6,8 @@ import os
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 
 import mlx.core as mx
 
@@ -22,37 +22,50 @@ def configure_mlx() -> None:
     os.environ.setdefault("MLX_MAX_MB_PER_BUFFER", "400")
 
 
-@contextmanager
+class _Shared:
+    """A setting of the whole process. Engines may close in any order: the first sets it, and the last puts it back."""
+
+    def __init__(self, setting: Callable[..., Iterator[None]]) -> None:
+        self._setting, self._lock = contextmanager(setting), threading.RLock()
+        self._holders, self._undo = 0, ExitStack()
+
+    @contextmanager
+    def __call__(self, *values: int) -> Iterator[None]:
+        with self._lock:
+            if not self._holders and mx.default_device() == mx.gpu:
+                self._undo.enter_context(self._setting(*values))
+            self._holders += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if not self._holders:
+                    self._undo.close()
+
+
+@_Shared
 def wired() -> Iterator[None]:
     """Keep MLX's memory resident. Unwired, each token pages the weights in again, and is tens of times slower."""
-    if mx.default_device() != mx.gpu:
-        yield
-        return
     before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
     done = threading.Event()
     thread = threading.Thread(target=_keep_alive, args=(done,), name="ds4mlx-keep-alive", daemon=True)
     thread.start()
-    try:
-        yield
-    finally:
-        done.set()
+    yield
+    done.set()
+    if not sys.is_finalizing():  # when a daemon thread would never end
         thread.join()
         mx.synchronize()
         mx.set_wired_limit(before)
 
 
-@contextmanager
+@_Shared
 def limited(budget: int, scratch: int) -> Iterator[None]:
-    """MLX keeps the buffers that are freed, for reuse. Make it give them back before they break a budget."""
-    if mx.default_device() != mx.gpu:  # where it keeps only 32 MB
-        yield
-        return
+    """On a GPU, MLX keeps all buffers that are freed, for reuse. Make it give them back before they break a budget."""
     memory, cache = mx.set_memory_limit(budget), mx.set_cache_limit(scratch)
-    try:
-        yield
-    finally:
-        mx.set_memory_limit(memory)
-        mx.set_cache_limit(cache)
+    yield
+    mx.set_memory_limit(memory)
+    mx.set_cache_limit(cache)
 
 
 def _keep_alive(done: threading.Event) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.cache.state import Cache, LayerCache
-from ds4mlx.config import Config
+from ds4mlx.config import STEP_ROWS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
 from ds4mlx.engine.foresight import Foresight
 from ds4mlx.layers.linear import Parts
@@ -58,6 +58,18 @@ class Runner:
             model.advance(layer, flow, state, rows)
         self.observe(flow, cache.layers[self.depth :])
         return model.logits(flow)
+
+    def rehearse(self) -> Iterator[int]:
+        """Take a step of each length, and yield it. Kernels are built, checked and tuned when they are first met."""
+        cache = self.new_cache(STEP_ROWS**2)
+        for rows in range(STEP_ROWS, 0, -1):
+            cache.tokens += (ids := [(cache.length + row) % self.config.vocab_size for row in range(rows)])
+            mx.eval(self.step(cache, ids), cache.arrays)
+            cache.move(len(cache.tokens))
+            yield rows
+        if self.drafter is not None:
+            cache.tokens.append(0)
+            mx.eval(self.draft(cache))
 
     def observe(self, flow: Flow, caches: list[LayerCache]) -> None:
         """Give the drafter its context for a flow that has been through the backbone, if it reached the last tap."""

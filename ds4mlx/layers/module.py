@@ -44,15 +44,14 @@ def _replaying(function: Callable[..., Any], ops: Ops) -> Callable[..., Any]:
     local = threading.local()  # MLX keeps recordings by thread, and frees only those of a function's last caller
 
     def call(*args: Any) -> Any:
-        if (rows := len(args[0])) > STEP_ROWS or ops.dropped:  # a recording may hold the kernel that was dropped
+        if (rows := len(args[0])) > STEP_ROWS:
             return function(*args)
         if rows not in checked:  # a kernel's self-check evaluates, which it cannot do while it is recorded
             function(*args)
             checked.add(rows)
-        try:
-            replay = local.replay
-        except AttributeError:
-            replay = local.replay = mx.compile(partial(function))  # MLX tells functions apart by address
-        return replay(*args)
+        if getattr(local, "dropped", None) != len(ops.dropped):  # an earlier recording may hold a dropped kernel
+            local.replay = mx.compile(partial(function))  # MLX tells functions apart by address
+            local.dropped = len(ops.dropped)
+        return local.replay(*args)
 
     return call

@@ -81,6 +81,11 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
         self.untried = False  # set when a launch needs a Metal compile that has not been checked yet
         self._kernels: dict[tuple[str, int], Any] = {}
 
+    def forget(self) -> None:
+        """Make every variant new again."""
+        self.clear()
+        self._kernels.clear()
+
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., list[mx.array]]:
         plan: Launch | Options | None = key[0](*key[1:])
         if len(self) >= _MOST_PLANS:

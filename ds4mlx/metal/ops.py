@@ -99,7 +99,11 @@ class Ops:
             else:
                 if not (checked and launcher.untried):
                     return result
-                fault = fault_of(op, result, args)
+                try:
+                    fault = fault_of(op, result, args)
+                except KeyboardInterrupt:
+                    launcher.forget()  # or the variant would pass for checked
+                    raise
             launcher.untried = False
             if not (fault := self._agreed(fault, op, args) or fault):
                 return result

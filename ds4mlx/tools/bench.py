@@ -137,9 +137,9 @@ def measure(subject: Subject, contexts: Sequence[int], tokens: int, bandwidth: f
         if gpu and not index:  # kernels are built, checked and tuned when first met, which is not to be timed
             subject.generate(prompt[::-1][:4096], 1, False)
         mx.reset_peak_memory()
-        prefill = subject.generate(prompt, 1, False).prefill_tokens_per_second
-        for draft in ways * gpu:
-            subject.generate(prompt, min(tokens, STEP_ROWS), draft)
+        prefill = (first := subject.generate(prompt, 1, False)).prefill_tokens_per_second
+        for draft in ways * gpu:  # the whole reply, unless that would put its experts in the pool
+            subject.generate(prompt, tokens if first.hit_rate is None else min(tokens, STEP_ROWS), draft)
         plain, *drafting = (subject.generate(prompt, tokens, draft) for draft in ways)
         speed = plain.tokens_per_second
         share = speed * subject.bytes_per_token / bandwidth

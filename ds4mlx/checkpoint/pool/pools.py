@@ -30,7 +30,8 @@ class Pools:
             Pool(kind, max(least, slots * sum(map(len, kind.values())) // total), page_cache) for kind in kinds.values()
         ]
         self.of = {name: pool for pool in self.all for name in pool.keys}
-        self._record, self._recorded = record, 0
+        self._record = record
+        self._recorded: int | None = None  # how many uses the record has seen, once it has been read
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -40,12 +41,16 @@ class Pools:
 
     def warm(self, progress: Progress | None) -> None:
         """Read the experts that earlier runs used most. A record that is damaged or of another version is ignored."""
+        self.rest()
+        for each in self.all:
+            each.uses = [0] * len(each.uses)  # what loading has used says nothing
         with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
             document = json.loads(self._record.read_bytes())
             for name, uses in document["uses"].items() if document["version"] == VERSION else ():
                 if pool := self.of.get(name):
                     for key, count in zip(pool.keys[name], uses, strict=True):
                         pool.uses[key] = (int(count) + 1) // 2  # halved, so that new habits can win
+        self._recorded = sum(self.counts[:2])
         hottest = [pool.hottest() for pool in self.all]
         if total := sum(len(keys) * pool.experts[0].nbytes for pool, keys in zip(self.all, hottest, strict=True)):
             meter = Meter("Warming experts", total, progress)
@@ -58,7 +63,7 @@ class Pools:
 
     def remember(self) -> None:
         """Write the record, if it has news. It only saves time, so a folder that refuses it is no error."""
-        if self._recorded == (needed := sum(self.counts[:2])):
+        if self._recorded in (None, needed := sum(self.counts[:2])):
             return
         uses = {name: pool.uses[keys.start : keys.stop] for pool in self.all for name, keys in pool.keys.items()}
         self._recorded, partial = needed, self._record.with_suffix(f".{os.getpid()}.tmp")

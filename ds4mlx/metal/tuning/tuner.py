@@ -17,7 +17,7 @@ from ds4mlx.metal.tuning.records import Records
 LEAST_BYTES = 2 << 20
 """Fewer weights than this are read in less time than a launch takes, whatever the layout."""
 
-BUDGET_SECONDS = 60
+BUDGET_SECONDS = 240  # mostly for compiling: some 150 variants for V4.1-Flash
 
 
 class Tuner:
@@ -41,7 +41,7 @@ class Tuner:
                 return default
             if not self._spent:
                 logging.getLogger("ds4mlx").warning(
-                    "Tuning the kernels for this Mac and model. That is done once, and may take a minute."
+                    "Tuning the kernels for this Mac and model. That is done once, and may take a few minutes."
                 )
             mx.eval(args[: op.row_args])  # the model's own work is neither timed nor blamed on a contender
             start = perf_counter()

@@ -32,8 +32,9 @@ class Outline:
         return max((length for length, horizon in self.marks if length <= shared and horizon <= end), default=0)
 
     def departure(self, ids: Tokens) -> int:
-        """How many tokens of the last prompt `ids` give up. None, if they go on from it or ask for another reply."""
-        return max(0, self.landmarks[1] - common_length(self.tokens, ids))
+        """How many tokens `ids` give up. If they hold all of the last prompt, none: its reply is theirs to replace."""
+        shared = common_length(self.tokens, ids)
+        return 0 if shared >= self.landmarks[1] else len(self.tokens) - shared
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # huggingface_hub takes a while to import, and a folder has n
 
 Source = str | os.PathLike[str]
 
+DEMO = Path(__file__).parent.parent / "demo"
+
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
@@ -72,7 +74,11 @@ def catalog(source: Source, revision: str | None = None, download_dir: Source | 
 
 def local_folder(source: Source, revision: str | None = None, download_dir: Source | None = None) -> Path | None:
     """The path that `source` is, or a Hub id's finished download. None for a Hub id that has none."""
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"A model is a folder, a Hub id or 'demo', not {source!r}.")
     path = expand(source)
+    if source == "demo" and not os.path.lexists(path):
+        return DEMO
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)) or os.path.lexists(path):
         if revision is not None and path.exists():
             raise InputError(f"{source} is a folder, and a revision applies only to a Hub id. Leave it out.")

@@ -37,15 +37,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ds4mlx.checkpoint import hub
     from ds4mlx.cli.display import print_json, progress_bars
     from ds4mlx.cli.downloads import download_folder
-    from ds4mlx.engine import loading
     from ds4mlx.tools.convert import convert
 
     text = None if args.calibrate is None else read_text("-" if str(args.calibrate) == "-" else args.calibrate)
     with progress_bars() as progress:
         conversion = convert(
-            loading.DEMO if args.source == DEMO else args.source,
+            hub.DEMO if args.source == DEMO else args.source,
             args.out,
             args.recipe,
             fit=args.fit,

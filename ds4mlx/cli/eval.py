@@ -46,16 +46,15 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _folder(source: str, args: argparse.Namespace) -> Path:
-    from ds4mlx.checkpoint.hub import resolve
+    from ds4mlx.checkpoint import hub
     from ds4mlx.cli.display import progress_bars
     from ds4mlx.cli.downloads import confirm_download
-    from ds4mlx.engine import loading
 
     if source == DEMO:
-        return loading.DEMO
+        return hub.DEMO
     download_dir = confirm_download(source, args)
     with progress_bars() as progress:
-        return resolve(source, args.revision, download_dir, progress)
+        return hub.resolve(source, args.revision, download_dir, progress)
 
 
 def _report(result: Evaluation) -> None:

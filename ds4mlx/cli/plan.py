@@ -31,7 +31,6 @@ def run(args: argparse.Namespace) -> None:
     from ds4mlx.checkpoint import hub
     from ds4mlx.cli.display import print_json
     from ds4mlx.cli.downloads import download_folder
-    from ds4mlx.engine import loading
     from ds4mlx.engine.budget import Budget
     from ds4mlx.engine.footprint import Footprint
     from ds4mlx.engine.plan import advice, make_plan
@@ -41,9 +40,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--mac sets the budget itself. Leave out either it or --memory.")
     budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(args.memory)
     name = named_model(args) or RELEASE
-    catalog = (
-        hub.catalog(loading.DEMO) if name == DEMO else hub.catalog(name, args.revision, download_folder(name, args))
-    )
+    catalog = hub.catalog(hub.DEMO) if name == DEMO else hub.catalog(name, args.revision, download_folder(name, args))
     plan = make_plan(Footprint.of(catalog, args.ranks), budget, args.context, args.expert_slots)
     if args.memory and budget.bytes > (given := Budget.here(args.memory).bytes):
         print(f"ds4mlx: This plan is for a larger Mac. This machine would give {size(given)}.", file=sys.stderr)

@@ -14,6 +14,7 @@ from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Meter, Progress
+from ds4mlx.checkpoint.hub import DEMO
 from ds4mlx.checkpoint.pool.pools import Pools
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.config import STEP_ROWS
@@ -34,8 +35,6 @@ from ds4mlx.layers.linear import Parts
 from ds4mlx.metal.ops import Kernels, Ops
 from ds4mlx.text.classes import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
-
-DEMO = Path(__file__).parent.parent / "demo"
 
 _WORTH_REHEARSING = 10**9  # bytes of dense weights: a model that takes a while to load should not stall in its replies
 
@@ -116,10 +115,11 @@ def load(
         with alone():
             if pools:
                 pools.warm(progress)
-        name = DEMO_NAME if source is None else Path(source).absolute().name
+        name = DEMO_NAME if source is None or folder == DEMO else Path(source).absolute().name
         engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
     if prefix_folder and not (ranks and ranks.rank):
         engine.prefixes.disk = Disk(prefix_folder, cache_bytes, engine.files)
+        tokenizer.replays.folder = prefix_folder / f"calls-{engine.files.identity}"
     return engine
 
 

@@ -50,7 +50,8 @@ class Prefixes:
         if found := (self.disk and self.disk.find(ids, length)) or best:
             timeline.thaw(found)
         # With the store's hold on its earlier self gone, a conversation's tables are written in place and not copied.
-        self._entries = [entry for entry in self._entries if entry.outline.departure(ids)]
+        # A retry is no such self: the caller may yet go on from the first reply.
+        self._entries = [e for e in self._entries if e.outline.departure(ids) or len(ids) == e.outline.landmarks[1] + 1]
 
     def keep(self, timeline: Timeline) -> None:
         """Call when a generation has ended."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import weakref
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
@@ -59,6 +60,7 @@ class Session:
         self.stats = Stats()  # of the generation under way, or the last
         self._timeline = Timeline(engine.runner, engine.runner.new_cache(engine.context))
         self._open: weakref.ref[Generator[Any, None, None]] | None = None
+        self._superseded: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     @classmethod
     def thawed(cls, engine: Engine, frozen: Frozen, conversation: Conversation, shared: bool) -> Session:
@@ -165,6 +167,7 @@ class Session:
         self, ids: list[int], chooser: Chooser, draft: Drafting, limit: int, stats: Stats
     ) -> Generator[Progress | int, None, None]:
         engine, timeline, self.stats = self.engine, self._timeline, stats
+        engine.check_open()
         turn, eos = self._adopt(ids), engine.tokenizer.eos_id
         speculate = partial(self._speculation, engine.can_draft and draft)
         try:
@@ -175,7 +178,11 @@ class Session:
                         engine.prefixes.disk.keep(timeline.freeze())
                         stored = timeline.cache.length
                     yield progress
-                yield from loop.decode(timeline, chooser, speculate, limit, eos, stats)
+                    engine.check_open()
+                with closing(loop.decode(timeline, chooser, speculate, limit, eos, stats)) as tokens:
+                    for token in tokens:
+                        yield token
+                        engine.check_open()
         finally:
             stats.peak_memory = mx.get_peak_memory()
             if self._shared and not engine.closed:
@@ -216,6 +223,8 @@ class Session:
                 yield from parser.push(item)
                 if parser.stopped:
                     break
+        if generation in self._superseded:
+            raise InputError("Another call on this session has ended this reply. Finish or close a stream first.")
         last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
         self.messages = [*prompt.messages, parser.message] if prompt.messages else []
         yield from last
@@ -224,7 +233,8 @@ class Session:
     def _take(self) -> Timeline:
         """The timeline, with nothing else at work on it."""
         self.engine.check_open()
-        if generation := self._open and self._open():
+        if (generation := self._open and self._open()) and inspect.getgeneratorstate(generation) != inspect.GEN_CLOSED:
+            self._superseded.add(generation)
             generation.close()
         return self._timeline
 

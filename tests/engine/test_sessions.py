@@ -4,14 +4,17 @@ import logging
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import ds4mlx
 from costs.traced import cache_at
 from ds4mlx.cache import pages
 from tests.goldens import DATA, V41, V41_IDS, worst
+from tests.test_demo import TOOLS
 
 GREEDY = {"temperature": 0}
 
@@ -140,3 +143,39 @@ def test_an_engine_moves_between_threads_and_refuses_work_once_closed(small):
                 assert mx.array_equal(thread.submit(session.logits, [token]).result()[0], expected[row])
     with pytest.raises(ds4mlx.InputError, match="closed"):
         session.logits([5])
+
+
+def test_a_side_request_or_a_retry_does_not_cost_a_conversation_its_reply(small, tmp_path):
+    system, options = list(range(20, 220)), {"seed": 0, "draft": False}
+    with ds4mlx.load(small, cache_dir=tmp_path) as engine:
+        prompt = [*system, 5, 6]
+        whole = prompt + ds4mlx.generate(engine, prompt, max_tokens=24, **options).token_ids
+        ds4mlx.generate(engine, [*system, 7, 8], max_tokens=1)
+        with ds4mlx.load(small, cache_dir=tmp_path) as restarted:
+            assert restarted.prefixes.disk.find(np.array([*whole, 9]), 0).outline.tokens.tolist() == whole
+        ds4mlx.generate(engine, prompt, max_tokens=1, seed=1)
+        assert stats(engine, [*whole, 9]).cached_tokens == len(whole) - 1
+
+
+def test_a_tool_calls_sampled_ids_outlive_the_process(tmp_path):
+    with ds4mlx.load(cache_dir=tmp_path) as engine:
+        (call,) = (
+            (session := engine.session()).generate("What is the weather in Paris?", tools=TOOLS, **GREEDY).tool_calls
+        )
+    del session.messages[-1]["reasoning_content"]
+    with ds4mlx.load(cache_dir=tmp_path) as engine:
+        messages = [*session.messages, {"role": "tool", "tool_call_id": call.id, "content": "Sunny"}]
+        assert (
+            ds4mlx.generate(engine, messages, tools=TOOLS, max_tokens=1).stats.cached_tokens == len(session.tokens) - 1
+        )
+
+
+@pytest.mark.parametrize("taken", [0, 1, 6])
+@pytest.mark.parametrize("intrusion", ["fork", "close"])
+def test_a_stream_that_is_ended_from_outside_does_not_pass_for_finished(intrusion, taken):
+    with ds4mlx.load("demo") as engine:
+        events = (session := engine.session()).stream_generate("What is ds4mlx?", **GREEDY)
+        list(islice(events, taken))
+        session.fork() if intrusion == "fork" else engine.close()
+        with pytest.raises(ds4mlx.InputError, match="has ended this reply" if intrusion == "fork" else "closed"):
+            list(events)

@@ -70,6 +70,12 @@ class Chat:
         self.messages, self.unanswered = with_it(self.messages), self.unanswered and with_it(self.unanswered)
         self.save()
 
+    @property
+    def room(self) -> int:
+        """About how many tokens the next message may have, after its files."""
+        texts = [*(message["content"] for message in self.messages), *self.attachments.values()]
+        return self.engine.context - sum(map(len, self.engine.tokenizer.encode_each(texts)))
+
     def last_prompt(self) -> list[Message]:
         """The conversation up to the user's latest message; empty if there is none."""
         asked = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
@@ -97,14 +103,18 @@ class Chat:
                     if isinstance(event, events.Reasoning | events.Text):
                         (text if isinstance(event, events.Text) else reasoning).append(event.text)
         except ContextError as error:
-            self.unanswered = None
-            raise ContextError(f"{error}\nThat message was not sent. {MAKE_ROOM}") from error
+            unsent = "That message was not sent. /undo takes it back with any files, and /edit changes it. After that,"
+            raise ContextError(f"{error}\n{unsent} {MAKE_ROOM}") from error
         except BaseException:
             if text:  # what the user has seen of an answer is part of the conversation
                 self._keep(prompt, reasoning, text)
             raise
         assert isinstance(event, Done)
-        self._keep(prompt, reasoning, text)
+        if text or len(prompt) > len(self.messages) or not self.messages[-1]["content"]:
+            self._keep(prompt, reasoning, text)
+        else:
+            self.front.say("That gave no answer, so the earlier one stays.", style="yellow")
+            self.unanswered = None
         if reason := early_end(event.reply, context, self.options.get("max_tokens")):
             full = event.reply.stats.prompt_tokens + event.reply.stats.generated_tokens >= context
             self.front.say(f"{reason} {MAKE_ROOM}" if full else reason, style="yellow")

@@ -133,18 +133,19 @@ def _set(chat: Chat, text: str) -> None:
 def _read(chat: Chat, text: str) -> None:
     if not text:
         raise InputError("Name a file, as in /read notes.md, or drag one into this window after /read.")
-    context, files, lines = chat.engine.context, {}, []
+    context, room, files, lines = chat.engine.context, chat.room, {}, []
     for path in typed_paths(text):
         content = read_text(path, limit=min(TEXT_LIMIT, context * BYTES_PER_TOKEN))
         if not content.strip():
             raise InputError(f"{path} is empty. Name a file with text in it.")
         files[path] = attachment(path, content)
         tokens = len(chat.engine.tokenizer.encode(files[path]))
-        if tokens >= context:
+        if tokens >= room:
             raise InputError(
-                f"{path} is too large: it has {tokens:,} tokens, and the context holds {context:,}. "
+                f"{path} is too large: it has {tokens:,} tokens, and the context has room for {max(room, 0):,}. "
                 "Read a part of it, or start the chat with a larger --context."
             )
+        room -= tokens
         lines.append(f"{path.name} ({counted(tokens, 'token')}) will go with your next message.")
     chat.attachments |= files
     chat.front.say("\n".join(lines))

@@ -12,7 +12,7 @@ from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.catalog import FORMAT_VERSION, Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Progress, free_bytes
-from ds4mlx.checkpoint.files import COMPANIONS, INDEX, TOKENIZER
+from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, INDEX, TOKENIZER
 from ds4mlx.checkpoint.repository import Repository
 from ds4mlx.engine import machine
 from ds4mlx.errors import InputError
@@ -72,6 +72,10 @@ def convert(
     catalog, identity = _open_folder(folder) if folder else _open_hub(str(source), revision, output)
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
+    if (bits := min(layer[0].w1.format.bits or 16 for layer in catalog.experts.values())) < RELEASED_BITS:
+        raise InputError(
+            f"{source} has {bits}-bit experts already, whose loss no card would show. Convert the release."
+        )
     chosen = Recipe.named(recipe, catalog.config, engram_bits) if fit is None else best_fit(catalog, fit, engram_bits)
     text = calibration_text if min(chosen.expert_bits) < RELEASED_BITS else None
     stamp = _stamp(identity, chosen, text)
@@ -80,7 +84,8 @@ def convert(
     shards = lay_out(catalog, chosen)
     production = Production(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
     counts = len(shards), len(production.shards), production.needed_bytes(), free_bytes(output.path)
-    if not dry_run and (production.shards or not output.finished):
+    finished = output.holds(CONFIG, INDEX, TOKENIZER, "README.md", *card.mlx_lm_files(catalog))
+    if not dry_run and (production.shards or not finished):
         production.require_space()
         with machine.awake(), output.filling(card.model_config(catalog, stamp)):
             calibration = None

@@ -15,7 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ds4mlx.checkpoint.files import CONFIG, INDEX, JOURNAL, TOKENIZER, Folder
+from ds4mlx.checkpoint.files import CONFIG, JOURNAL, Folder
 from ds4mlx.checkpoint.writer import writing
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.tools.convert.layout import OutputShard
@@ -42,9 +42,8 @@ class Output:
                 "Repeat the command that began it, delete it, or name another folder."
             )
 
-    @property
-    def finished(self) -> bool:
-        return all((self.path / name).exists() for name in (CONFIG, INDEX, TOKENIZER))
+    def holds(self, *names: str) -> bool:
+        return all((self.path / name).exists() for name in names)
 
     def has(self, shard: OutputShard) -> bool:
         path = self.path / shard.name

@@ -53,6 +53,7 @@ def load(
     cache_dir: PathLike | None = None,
     cache_size: int | str = DISK_BYTES,
     page_cache: bool = True,
+    remember_experts: bool = True,
     download_dir: PathLike | None = None,
     progress: Progress | None = None,
 ) -> Engine:
@@ -72,6 +73,7 @@ def load(
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
         cache_size: The most that `cache_dir` may hold.
         page_cache: False reads streamed experts past the system's file cache.
+        remember_experts: False leaves no record of which streamed experts were used, for the next warm start.
         download_dir: Where a Hub model goes, if not to the Hub's own cache.
         progress: Called with a stage's name, its bytes done and its bytes in all.
     """
@@ -114,7 +116,7 @@ def load(
                     meter.advance(plan.items["dense"] // STEP_ROWS)
         with alone():
             if pools:
-                pools.warm(progress)
+                pools.warm(progress, remember=remember_experts)
         name = DEMO_NAME if source is None or folder == DEMO else Path(source).absolute().name
         engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
     if prefix_folder and not (ranks and ranks.rank):

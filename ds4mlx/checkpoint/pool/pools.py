@@ -31,7 +31,7 @@ class Pools:
         ]
         self.of = {name: pool for pool in self.all for name in pool.keys}
         self._record = record
-        self._recorded: int | None = None  # how many uses the record has seen, once it has been read
+        self._recorded: int | None = None  # how many uses the record has seen; while None, it is never written
 
     @property
     def counts(self) -> tuple[int, int, int]:
@@ -39,7 +39,7 @@ class Pools:
         hits, misses, read = zip(*((pool.hits, pool.misses, pool.slots.bytes_read) for pool in self.all), strict=True)
         return sum(hits), sum(misses), sum(read)
 
-    def warm(self, progress: Progress | None) -> None:
+    def warm(self, progress: Progress | None, *, remember: bool) -> None:
         """Read the experts that earlier runs used most. A record that is damaged or of another version is ignored."""
         self.rest()
         for each in self.all:
@@ -50,7 +50,7 @@ class Pools:
                 if pool := self.of.get(name):
                     for key, count in zip(pool.keys[name], uses, strict=True):
                         pool.uses[key] = (int(count) + 1) // 2  # halved, so that new habits can win
-        self._recorded = sum(self.counts[:2])
+        self._recorded = sum(self.counts[:2]) if remember else None
         hottest = [pool.hottest() for pool in self.all]
         if total := sum(len(keys) * pool.experts[0].nbytes for pool, keys in zip(self.all, hottest, strict=True)):
             meter = Meter("Warming experts", total, progress)

@@ -53,8 +53,9 @@ def _open(args: argparse.Namespace, last: dict[str, Any] | None) -> tuple[Engine
         recalled = args.model = last["source"]
         args.revision = args.revision or last["revision"]
         console(stderr=True).print(f"Opening {printable(recalled)}, as last time.", style="dim", soft_wrap=True)
+    prefixes = None if args.no_save else cache_folder() / "prefixes"
     try:
-        engine = open_engine(args, cache_dir=None if args.no_save else cache_folder() / "prefixes")
+        engine = open_engine(args, cache_dir=prefixes, remember_experts=not args.no_save)
     except Error as error:
         if not recalled:
             raise

@@ -16,14 +16,15 @@ STATUS = re.compile(r"^25\.0 tok/s · 80% of drafts kept · context [\d,]+ / [\d
 class Window(PseudoTerminal):
     def ready(self):
         self.wait_for(HINT)
+        self.prompt_at = self.text().rindex("\n> ") + 1  # noted while it is empty: a long input scrolls it away
         return self
 
     def enter(self, keys):
-        """Type a line and wait for the next prompt. Returns what appeared in between."""
-        before, prompts = self.text().rindex("\n> ") + 1, self.output.count(b"\x1b[?2004h")
+        """Type a line and wait for the next prompt. Returns what appeared since the last empty one."""
+        before, prompts = self.prompt_at, self.output.count(b"\x1b[?2004h")
         self.type(keys + "\r")
-        self.wait_until(lambda: self.output.count(b"\x1b[?2004h") >= prompts + 2 and HINT in self.text())
-        return self.text()[before : self.text().rindex("\n> ")]
+        self.wait_until(lambda: self.output.count(b"\x1b[?2004h") >= prompts + 2)
+        return self.ready().text()[before : self.prompt_at - 1]
 
     def say(self, reply):
         self.paste(f"say {json.dumps(reply)}")
@@ -65,6 +66,7 @@ def test_a_first_chat(start):
 def test_a_paste_of_500_lines_is_one_message(start):
     window = start()
     window.paste("\n".join(f"/line {n}" for n in range(500)).removeprefix("/"))
+    window.wait_for("/line 499")
     shown = window.enter("")
     assert "messages=1 lines=500" in shown and "… 500 lines" in shown
 

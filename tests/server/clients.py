@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import anthropic
 import openai
+from openai.lib.streaming.chat import ChatCompletionStreamState
 
 
 @dataclass
@@ -45,7 +46,7 @@ class Chat(Conversation):
         tools = [{"type": "function", "function": tool} for tool in self.tools] or openai.omit
         request = {"model": "gpt-any", "messages": self.history, "tools": tools, "extra_body": options}
         if self.stream:
-            state = openai.lib.streaming.chat.ChatCompletionStreamState()
+            state = ChatCompletionStreamState()
             for chunk in self.client.chat.completions.create(stream=True, **request):
                 state.handle_chunk(chunk)
             reply = state.current_completion_snapshot

@@ -11,7 +11,6 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-import make_checkpoint as maker
 from demo.batches import batches
 from demo.conversations import Author
 from demo.network import Network
@@ -20,6 +19,8 @@ from demo.training import initial, train
 from demo.vocabulary import learn_tokenizer
 from ds4mlx.config import Config
 from ds4mlx.text.tokenizer import Tokenizer
+from make_checkpoint import make_checkpoint
+from synthetic.tokenizer import compressed_token_ids
 
 BATCH_TOKENS = 896
 REPORT_STEPS = 50
@@ -28,12 +29,12 @@ REPORT_STEPS = 50
 def train_demo(folder: Path, steps: int, seed: int) -> None:
     author, shape = Author(seed), json.loads((Path(__file__).parent / "demo/config.json").read_bytes())
     vocabulary = learn_tokenizer(shape["text_config"]["vocab_size"], author)
-    maker.make_checkpoint(shape, folder, seed, vocabulary)  # every file, with weights that are still random
+    make_checkpoint(shape, folder, seed, vocabulary)  # every file, with weights that are still random
     config, storage = Config.from_dict(json.loads((folder / "config.json").read_bytes())), Storage(folder)
 
     mx.random.seed(seed)
     parameters = {name: initial(name, value.shape, config.hc_mult) for name, value in storage.read().items()}
-    network = Network(config, parameters, np.array(maker.compressed_token_ids(vocabulary)))
+    network = Network(config, parameters, np.array(compressed_token_ids(vocabulary)))
     progress = train(network, storage, batches(Tokenizer(folder, config), author, BATCH_TOKENS, steps), steps, seed)
     done = 0
     while recent := list(itertools.islice(progress, REPORT_STEPS)):

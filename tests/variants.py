@@ -8,7 +8,9 @@ import numpy as np
 
 from ds4mlx.checkpoint.schema import PROJECTIONS, projection_shapes, schema
 from ds4mlx.config import Config
-from make_checkpoint import Weights, make_checkpoint, safetensors_header
+from make_checkpoint import make_checkpoint
+from synthetic.tensors import safetensors_header
+from synthetic.weights import Weights
 from tests.goldens import DATA
 
 _SMALL = {

@@ -7,8 +7,9 @@ from pathlib import Path
 import mlx.core as mx
 import numpy as np
 
-import make_checkpoint as maker
 from ds4mlx.config import BLOCK
+from synthetic.tensors import safetensors_header
+from synthetic.weights import Weights
 
 Parameters = dict[str, mx.array]
 
@@ -18,7 +19,7 @@ class Storage:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.shards = maker.Weights(json.loads((folder / "config.json").read_bytes()), 0).shards()
+        self.shards = Weights(json.loads((folder / "config.json").read_bytes()), 0).shards()
         self.tensors = {tensor.name: tensor for shard in self.shards.values() for tensor in shard}
 
     def read(self) -> Parameters:
@@ -29,7 +30,7 @@ class Storage:
     def write(self, parameters: Parameters) -> None:
         stored = self.encode(parameters)
         for shard, tensors in self.shards.items():
-            header = maker.safetensors_header(tensors)
+            header = safetensors_header(tensors)
             data = b"".join(np.array(stored[tensor.name].view(mx.uint8)).tobytes() for tensor in tensors)
             (self.folder / shard).write_bytes(struct.pack("<Q", len(header)) + header + data)
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import deepseek_recipe as recipe
 import tokenizers
 
-import make_checkpoint as maker
 from demo.conversations import Author, Json
+from synthetic.tokenizer import BOS, EOS, MARKERS, PAD, VISION_MARKERS, build_tokenizer, byte_symbols
 
 # A capital takes no leading space, so that a city is the same tokens in a question and in a tool call.
 WORD = r" ?ds4mlx| ?[a-z_]+|[A-Z][A-Za-z]*|[0-9]| ?[!-/:-@\[-`{-~]+|\n+"
@@ -25,7 +25,7 @@ def boilerplate() -> list[str]:
     ]
     conversation = recipe.Conversation(messages, tools=[recipe.ToolDefinition(gap, gap, {gap: gap})])
     prompt = recipe.DeepseekV41Encoding().render_conversation(conversation).prompt
-    gaps = [gap, "75", '"}}', *map(re.escape, [maker.BOS, maker.EOS, *maker.MARKERS])]
+    gaps = [gap, "75", '"}}', *map(re.escape, [BOS, EOS, *MARKERS])]
     pieces = {piece for piece in re.split("|".join(gaps), prompt) if len(piece) > 3}
     return sorted(pieces, key=lambda piece: (-len(piece), piece))
 
@@ -42,15 +42,15 @@ def sample_text(author: Author) -> Iterator[str]:
 
 def learn_tokenizer(size: int, author: Author) -> Json:
     """A tokenizer.json of `size` tokens, in which each piece of boilerplate is one: prompts stay short."""
-    first, last, phrases = [maker.BOS, maker.EOS, maker.PAD], maker.MARKERS + maker.VISION_MARKERS, boilerplate()
-    document = maker.build_tokenizer(len(first) + 256 + len(last))
+    first, last, phrases = [BOS, EOS, PAD], MARKERS + VISION_MARKERS, boilerplate()
+    document = build_tokenizer(len(first) + 256 + len(last))
     phrase = "|".join(re.escape(piece).replace("\\\n", "\\n") for piece in phrases)
     split, *_, byte_level = document["pre_tokenizer"]["pretokenizers"]
     splits = [split | {"pattern": {"Regex": pattern}} for pattern in (phrase, f"{phrase}|{WORD}")]
     document["pre_tokenizer"]["pretokenizers"] = [*splits, byte_level]
 
     learner = tokenizers.Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
-    symbols, room = maker.byte_symbols(), size - len(first) - len(phrases) - len(last)
+    symbols, room = byte_symbols(), size - len(first) - len(phrases) - len(last)
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=room, initial_alphabet=symbols, show_progress=False)
     learner.train_from_iterator((re.sub(phrase, "\n", text) for text in sample_text(author)), trainer)
     learned = json.loads(learner.to_str())["model"]

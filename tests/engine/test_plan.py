@@ -17,7 +17,8 @@ from ds4mlx.engine.footprint import Footprint, _state
 from ds4mlx.engine.plan import advice, make_plan
 from ds4mlx.engine.roofline import Ceiling
 from ds4mlx.tools.convert.fit import best_fit
-from make_checkpoint import build_tokenizer, make_checkpoint
+from make_checkpoint import make_checkpoint
+from synthetic.tokenizer import build_tokenizer
 from tests.checkpoint.hub_mock import MODEL
 from tests.goldens import DATA
 

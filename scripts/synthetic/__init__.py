@@ -1,0 +1,1 @@
+"""What make_checkpoint.py is made of: a tokenizer, and seeded random tensors under the release's names."""

@@ -1,7 +1,6 @@
 """Very small checkpoints of both generations, in sizes and layer schedules unlike the releases'."""
 
 import json
-import struct
 
 import mlx.core as mx
 import numpy as np
@@ -154,9 +153,8 @@ def build(config, folder):
         make_checkpoint(config, folder)
         return folder
     tensors = list(_v4_tensors(config))
-    header = safetensors_header(tensors)
     data = b"".join(chunk.tobytes() for tensor in tensors for chunk in tensor.chunks())
-    (folder / "model-1.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + data)
+    (folder / "model-1.safetensors").write_bytes(safetensors_header(tensors) + data)
     shards = dict.fromkeys((tensor.name for tensor in tensors), "model-1.safetensors")
     random, resolved = np.random.default_rng(0), Config.from_dict(config)
     for layer in (layer for layer in resolved.layers if layer.hashed):

@@ -1,7 +1,6 @@
 """Float32 parameters to and from the released formats: FP8 in tiles or rows, FP4 experts, BF16 and F32."""
 
 import json
-import struct
 from pathlib import Path
 
 import mlx.core as mx
@@ -30,9 +29,8 @@ class Storage:
     def write(self, parameters: Parameters) -> None:
         stored = self.encode(parameters)
         for shard, tensors in self.shards.items():
-            header = safetensors_header(tensors)
             data = b"".join(np.array(stored[tensor.name].view(mx.uint8)).tobytes() for tensor in tensors)
-            (self.folder / shard).write_bytes(struct.pack("<Q", len(header)) + header + data)
+            (self.folder / shard).write_bytes(safetensors_header(tensors) + data)
 
     def rounded(self, parameters: Parameters) -> Parameters:
         """The values that a reader of the checkpoint would get."""

@@ -4,6 +4,7 @@ import functools
 import itertools
 import json
 import math
+import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
@@ -71,10 +72,12 @@ class Tensor:
 
 
 def safetensors_header(tensors: list[Tensor]) -> bytes:
+    """All of a file that comes before the tensors' data: the table's length, then the table."""
     ends = itertools.accumulate(t.nbytes for t in tensors)
     entries = {
         t.name: {"dtype": t.dtype, "shape": t.shape, "data_offsets": [end - t.nbytes, end]}
         for t, end in zip(tensors, ends, strict=True)
     }
     header = json.dumps(entries, separators=(",", ":")).encode()
-    return header + b" " * (-len(header) % 8)
+    header += b" " * (-len(header) % 8)
+    return struct.pack("<Q", len(header)) + header

@@ -15,8 +15,12 @@ from numpy.typing import NDArray
 from ds4mlx.config import STEP_ROWS
 from ds4mlx.quant.rows import RowFormat, Rows
 
-SPARE_ROWS = 2 * STEP_ROWS
-"""How far a ring can be rolled back: over the step that was queued ahead, and the block before it."""
+SPARE_ROWS = 16
+"""How far a ring can be rolled back: over the step that was queued ahead, and the block before it.
+
+Session files hold rings as they lie in memory, so this number is part of their format.
+"""
+assert SPARE_ROWS >= 2 * STEP_ROWS
 
 TABLE_UNIT = 256
 """Tables hold, and the indexer scores, a multiple of this many rows."""

@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.files import Folder
-from ds4mlx.checkpoint.shard import Read, read_all
+from ds4mlx.checkpoint.identity import identity, identity_v1
 
 _THREADS = 16  # an SSD needs about this many reads in flight to reach its speed
-_SAMPLE = 4096
 
 
 class Checkpoint(Catalog):
-    """Opening one reads and checks the config and all headers, and no weight."""
+    """A model's folder, open for reading. Opening one reads and checks the config and all headers, and no weight."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         files = Folder(Path(folder))
@@ -29,19 +25,13 @@ class Checkpoint(Catalog):
 
     @cached_property
     def identity(self) -> str:
-        """Tells models apart, wherever they lie and however they are sharded.
+        """The digest that tells this model from others."""
+        return identity(self, self.threads)
 
-        Releases share their config and headers, so it digests weights too: the start of every tensor but the routed
-        experts, and of each layer's last expert.
-        """
-        sampled = [*self.matrices.values(), *self.tables.values(), *(m for e in self.experts.values() for m in e[-1])]
-        tensors = [*self.arrays.values(), *(part for matrix in sampled for part in matrix.parts)]
-        samples = np.zeros((len(tensors), _SAMPLE), np.uint8)
-        reads = (Read(t.shard, t.offset, [row[: t.nbytes].data]) for t, row in zip(tensors, samples, strict=True))
-        read_all(reads, self.threads)
-        digest = hashlib.sha256(repr((self.config, [matrix.format for matrix in sampled])).encode())
-        digest.update(samples.data)
-        return digest.hexdigest()[:32]
+    @cached_property
+    def identity_v1(self) -> str:
+        """The digest in files of ds4mlx 0.1. It also names the caches that a fine-tune may share with its base."""
+        return identity_v1(self, self.threads)
 
     def close(self) -> None:
         """Drops the reads that have not begun, and waits for the others."""

@@ -71,8 +71,10 @@ class Engine:
     @cached_property
     def files(self) -> SessionFiles:
         runner = self.runner
-        weights = f"{self.checkpoint.identity} {runner.model.embed.dtype}"
-        return SessionFiles(weights, self.tokenizer, runner.new_cache(self.context))
+        model = runner.model
+        return SessionFiles(
+            self.checkpoint, model.embed.dtype, model.ops, self.tokenizer, runner.new_cache(self.context)
+        )
 
     def check_open(self) -> None:
         if self.closed:

@@ -121,7 +121,7 @@ def load(
         engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
     if prefix_folder and not (ranks and ranks.rank):
         engine.prefixes.disk = Disk(prefix_folder, cache_bytes, engine.files)
-        tokenizer.replays.folder = prefix_folder / f"calls-{engine.files.identity}"
+        tokenizer.replays.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
     return engine
 
 
@@ -152,7 +152,7 @@ def _build(
                 if config.draft or not name.startswith("mtp.")
             }
             share = f"-{ranks.rank}-of-{ranks.size}" if ranks else ""
-            record = cache_folder() / "experts" / f"{checkpoint.identity}{share}.json"
+            record = cache_folder() / "experts" / f"{checkpoint.identity_v1}{share}.json"
             pools = Pools(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
             unfinished.callback(pools.close)
         parts = Parts(config, weights, ops, dtype, pools.of if pools else {})

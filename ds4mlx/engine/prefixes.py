@@ -130,13 +130,15 @@ class Disk:
 
     def _scan(self) -> dict[Path, Outline]:
         known, self._outlines = self._outlines, {}
-        for path, (changed, _) in self._listing(f"{self._files.identity}-*{_SUFFIX}").items():
+        listing = self._listing(f"{self._files.identity}-*{_SUFFIX}")
+        listing |= self._listing(f"{self._files.identity_v1}-*{_SUFFIX}")
+        for path, (changed, _) in listing.items():
             try:
                 fresh = path in known and known[path][0] == changed
                 self._outlines[path] = known[path] if fresh else (changed, self._files.read_outline(path))
             except SessionFileError as error:
                 self._discard(path, error)
-        return {path: outline for path, (_, outline) in self._outlines.items()}
+        return {path: outline for path, (_, outline) in self._outlines.items() if outline.marks}
 
     def _discard(self, path: Path, error: SessionFileError) -> None:
         if not isinstance(error.__cause__, FileNotFoundError):  # which is another process's eviction

@@ -1,7 +1,8 @@
 """What a session file holds. `cache.pages` is how it holds it.
 
     conversation    JSON: the messages, and the caller's notes
-    outline         JSON: the model's identity, each snapshot's length and horizon, the floor and the landmarks
+    outline         JSON: the model's identity, the kernels that made the state, each snapshot's length and horizon,
+                    the floor and the landmarks
     tokens          int32
     table.N         that table's packed rows
     snapshot.N      that snapshot's rings, one after another
@@ -26,12 +27,15 @@ import numpy as np
 from ds4mlx.cache import pages
 from ds4mlx.cache.frozen import Frozen, Outline, Tokens, thinned
 from ds4mlx.cache.state import Cache, Snapshot
+from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.errors import InputError
+from ds4mlx.metal.ops import Ops
 from ds4mlx.text.tokenizer import Tokenizer
 
 PathLike = str | os.PathLike[str]
 
 SAVED_SNAPSHOTS = 8
+_DTYPES = {mx.bfloat16: "bfloat16", mx.float32: "float32"}
 
 
 @dataclass(frozen=True)
@@ -53,12 +57,18 @@ def as_path(path: PathLike) -> Path:
 
 
 class SessionFiles:
-    """Reads and writes sessions for one model. `weights` tells it from others, and `cache` is any cache of its."""
+    """The reader and writer of one model's session files. `cache` is any cache of that model.
 
-    def __init__(self, weights: str, tokenizer: Tokenizer, cache: Cache) -> None:
+    A file's state is used only if the same weights made it, in the same dtype, with kernels that `ops` still runs.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype, ops: Ops, tokenizer: Tokenizer, cache: Cache) -> None:
+        self._ops = ops
         self._rings = [np.asarray(ring.data) for ring in cache.rings]  # for their shapes and types
         self._tables = [(table.ratio, table.format.nbytes) for table in cache.tables]
-        self.identity = _digest([weights, [(ring.shape, ring.dtype.str) for ring in self._rings], self._tables])
+        layout = [[(ring.shape, ring.dtype.str) for ring in self._rings], self._tables]
+        self.identity = _digest([2, checkpoint.identity, _DTYPES[dtype], *layout])
+        self.identity_v1 = _digest([f"{checkpoint.identity_v1} mlx.core.{_DTYPES[dtype]}", *layout])
         self._vocabulary = _digest([tokenizer.size, sorted(tokenizer.spellings.items())])
 
     def nbytes(self, frozen: Frozen) -> int:
@@ -78,8 +88,8 @@ class SessionFiles:
         """Another model's state is of no use, so of that only the tokens come back, and only if they mean the same."""
         with pages.reading(path) as file:
             outline, conversation = self._outline(file), _conversation(file)
-            if json.loads(file.read("outline"))["model"] != self.identity:
-                logging.getLogger("ds4mlx").warning("%s was saved with another model, so it will be read again.", path)
+            if other := self._mismatch(json.loads(file.read("outline"))):
+                logging.getLogger("ds4mlx").warning("%s was saved with %s, so it will be read again.", path, other)
             return self._frozen(file, outline), conversation
 
     def read_outline(self, path: Path) -> Outline:
@@ -101,6 +111,7 @@ class SessionFiles:
         snapshots = thinned(frozen.snapshots, SAVED_SNAPSHOTS, outline.landmarks)
         facts = {
             "model": self.identity,
+            "kernels": self._ops.in_use,
             "vocabulary": self._vocabulary,
             "marks": [(snapshot.length, snapshot.horizon) for snapshot in snapshots],
             "floor": outline.floor,
@@ -114,10 +125,18 @@ class SessionFiles:
         for index, snapshot in enumerate(snapshots):
             yield f"snapshot.{index}", b"".join(np.asarray(ring).tobytes() for ring in snapshot.rings)
 
+    def _mismatch(self, facts: dict[str, Any]) -> str | None:
+        """Why a file's state cannot be used, if it cannot. Files that name no kernels are trusted."""
+        if facts["model"] not in (self.identity, self.identity_v1):
+            return "another model"
+        if not set(facts.get("kernels", ())) <= set(self._ops.in_use):
+            return "kernels that this run does not use"
+        return None
+
     def _outline(self, file: pages.Pages) -> Outline:
         facts = json.loads(file.read("outline"))
         tokens = np.frombuffer(file.read("tokens") if facts["vocabulary"] == self._vocabulary else b"", np.int32)
-        if facts["model"] != self.identity or not len(tokens):
+        if self._mismatch(facts) or not len(tokens):
             return Outline(tokens)
         return Outline(tokens, tuple(map(tuple, facts["marks"])), facts["floor"], tuple(facts["landmarks"]))
 

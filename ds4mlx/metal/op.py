@@ -52,6 +52,7 @@ class Op(Generic[P, R]):
     most_rows: float = STEP_ROWS  # longer inputs go to the twin, whose large matmuls MLX does better
     native: Callable[P, R] | None = None  # where the twin takes a step row by row: the same for all rows at once
     routed: bool = False  # its second argument is each row's slots in a stack of experts
+    version: int = 1  # raise it on mending a wrong result, and stored state that the kernel made is computed again
 
     @property
     def name(self) -> str:

@@ -69,6 +69,13 @@ class Ops:
         self.engram_gate = self._bind(engram.ENGRAM_GATE)
         self.markov_chain = self._bind(markov.MARKOV_CHAIN)
 
+    @property
+    def in_use(self) -> list[str]:
+        """The kernels that run, each with its version, as stored state records them."""
+        if self.kernels == "ops":
+            return []
+        return [f"{op.name} {op.version}" for op in self.all if op.launch and op.name not in self.dropped]
+
     def _bind(self, op: Op[P, R]) -> Callable[P, R]:
         self.all.append(op)
         native: Callable[..., R] = op.native or op.twin

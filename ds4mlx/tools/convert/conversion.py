@@ -15,11 +15,12 @@ from ds4mlx.checkpoint.disk import Progress, free_bytes
 from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, INDEX, TOKENIZER
 from ds4mlx.checkpoint.repository import Repository
 from ds4mlx.engine import machine
+from ds4mlx.engine.budget import Budget
 from ds4mlx.errors import InputError
 from ds4mlx.tools.calibrate import importance
 from ds4mlx.tools.convert import card
 from ds4mlx.tools.convert.calibration import Calibration
-from ds4mlx.tools.convert.fit import best_fit
+from ds4mlx.tools.convert.fit import best_fit, weights_fit
 from ds4mlx.tools.convert.layout import OutputShard, lay_out, sizes
 from ds4mlx.tools.convert.output import Output
 from ds4mlx.tools.convert.production import Production, measured_errors
@@ -69,17 +70,21 @@ def convert(
     if calibration_text is not None:
         _check_calibration(calibration_text, source, folder)
     output = Output(hub.expand(out), folder)
-    catalog, identity = _open_folder(folder) if folder else _open_hub(str(source), revision, output)
+    catalog, identity = _open_folder(folder, output) if folder else _open_hub(str(source), revision, output)
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
     if (bits := min(layer[0].w1.format.bits or 16 for layer in catalog.experts.values())) < RELEASED_BITS:
         raise InputError(
             f"{source} has {bits}-bit experts already, whose loss no card would show. Convert the release."
         )
-    chosen = Recipe.named(recipe, catalog.config, engram_bits) if fit is None else best_fit(catalog, fit, engram_bits)
+    if fit is None:
+        chosen = Recipe.named(recipe, catalog.config, engram_bits)
+    else:
+        chosen = _fitted(catalog, fit, engram_bits, output.stamp)
     text = calibration_text if min(chosen.expert_bits) < RELEASED_BITS else None
     stamp = _stamp(identity, chosen, text)
     output.check(stamp)
+    stamp = output.stamp or stamp | {"fit": None if fit is None else Budget.of_mac(fit).physical}
 
     shards = lay_out(catalog, chosen)
     production = Production(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
@@ -114,8 +119,22 @@ def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: l
         output.put(name, content.encode())
 
 
-def _open_folder(folder: Path) -> tuple[Catalog, str]:
+def _fitted(catalog: Catalog, mac: int | str, engram_bits: int, begun: dict[str, Any] | None) -> Recipe:
+    """The best recipe for a Mac, or the one that an earlier run chose for it: plans change between releases."""
+    if begun and begun["engram_bits"] == engram_bits:
+        recorded = Recipe(begun["recipe"], tuple(begun["expert_bits"]), engram_bits)
+        if "fit" in begun:
+            if begun["fit"] == Budget.of_mac(mac).physical:
+                return recorded
+        elif len(recorded.expert_bits) == len(catalog.config.layers) and weights_fit(catalog, mac, recorded):
+            return recorded  # ds4mlx 0.1 did not record the size
+    return best_fit(catalog, mac, engram_bits)
+
+
+def _open_folder(folder: Path, output: Output) -> tuple[Catalog, str]:
     with Checkpoint(folder) as checkpoint:
+        if output.stamp and output.stamp.get("source") == checkpoint.identity_v1:
+            return checkpoint, checkpoint.identity_v1
         return checkpoint, checkpoint.identity
 
 

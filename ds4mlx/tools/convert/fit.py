@@ -30,6 +30,12 @@ def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
     )
 
 
+def weights_fit(catalog: Catalog, mac: int | str, recipe: Recipe) -> bool:
+    """Whether a recipe's weights alone fit the working set of a Mac with this much memory."""
+    footprint = Footprint.of(catalog, form=recipe.form)
+    return footprint.backbone.total + footprint.drafter.total <= Budget.of_mac(mac).bytes
+
+
 def _ladder(config: Config, engram_bits: int) -> Iterator[Recipe]:
     """Recipes from the best to the smallest, a layer at a time.
 

@@ -35,8 +35,11 @@ class Output:
         self.stamp = self._read_stamp()
 
     def check(self, stamp: Mapping[str, Any]) -> None:
-        if self.stamp is not None and self.stamp != stamp:
-            differences = sorted(key for key in {*stamp, *self.stamp} if stamp.get(key) != self.stamp.get(key))
+        """Refuse a folder whose bytes would differ. The size that was to be fitted only explains the recipe."""
+        if self.stamp is None:
+            return
+        keys = {*stamp, *self.stamp} - {"fit"}
+        if differences := sorted(key for key in keys if stamp.get(key) != self.stamp.get(key)):
             raise InputError(
                 f"{self.path} holds a conversion that differs in {' and '.join(differences).replace('_', ' ')}. "
                 "Repeat the command that began it, delete it, or name another folder."

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ds4mlx.errors import CheckpointError
 
-STEP_ROWS = 8
+MAX_DECODE_TOKENS = 8
 """A step is 1 to this many rows, each of whose bits do not depend on the others. Anything longer is a prefill chunk."""
 
 BLOCK = 32
@@ -169,7 +169,8 @@ def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: _Fiel
     v41 = model_type == "deepseek_v41"
     for key, only in ("scoring_func", "sqrtsoftplus"), ("n_shared_experts", 1), ("norm_topk_prob", True):
         _require(text.get(key, only) == only, f"{key} must be {only!r}")
-    heads, groups = text.count("num_attention_heads"), text.count("o_groups")
+    heads = text.count("num_attention_heads")
+    groups = text.count("o_groups")
     _require(heads % groups == 0, "o_groups must divide num_attention_heads")
     layers = _layers(text, v41)
     candidates = None
@@ -208,7 +209,8 @@ def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: _Fiel
 
 
 def _check_v4_rows(text: _Fields) -> None:
-    coded, key = text.count("head_dim") - text.count("qk_rope_head_dim"), text.count("index_head_dim")
+    coded = text.count("head_dim") - text.count("qk_rope_head_dim")
+    key = text.count("index_head_dim")
     _require(coded > 0 and coded % 64 == 0, "head_dim must exceed qk_rope_head_dim by a multiple of 64")
     _require(key.bit_count() == 1, "index_head_dim must be a power of two")  # for the Hadamard transform
 
@@ -225,11 +227,13 @@ def _rope(text: _Fields, ratio: int) -> RopeSpec:
 
 
 def _layers(text: _Fields, v41: bool) -> tuple[LayerSpec, ...]:
-    count, per_token = text.count("num_hidden_layers"), text.count("num_experts_per_tok")
+    count = text.count("num_hidden_layers")
+    per_token = text.count("num_experts_per_tok")
     ratios = text.counts("compress_ratios")[:count]
     _require(len(ratios) == count, "compress_ratios needs an entry for each layer")
     if v41:
-        sources, indexers = text.counts("kv_source_layer_ids", count), text.counts("index_source_layer_ids", count)
+        sources = text.counts("kv_source_layer_ids", count)
+        indexers = text.counts("index_source_layer_ids", count)
         _require(set(sources) <= set(indexers), "every KV source must also be an index source")
     else:
         sources = tuple(i for i, ratio in enumerate(ratios) if ratio)

@@ -22,7 +22,7 @@ from ds4mlx.errors import InputError
 
 
 @dataclass(frozen=True)
-class Sampler:
+class SamplingParams:
     """The settings. Penalties apply first, then the temperature, then top-k, top-p and min-p."""
 
     temperature: float = 1.0
@@ -55,26 +55,28 @@ class Sampler:
                 object.__setattr__(self, name, float(value) if kind is Real else int(value))
 
 
-class Chooser:
+class Sampler:
     """A sampler at work on one reply."""
 
-    def __init__(self, sampler: Sampler, vocab: int, prompt: Sequence[int]) -> None:
-        self.sampler, self.vocab = sampler, vocab
-        self.seed = secrets.randbits(64) if sampler.seed is None else sampler.seed
+    def __init__(self, params: SamplingParams, vocab: int, prompt: Sequence[int]) -> None:
+        self.params = params
+        self.vocab = vocab
+        self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.position = len(prompt)  # of the next token
-        self._penalized = (sampler.repetition_penalty, sampler.presence_penalty, sampler.frequency_penalty) != (1, 0, 0)
-        self._prompted, self._counts = np.zeros(vocab, bool), np.zeros(vocab, np.float32)
+        self._penalized = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
+        self._prompted = np.zeros(vocab, bool)
+        self._counts = np.zeros(vocab, np.float32)
         if self._penalized:
             self._prompted[list(prompt)] = True
 
     def noise(self, count: int) -> mx.array | None:
         """What is added to the logits of the next `count` tokens, [count, vocab]; nothing at temperature 0."""
-        if not self.sampler.temperature:
+        if not self.params.temperature:
             return None
         names = (f"{self.seed} {self.position + i}".encode() for i in range(count))
         keys = np.frombuffer(b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names), "<u4")
         gumbel = mx.vmap(lambda key: mx.random.gumbel((self.vocab,), key=key))(mx.array(keys.reshape(count, 2)))
-        return gumbel * self.sampler.temperature
+        return gumbel * self.params.temperature
 
     def choose(self, logits: mx.array, drafts: Sequence[int] = ()) -> mx.array:
         """A token for each row of `logits`. Row i is chosen as if the first i `drafts` had been."""
@@ -90,23 +92,26 @@ class Chooser:
             self._counts[token] += 1
 
     def _penalize(self, logits: mx.array, drafts: Sequence[int]) -> mx.array:
-        sampler, counts = self.sampler, np.tile(self._counts, (len(logits), 1))
+        params = self.params
+        counts = np.tile(self._counts, (len(logits), 1))
         for row, token in enumerate(drafts, 1):
             counts[row:, token] += 1
-        times, factor = mx.array(counts), sampler.repetition_penalty
+        times = mx.array(counts)
+        factor = params.repetition_penalty
         repeated = mx.where(logits > 0, logits / factor, logits * factor)
         logits = mx.where(mx.array(self._prompted) | (times > 0), repeated, logits)
-        return logits - sampler.presence_penalty * (times > 0) - sampler.frequency_penalty * times
+        return logits - params.presence_penalty * (times > 0) - params.frequency_penalty * times
 
     def _filter(self, logits: mx.array) -> mx.array:
         """-inf for the tokens that are ruled out. Each filter is a floor under the logits, so the best always stays."""
-        sampler, floor = self.sampler, None
-        if sampler.top_p < 1 or 0 < sampler.top_k < self.vocab:
-            best = -mx.sort(-logits, axis=1)[:, : min(sampler.top_k, self.vocab) or None]
-            mass = mx.softmax((best - best[:, :1]) / max(sampler.temperature, 1e-30), axis=1)
-            outside = mx.cumsum(mass, axis=1, inclusive=False) >= (sampler.top_p if sampler.top_p < 1 else math.inf)
+        params = self.params
+        floor = None
+        if params.top_p < 1 or 0 < params.top_k < self.vocab:
+            best = -mx.sort(-logits, axis=1)[:, : min(params.top_k, self.vocab) or None]
+            mass = mx.softmax((best - best[:, :1]) / max(params.temperature, 1e-30), axis=1)
+            outside = mx.cumsum(mass, axis=1, inclusive=False) >= (params.top_p if params.top_p < 1 else math.inf)
             floor = mx.where(outside, best[:, :1], best).min(axis=1, keepdims=True)
-        if sampler.min_p:
-            least = logits.max(axis=1, keepdims=True) + sampler.temperature * math.log(sampler.min_p)
+        if params.min_p:
+            least = logits.max(axis=1, keepdims=True) + params.temperature * math.log(params.min_p)
             floor = least if floor is None else mx.maximum(floor, least)
         return logits if floor is None else mx.where(logits >= floor, logits, -mx.inf)

@@ -115,7 +115,8 @@ def bench_low_bit(source, out):
 
 
 def bench_search(*_):
-    keys, shape = mx.random.split(mx.random.key(0), 3), (819, 5120)
+    keys = mx.random.split(mx.random.key(0), 3)
+    shape = (819, 5120)
     codes = mx.random.randint(0, 256, (shape[0], shape[1] // 2), key=keys[0]).astype(mx.uint8).view(mx.uint32)
     scales = mx.random.randint(120, 122, (shape[0], shape[1] // 32), key=keys[1]).astype(mx.uint8)
     samples = {
@@ -125,7 +126,8 @@ def bench_search(*_):
     for name, matrix in samples.items():
         mx.eval(weights := matrix.dequantize())
         for bits in 2, 3:
-            format, start = Format("affine", bits, 64), time.perf_counter()
+            format = Format("affine", bits, 64)
+            start = time.perf_counter()
             mx.eval((ours := search(weights, format)).arrays)
             hours = (time.perf_counter() - start) / weights.size * RELEASED_EXPERT_WEIGHTS / 3600
             plain = Matrix(format, *mx.quantize(weights.astype(mx.bfloat16), 64, bits))

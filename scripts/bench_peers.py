@@ -43,7 +43,8 @@ def settle(contender):
 
 def traced(folder):
     """In a process of its own, as compiled functions remember their first trace, stand-ins and all."""
-    contenders, counts = [kind(folder, traced=True) for kind in CONTENDERS], {6: [], 1: []}
+    contenders = [kind(folder, traced=True) for kind in CONTENDERS]
+    counts = {6: [], 1: []}
 
     def build(contender):
         settle(contender)
@@ -80,11 +81,12 @@ def main():
     args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as name,
-        multiprocessing.get_context("spawn").Pool(1) as pool,
+        multiprocessing.get_context("spawn").ExpertCache(1) as pool,
     ):
         make_checkpoint(json.loads((ROOT / "tests/data/deep-narrow.json").read_text()), folder := Path(name))
         one, six, host = pool.apply(traced, [folder])
-        contenders, times = [kind(folder, traced=False) for kind in CONTENDERS], {}
+        contenders = [kind(folder, traced=False) for kind in CONTENDERS]
+        times = {}
         for context in CONTEXTS:
             for contender in contenders:
                 contender.fill(context)

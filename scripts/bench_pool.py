@@ -19,16 +19,19 @@ import numpy as np
 
 import ds4mlx
 from ds4mlx.checkpoint.files import Folder
-from ds4mlx.checkpoint.pool.pool import Pool
-from ds4mlx.checkpoint.pool.slots import THREADS
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
+from ds4mlx.offload.cache import ExpertCache
+from ds4mlx.offload.slots import THREADS
 from ds4mlx.quant.matrix import FP4
 
-LAYERS, EXPERTS, CHOSEN = 40, 384, 6
+LAYERS = 40
+EXPERTS = 384
+CHOSEN = 6
 
 
 def write_experts(path, count, rows, columns):
-    codes, scales = rows * columns // 2, rows * columns // 32
+    codes = rows * columns // 2
+    scales = rows * columns // 32
     block = np.random.default_rng(0).bytes(3 * (codes + scales))
     with path.open("wb") as file:
         file.writelines([block] * count)
@@ -47,12 +50,11 @@ def write_experts(path, count, rows, columns):
 
 def reads(folder):
     experts = write_experts(folder / "released-size", 128, 2304, 5120)
-    shard, size = experts[0].w1.parts[0].shard, experts[0].nbytes
-    pool, buffers, file = (
-        Pool({"": experts}, THREADS, page_cache=False),
-        np.ones((THREADS, size), np.uint8),
-        shard.open(False),
-    )
+    shard = experts[0].w1.parts[0].shard
+    size = experts[0].nbytes
+    pool = ExpertCache({"": experts}, THREADS, page_cache=False)
+    buffers = np.ones((THREADS, size), np.uint8)
+    file = shard.open(False)
 
     scattered = random.Random(0).sample(range(len(experts)), len(experts))  # as misses are
 
@@ -77,13 +79,17 @@ def reads(folder):
 
 def bookkeeping(folder):
     """At the released count of experts, each tiny, with a skew in demand that gives a realistic hit rate."""
-    experts, draw = write_experts(folder / "tiny", LAYERS * EXPERTS, 32, 32), random.Random(0)
-    pool = Pool({str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}, 4500)
-    demand, seconds = [(rank + 2) ** -1.4 for rank in range(EXPERTS)], []
+    experts = write_experts(folder / "tiny", LAYERS * EXPERTS, 32, 32)
+    draw = random.Random(0)
+    pool = ExpertCache({str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}, 4500)
+    demand = [(rank + 2) ** -1.4 for rank in range(EXPERTS)]
+    seconds = []
     with closing(pool.slots):
         for token in range(1200):
             if token == 800:
-                pool.hits, pool.misses, seconds = 0, 0, []
+                pool.hits = 0
+                pool.misses = 0
+                seconds = []
             choices = [list(dict.fromkeys(draw.choices(keys, demand, k=40)))[:CHOSEN] for keys in pool.keys.values()]
             started = time.thread_time()
             for keys in choices:

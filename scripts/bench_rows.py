@@ -55,7 +55,8 @@ def trial(table, reader, count, random, cold):
     done = time.perf_counter()
     if cold:
         forget(table)
-    file, serial = table.parts[0].shard.open(), time.perf_counter()
+    file = table.parts[0].shard.open()
+    serial = time.perf_counter()
     for part in table.parts:
         file.gather((part.offset + ids.ravel() * part.row_bytes).tolist(), part.row_bytes)
     return [1000 * span for span in (started - start, done - start, time.perf_counter() - serial)]

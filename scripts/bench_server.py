@@ -22,7 +22,8 @@ from ds4mlx.config import Config
 from ds4mlx.server.server import Server, Settings, listen
 from ds4mlx.text.tokenizer import Tokenizer
 
-TOKENS, RUNS = 1000, 3
+TOKENS = 1000
+RUNS = 3
 MESSAGES = [{"role": "user", "content": "Go on."}]
 REQUESTS = {
     "/v1/chat/completions": {"messages": MESSAGES},
@@ -35,7 +36,8 @@ REQUESTS = {
 class Metronome:
     """As much of an engine, and of a session, as the server uses."""
 
-    name, context = "metronome", 1 << 20
+    name = "metronome"
+    context = 1 << 20
 
     def __init__(self, folder: Path) -> None:
         self.tokenizer = Tokenizer(folder, Config.from_dict(json.loads((folder / "config.json").read_text())))
@@ -59,9 +61,11 @@ def ask(port: int, path: str) -> None:
 
 def milliseconds_a_token(run: Callable[[], object]) -> tuple[float, float]:
     """Elapsed time, and CPU time over all of this process's threads: each the least of several runs."""
-    elapsed, used = [], []
+    elapsed = []
+    used = []
     for _ in range(RUNS):
-        start, cpu = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
+        cpu = time.process_time()
         run()
         elapsed.append(time.perf_counter() - start)
         used.append(time.process_time() - cpu)
@@ -75,7 +79,8 @@ def main() -> None:
     alone = milliseconds_a_token(lambda: list(engine.decode()))
     settings = Settings(port=0)
     with listen(settings) as listener, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
-        server, port = Server(engine, listener, settings), listener.getsockname()[1]
+        server = Server(engine, listener, settings)
+        port = listener.getsockname()[1]
         worker = threading.Thread(target=server.run)
         worker.start()
         try:

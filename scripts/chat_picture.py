@@ -12,12 +12,15 @@ from pathlib import Path
 
 from pyte.screens import Char
 
-from ds4mlx.cli.chat.editor import HINT
+from ds4mlx.cli.commands.chat.editor import HINT
 from pseudo_terminal import PseudoTerminal
 
 QUESTIONS = ("What is ds4mlx?", "How do I get started?")
 COLUMNS = 88
-CELL, ROW, MARGIN, TITLE_BAR = 8.4, 20, 20, 40  # pixels
+CELL = 8.4
+ROW = 20
+MARGIN = 20
+TITLE_BAR = 40  # pixels
 COLOURS = {
     "default": "#dfe3ea",
     "red": "#ef7d85",
@@ -44,7 +47,8 @@ def record() -> list[list[Char]]:
 
 def runs(row: list[Char], y: float) -> list[str]:
     """Each run of one style is placed and stretched to its cells, so that any font keeps the columns."""
-    shapes, x = [], 0
+    shapes = []
+    x = 0
     for (colour, bold, italic, dim), cells in groupby(row, lambda cell: (cell.fg, cell.bold, cell.italics, cell.blink)):
         glyphs = [cell.data for cell in cells]
         if text := "".join(glyphs).rstrip():
@@ -58,7 +62,8 @@ def runs(row: list[Char], y: float) -> list[str]:
 
 
 def picture(rows: list[list[Char]]) -> str:
-    width, height = round(COLUMNS * CELL) + 2 * MARGIN, TITLE_BAR + len(rows) * ROW + MARGIN + 6
+    width = round(COLUMNS * CELL) + 2 * MARGIN
+    height = TITLE_BAR + len(rows) * ROW + MARGIN + 6
     lights = enumerate(("#ff5f57", "#febc2e", "#28c840"))
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}" '

@@ -22,7 +22,8 @@ def main():
     args = parser.parse_args()
     with ds4mlx.load(args.model, memory=args.memory, context=args.context) as engine:
         prompt = [engine.tokenizer.bos_id, *range(200, 199 + args.prompt_tokens)]
-        reply, plan = ds4mlx.generate(engine, prompt, max_tokens=args.max_tokens, temperature=0), engine.plan
+        reply = ds4mlx.generate(engine, prompt, max_tokens=args.max_tokens, temperature=0)
+        plan = engine.plan
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"tokens {reply.token_ids}, {plan.slots} slots, {reply.stats}")
     print(f"budget {plan.budget.bytes / 1e9:.2f} GB, plan {plan.total / 1e9:.2f} GB, peak resident {peak / 1e9:.2f} GB")

@@ -27,10 +27,12 @@ REPORT_STEPS = 50
 
 
 def train_demo(folder: Path, steps: int, seed: int) -> None:
-    author, shape = Author(seed), json.loads((Path(__file__).parent / "demo/config.json").read_bytes())
+    author = Author(seed)
+    shape = json.loads((Path(__file__).parent / "demo/config.json").read_bytes())
     vocabulary = learn_tokenizer(shape["text_config"]["vocab_size"], author)
     make_checkpoint(shape, folder, seed, vocabulary)  # every file, with weights that are still random
-    config, storage = Config.from_dict(json.loads((folder / "config.json").read_bytes())), Storage(folder)
+    config = Config.from_dict(json.loads((folder / "config.json").read_bytes()))
+    storage = Storage(folder)
 
     mx.random.seed(seed)
     parameters = {name: initial(name, value.shape, config.hc_mult) for name, value in storage.read().items()}

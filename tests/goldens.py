@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from ds4mlx.metal import attention, indexer, packing
+from ds4mlx.metal.ops import attention, indexer, packing
 from ds4mlx.quant.rows import RowFormat
 
 DATA = Path(__file__).parent / "data"
@@ -38,7 +38,7 @@ def relative(got, expected):
 
 
 def stop_rounding(monkeypatch):
-    """Make the twins keep float32 rows in the cache. Then no code can flip, and any ids can be compared closely."""
+    """Make the references keep float32 rows in the cache. Then no code can flip, so any ids compare closely."""
     monkeypatch.setattr(RowFormat, "nbytes", property(lambda format: 4 * format.width))
     monkeypatch.setattr(packing, "pack", lambda x, _: mx.contiguous(x).view(mx.uint8))
     for module in attention, indexer:

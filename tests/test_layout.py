@@ -9,8 +9,20 @@ import ds4mlx
 
 ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "models", "layers", "checkpoint"),
-    *("cache", "metal", "quant", "text", "config", "folders", "errors"),
+    *(
+        "__main__",
+        "cli",
+        "server",
+        "tools",
+        "engine",
+        "dspark",
+        "sampling",
+        "models",
+        "layers",
+        "offload",
+        "checkpoint",
+    ),
+    *("cache", "metal", "quant", "text", "config", "folders", "files", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 
@@ -43,7 +55,7 @@ def test_imports_point_down():
     [
         ({"rich", "prompt_toolkit"}, {"cli"}),
         ({"starlette", "uvicorn"}, {"server"}),
-        ({"deepseek_recipe"}, {"text"}),
+        ({"deepseek_recipe"}, {"text", "server"}),
         ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "config"}),
     ],
 )

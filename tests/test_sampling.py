@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from ds4mlx import InputError
-from ds4mlx.sampling import Chooser, Sampler
+from ds4mlx.sampling import Sampler, SamplingParams
 
 SHARES = np.array([0.05, 0.4, 0.02, 0.25, 0.18, 0.1])
 LOGITS = mx.array(np.log(SHARES).astype(np.float32))
@@ -25,25 +25,25 @@ LOGITS = mx.array(np.log(SHARES).astype(np.float32))
     ],
 )
 def test_the_distribution(settings, weights):
-    draws, chooser = 6000, Chooser(Sampler(seed=0, **settings), 6, [1])
-    counts = np.bincount(np.array(chooser.choose(mx.broadcast_to(LOGITS, (draws, 6)))), minlength=6)
+    draws, sampler = 6000, Sampler(SamplingParams(seed=0, **settings), 6, [1])
+    counts = np.bincount(np.array(sampler.choose(mx.broadcast_to(LOGITS, (draws, 6)))), minlength=6)
     expected = draws * weights / weights.sum()
     assert not counts[expected == 0].any()
     assert ((counts - expected)[expected > 0] ** 2 / expected[expected > 0]).sum() < 20.5  # chi-squared, p = 0.001
 
 
 def test_a_block_is_chosen_as_its_tokens_would_be_one_by_one():
-    sampler = Sampler(seed=5, top_p=0.9, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.2)
-    logits, single, tokens = mx.random.normal((8, 6), key=mx.random.key(0)), Chooser(sampler, 6, [2, 3]), []
+    params = SamplingParams(seed=5, top_p=0.9, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.2)
+    logits, single, tokens = mx.random.normal((8, 6), key=mx.random.key(0)), Sampler(params, 6, [2, 3]), []
     for row in logits:
         tokens += single.choose(row[None]).tolist()
         single.accept(tokens[-1:])
-    assert Chooser(sampler, 6, [2, 3]).choose(logits, tokens[:-1]).tolist() == tokens
+    assert Sampler(params, 6, [2, 3]).choose(logits, tokens[:-1]).tolist() == tokens
 
 
 def test_presence_and_frequency_count_the_reply_alone():
-    chooser = Chooser(Sampler(temperature=0, presence_penalty=0.3, frequency_penalty=0.1), 6, [1] * 9)
-    assert chooser.choose(mx.stack([LOGITS] * 3), [1, 1]).tolist() == [1, 1, 3]
+    sampler = Sampler(SamplingParams(temperature=0, presence_penalty=0.3, frequency_penalty=0.1), 6, [1] * 9)
+    assert sampler.choose(mx.stack([LOGITS] * 3), [1, 1]).tolist() == [1, 1, 3]
 
 
 @pytest.mark.parametrize(
@@ -51,4 +51,4 @@ def test_presence_and_frequency_count_the_reply_alone():
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
-        Sampler(**setting)
+        SamplingParams(**setting)

@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.config import STEP_ROWS
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.quant.rows import RowFormat, Rows
 
 SPARE_ROWS = 16
@@ -20,7 +20,7 @@ SPARE_ROWS = 16
 
 Session files hold rings as they lie in memory, so this number is part of their format.
 """
-assert SPARE_ROWS >= 2 * STEP_ROWS
+assert SPARE_ROWS >= 2 * MAX_DECODE_TOKENS
 
 TABLE_UNIT = 256
 """Tables hold, and the indexer scores, a multiple of this many rows."""
@@ -30,7 +30,7 @@ def round_up(count: int, unit: int) -> int:
     return -(-count // unit) * unit
 
 
-class Ring:
+class RingBuffer:
     """One row for each of the last `reach` positions, and some spare."""
 
     __slots__ = ("data",)
@@ -39,17 +39,19 @@ class Ring:
         self.data = data
 
     @classmethod
-    def empty(cls, reach: int, width: int, dtype: mx.Dtype) -> Ring:
+    def empty(cls, reach: int, width: int, dtype: mx.Dtype) -> RingBuffer:
         return cls(mx.zeros((reach + SPARE_ROWS, width), dtype))
 
-    def copy(self) -> Ring:
-        return Ring(copy.copy(self.data))
+    def copy(self) -> RingBuffer:
+        return RingBuffer(copy.copy(self.data))
 
     def write(self, rows: mx.array, start: int) -> mx.array:
         """Store the rows of positions `start` onward. Returns them and all in their reach, placed as `slots` says."""
-        count, capacity = len(rows), len(self.data)
-        if count > STEP_ROWS:
-            both, end = mx.concatenate([self.data, rows]), start + count
+        count = len(rows)
+        capacity = len(self.data)
+        if count > MAX_DECODE_TOKENS:
+            both = mx.concatenate([self.data, rows])
+            end = start + count
             newest = end - 1 - (end - 1 - np.arange(capacity)) % capacity
             self.data = both[mx.array(slots(newest, start, count, capacity).clip(0))]
             return both
@@ -65,18 +67,19 @@ class Ring:
 def slots(positions: NDArray[np.int64], start: int, count: int, capacity: int) -> NDArray[np.int32]:
     """Where `positions` lie in the array that a ring's write of `count` rows at `start` returned; -1 if negative."""
     places = positions % capacity
-    if count > STEP_ROWS:
+    if count > MAX_DECODE_TOKENS:
         places = np.where(positions < start, places, positions - start + capacity)
     return np.where(positions < 0, -1, places).astype(np.int32)
 
 
-class Table:
+class CompressedCache:
     """One packed row for every `ratio` positions, from the first."""
 
     __slots__ = ("data", "format", "ratio")
 
     def __init__(self, format: RowFormat, ratio: int) -> None:
-        self.format, self.ratio = format, ratio
+        self.format = format
+        self.ratio = ratio
         self.data = mx.zeros((0, format.nbytes), mx.uint8)
 
     @property

@@ -15,17 +15,17 @@ import json
 import os
 import struct
 import sys
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from ds4mlx.errors import SessionFileError
+from ds4mlx.files import atomic_write
 
-FORMAT, VERSION = "ds4mlx-session", "1"
+FORMAT = "ds4mlx-session"
+VERSION = "1"
 PAGE = 16384
-PARTIAL = ".partial"
 
 _HEADER = 4096
 _REFERENCE = struct.Struct("<I16s")
@@ -37,7 +37,8 @@ class Pages:
     """The last save in an open file. Each page is checked as it is read."""
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path = file, path
+        self._file = file
+        self._path = path
         self._directory_references = b""
         size, reference = self._root()
         try:
@@ -66,7 +67,8 @@ class Pages:
                     f"{self._path} is in version {metadata['version']} of the session format, and this ds4mlx reads "
                     f"version {VERSION}. Upgrade ds4mlx."
                 )
-            size, reference = int(metadata["directory_size"]), bytes.fromhex(metadata["directory"])
+            size = int(metadata["directory_size"])
+            reference = bytes.fromhex(metadata["directory"])
             if 0 < size <= os.fstat(self._file.fileno()).st_size and len(reference) == _REFERENCE.size:
                 return size, reference
         raise SessionFileError(
@@ -131,18 +133,14 @@ def _update(path: Path, strings: Strings) -> bool:
 
 def _create(path: Path, strings: Strings) -> None:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    descriptor, partial = tempfile.mkstemp(PARTIAL, f".{path.name[:48]}.", path.parent)
-    try:
-        with os.fdopen(descriptor, "wb") as file:
-            _Save(file, {}).run(strings)
-        Path(partial).replace(path)
-    finally:
-        Path(partial).unlink(missing_ok=True)
+    with atomic_write(path, mode=0o600) as file:
+        _Save(file, {}).run(strings)
 
 
 class _Save:
     def __init__(self, file: BinaryIO, earlier: dict[bytes, int]) -> None:
-        self._file, self._earlier = file, earlier
+        self._file = file
+        self._earlier = earlier
         self._pages: dict[bytes, int] = {}
         self._free = itertools.filterfalse(set(earlier.values()).__contains__, itertools.count())
 

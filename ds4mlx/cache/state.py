@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from ds4mlx.cache.buffers import SPARE_ROWS, TABLE_UNIT, Ring, Table
+from ds4mlx.cache.buffers import SPARE_ROWS, TABLE_UNIT, CompressedCache, RingBuffer
 
 _LEAST_CAPACITY = 1024
 
@@ -17,18 +17,18 @@ _LEAST_CAPACITY = 1024
 class LayerCache:
     """One layer's share. Only a layer that compresses has more than a window."""
 
-    window: Ring
-    rows: Table | None = None
-    keys: Table | None = None
-    row_group: list[Ring] = field(default_factory=list)  # the projections of positions not yet pooled into a row
-    key_group: list[Ring] = field(default_factory=list)  # and into a key
+    window: RingBuffer
+    rows: CompressedCache | None = None
+    keys: CompressedCache | None = None
+    row_group: list[RingBuffer] = field(default_factory=list)  # the projections of positions not yet pooled into a row
+    key_group: list[RingBuffer] = field(default_factory=list)  # and into a key
 
     @property
-    def rings(self) -> list[Ring]:
+    def rings(self) -> list[RingBuffer]:
         return [self.window, *self.row_group, *self.key_group]
 
     @property
-    def tables(self) -> list[Table]:
+    def tables(self) -> list[CompressedCache]:
         return [table for table in (self.rows, self.keys) if table]
 
     @property
@@ -119,7 +119,9 @@ class Cache:
         self.clear()  # so that an interrupt cannot leave one length with another's rings
         for ring, data in zip(self.rings, snapshot.rings, strict=True):
             ring.data = copy.copy(data)
-        self.length, self.horizon, self.floor = snapshot.length, snapshot.horizon, snapshot.length
+        self.length = snapshot.length
+        self.horizon = snapshot.horizon
+        self.floor = snapshot.length
 
     def clear(self) -> None:
         self.length = self.horizon = self.floor = 0

@@ -26,13 +26,15 @@ class Catalog:
     """Each of the four tables is keyed by the names of `schema`, and holds its entries of one kind."""
 
     def __init__(self, files: Files) -> None:
-        self.files, self.document = files, files.config()
+        self.files = files
+        self.document = files.config()
         config = Config.from_dict(self.document, files.where(CONFIG))
         _check_version(self.document, files)
         tensors = _read_headers(files, config)
         if not any(name.startswith("mtp.") for name in tensors):
             config = dataclasses.replace(config, draft=None)
-        self.config, self.schema = config, schema(config)
+        self.config = config
+        self.schema = schema(config)
         self.arrays: dict[str, Tensor] = {}
         self.matrices: dict[str, StoredMatrix] = {}
         self.experts: dict[str, list[StoredExpert]] = {}
@@ -110,7 +112,9 @@ class _Matcher:
     """Takes tensors out of the headers as the schema asks for them. Dtypes and shapes alone tell how each is packed."""
 
     def __init__(self, tensors: dict[str, Tensor], config: Config, files: Files) -> None:
-        self._left, self._tile, self._files = tensors, config.scale_tile, files
+        self._left = tensors
+        self._tile = config.scale_tile
+        self._files = files
 
     def array(self, entry: Entry) -> Tensor:
         tensor = self._take(entry.name)
@@ -167,7 +171,8 @@ class _Matcher:
 
 
 def _format(parts: list[Tensor], rows: int, columns: int) -> Format | None:
-    weight, scales = parts[0], parts[-1]
+    weight = parts[0]
+    scales = parts[-1]
     bits, spare = divmod(8 * weight.nbytes, rows * columns)
     if spare or weight.shape[0] != rows:
         return None

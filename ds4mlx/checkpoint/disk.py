@@ -8,15 +8,18 @@ from pathlib import Path
 
 from ds4mlx.errors import ResourceError
 
-Progress = Callable[[str, int, int], None]
+ProgressCallback = Callable[[str, int, int], None]
 """Called with a stage's name, its bytes done and its bytes in all."""
 
 
 class Meter:
-    """Adds up one stage's bytes for a `Progress`."""
+    """Adds up one stage's bytes for a `ProgressCallback`."""
 
-    def __init__(self, stage: str, total: int, progress: Progress | None, done: int = 0) -> None:
-        self._stage, self._total, self._progress, self._done = stage, total, progress, done
+    def __init__(self, stage: str, total: int, progress: ProgressCallback | None, done: int = 0) -> None:
+        self._stage = stage
+        self._total = total
+        self._progress = progress
+        self._done = done
         self.advance(0)
 
     def advance(self, count: int) -> None:

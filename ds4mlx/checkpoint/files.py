@@ -13,7 +13,9 @@ from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import ITEM_BYTES, Tensor
 from ds4mlx.errors import CheckpointError
 
-CONFIG, INDEX, TOKENIZER = "config.json", "model.safetensors.index.json", "tokenizer.json"
+CONFIG = "config.json"
+INDEX = "model.safetensors.index.json"
+TOKENIZER = "tokenizer.json"
 COMPANIONS = (TOKENIZER, "tokenizer_config.json", "generation_config.json", "chat_template.jinja", "LICENSE")
 """Small files that are downloaded with the weights and copied into a conversion. None of them is a program."""
 
@@ -85,7 +87,8 @@ class Files(ABC):
 
     def tensors(self, name: str) -> dict[str, Tensor]:
         """What a shard's header lists, checked against the file's size."""
-        shard, start = self.shard(name), self.read(name, 0, len(_LFS))
+        shard = self.shard(name)
+        start = self.read(name, 0, len(_LFS))
         self._refuse_stand_in(name, start)
         data_start = 8 + int.from_bytes(start[:8], "little")
         if data_start > JSON_LIMIT:
@@ -114,7 +117,8 @@ class Files(ABC):
 
 class Folder(Files):
     def __init__(self, path: Path) -> None:
-        self.path, self.origin = path.absolute(), str(path)
+        self.path = path.absolute()
+        self.origin = str(path)
         try:
             # Not dangling links, which an interrupted clean-up of the Hub's cache leaves
             self.names = {entry.name for entry in self.path.iterdir() if entry.is_file()}
@@ -152,8 +156,11 @@ def _parse(header: dict[str, Any], shard: Shard, data_start: int) -> tuple[dict[
     header.pop("__metadata__", None)
     tensors = {}
     for name, entry in header.items():
-        dtype, shape, (start, stop) = entry["dtype"], tuple(entry["shape"]), entry["data_offsets"]
-        items, nbytes = math.prod(shape), stop - start
+        dtype = entry["dtype"]
+        shape = tuple(entry["shape"])
+        (start, stop) = entry["data_offsets"]
+        items = math.prod(shape)
+        nbytes = stop - start
         if type(items + nbytes) is not int or (dtype in ITEM_BYTES and nbytes != items * ITEM_BYTES[dtype]):
             raise ValueError(f"{name} has the wrong size")
         tensors[name] = Tensor(shard, data_start + start, nbytes, dtype, shape)

@@ -10,10 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds4mlx.checkpoint.catalog import Catalog, shard_names
-from ds4mlx.checkpoint.disk import Meter, Progress, free_bytes, require_space
+from ds4mlx.checkpoint.disk import Meter, ProgressCallback, free_bytes, require_space
 from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, INDEX, TOKENIZER, Files, Folder
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, InputError
+from ds4mlx.files import as_path
 
 if TYPE_CHECKING:  # huggingface_hub takes a while to import, and a folder has no need of it
     from ds4mlx.checkpoint.repository import Repository
@@ -41,7 +42,7 @@ def resolve(
     source: Source,
     revision: str | None = None,
     download_dir: Source | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     check: Callable[[Catalog], object] = id,
 ) -> Path:
     """The model's folder, downloaded first if need be and if `check` raises nothing."""
@@ -76,7 +77,7 @@ def local_folder(source: Source, revision: str | None = None, download_dir: Sour
     """The path that `source` is, or a Hub id's finished download. None for a Hub id that has none."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A model is a folder, a Hub id or 'demo', not {source!r}.")
-    path = expand(source)
+    path = as_path(source)
     if source == "demo" and not os.path.lexists(path):
         return DEMO
     if not (isinstance(source, str) and _HUB_ID.fullmatch(source)) or os.path.lexists(path):
@@ -101,15 +102,11 @@ def local_folder(source: Source, revision: str | None = None, download_dir: Sour
     return None
 
 
-def expand(path: Source) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-
-
 def _cache(download_dir: Source | None) -> Path:
     """Laid out as huggingface_hub's own, so that what `hf download` or mlx-lm fetched is not fetched again."""
     from huggingface_hub import constants
 
-    return expand(download_dir or constants.HF_HUB_CACHE).absolute()
+    return as_path(download_dir or constants.HF_HUB_CACHE).absolute()
 
 
 def _shards(files: Files) -> list[str]:

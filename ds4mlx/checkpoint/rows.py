@@ -15,14 +15,17 @@ from ds4mlx.quant.host import Floats, dequantize
 
 # A batch is announced to the system, which reads its rows all at once, and then collected. That keeps the disk's queue
 # full with far fewer threads, and so far less waiting for the GIL, than a thread for each row would.
-_SMALLEST_BATCH, _LARGEST_BATCH = 12, 512
+_SMALLEST_BATCH = 12
+_LARGEST_BATCH = 512
 
 
 class PendingRows:
     """Reads in flight. Each batch fills its own part of `values`."""
 
     def __init__(self, batches: Sequence[Future[None]], values: Floats, order: NDArray[np.intp]) -> None:
-        self._batches, self._values, self._order = batches, values, order
+        self._batches = batches
+        self._values = values
+        self._order = order
 
     def result(self) -> Floats:
         """float32 [*ids.shape, width]."""
@@ -37,7 +40,8 @@ class PendingRows:
 
 class RowReader:
     def __init__(self, table: StoredMatrix, threads: Executor) -> None:
-        self._table, self._threads = table, threads
+        self._table = table
+        self._threads = threads
 
     def read(self, ids: NDArray[np.integer[Any]]) -> PendingRows:
         """Starts to read the rows `ids`, of any shape."""

@@ -63,7 +63,9 @@ def _model(config: Config) -> Iterator[Entry]:
 
 
 def _engram(config: Config, engram: EngramSpec, index: int) -> Iterator[Entry]:
-    name, streams, hidden = f"layers.{index}.engram", config.hc_mult, config.hidden_size
+    name = f"layers.{index}.engram"
+    streams = config.hc_mult
+    hidden = config.hidden_size
     rows = engram.num_embeddings[engram.layer_ids.index(index)]
     yield Entry(f"{name}.embed", "rows", (rows, engram.head_dim), "FP8")
     yield Entry(f"{name}.q_weight", "array", (streams, hidden), "BF16")
@@ -85,7 +87,8 @@ def _mixer(config: Config, name: str, outputs: int, scales: int) -> Iterator[Ent
 
 
 def _attention(config: Config, layer: LayerSpec, name: str) -> Iterator[Entry]:
-    hidden, width = config.hidden_size, config.num_attention_heads * config.head_dim
+    hidden = config.hidden_size
+    width = config.num_attention_heads * config.head_dim
     yield _fp8(f"{name}.wq_a", config.q_lora_rank, hidden)
     yield _norm(f"{name}.q_norm", config.q_lora_rank)
     yield _fp8(f"{name}.wq_b", width, config.q_lora_rank)
@@ -138,7 +141,9 @@ def _exit(config: Config, prefix: str) -> Iterator[Entry]:
 
 
 def _drafter(config: Config, draft: DraftSpec) -> Iterator[Entry]:
-    first, last, hidden = draft.stages[0].name, draft.stages[-1].name, config.hidden_size
+    first = draft.stages[0].name
+    last = draft.stages[-1].name
+    hidden = config.hidden_size
     yield _fp8(f"{first}.main_proj", hidden, hidden * len(draft.taps))
     yield _norm(f"{first}.main_norm", hidden)
     for stage in draft.stages:

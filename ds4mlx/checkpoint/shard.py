@@ -41,7 +41,8 @@ class OpenShard:
     """A descriptor that threads may share. It closes when the last of them drops it, so never under a read."""
 
     def __init__(self, shard: Shard, cached: bool) -> None:
-        self.path, self._cached = shard.path, cached
+        self.path = shard.path
+        self._cached = cached
         try:
             self._descriptor = os.open(shard.path, os.O_RDONLY)
             weakref.finalize(self, os.close, self._descriptor)
@@ -125,7 +126,8 @@ def coalesce(reads: Iterable[Read], limit: int = sys.maxsize) -> list[Read]:
             joined.append(Read(shard, offset, []))
             size = 0
         joined[-1].buffers.append(buffer)
-        end, size = offset + len(buffer), size + len(buffer)
+        end = offset + len(buffer)
+        size = size + len(buffer)
     return joined
 
 

@@ -36,7 +36,8 @@ class Tensor(NamedTuple):
 
     def band(self, start: int, stop: int) -> Tensor:
         """A range of the first axis."""
-        step, count = self.row_bytes, stop - start
+        step = self.row_bytes
+        count = stop - start
         return Tensor(self.shard, self.offset + start * step, count * step, self.dtype, (count, *self.shape[1:]))
 
     def into(self, target: Bytes) -> Read:

@@ -26,7 +26,8 @@ class PlaceholderWeights(Weights):
     """Every array is one number broadcast to the released shape and dtype, so a whole model takes no memory."""
 
     def __init__(self, config: Config) -> None:
-        self._config, self._schema = config, schema(config)
+        self._config = config
+        self._schema = schema(config)
 
     def array(self, name: str) -> mx.array:
         entry = self._schema[self.prefix + name]
@@ -67,7 +68,8 @@ class RandomWeights(PlaceholderWeights):
         return array
 
     def _matrix(self, name: str, form: Form, *count: int) -> Matrix:
-        matrix, random = allocate(form, *count), _generator(name)
+        matrix = allocate(form, *count)
+        random = _generator(name)
         weights, *scales = (view.reshape(-1) for view in bytes_of(matrix.arrays))
         size = min(_PATTERN, len(weights))
         if form.format == DENSE:

@@ -27,7 +27,8 @@ class Weights:
     prefix = ""
 
     def __init__(self, checkpoint: Checkpoint, advance: Callable[[int], None] | None = None) -> None:
-        self.checkpoint, self._advance = checkpoint, advance
+        self.checkpoint = checkpoint
+        self._advance = advance
 
     def under(self, name: str) -> Self:
         """The same weights, with names relative to `name`. A shallow copy, so a subclass's state is shared."""
@@ -47,7 +48,8 @@ class Weights:
     def matrix(self, name: str, rows: slice = ALL, columns: slice = ALL) -> Matrix:
         """A matrix, or a block of it whose columns start and end between scale groups."""
         stored = self.checkpoint.matrices[self.prefix + name]
-        down, across = range(stored.rows)[rows], range(stored.columns)[columns]
+        down = range(stored.rows)[rows]
+        across = range(stored.columns)[columns]
         assert down.step == across.step == 1
         assert across.start % (stored.format.group or 1) == across.stop % (stored.format.group or 1) == 0
         matrix = allocate(stored.form._replace(rows=len(down), columns=len(across)))

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ds4mlx.checkpoint.stored import ITEM_BYTES
+from ds4mlx.files import atomic_write
 
 Write = Callable[[int, bytes | memoryview], None]
 """Puts bytes at an offset."""
@@ -40,9 +41,12 @@ class Header:
     """
 
     def __init__(self, tensors: Iterable[Declared]) -> None:
-        self._entries, starts, end = {}, {}, 0
+        self._entries = {}
+        starts = {}
+        end = 0
         for tensor in tensors:
-            starts[tensor.name], end = end, end + tensor.nbytes
+            starts[tensor.name] = end
+            end = end + tensor.nbytes
             span = [starts[tensor.name], end]
             self._entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
         self._data_start = -(-(8 + len(self._json({})) + _METADATA_ROOM) // _PAGE) * _PAGE
@@ -50,7 +54,8 @@ class Header:
         self.file_size = self._data_start + end
 
     def encode(self, metadata: Mapping[str, str]) -> bytes:
-        text, room = self._json(metadata), self._data_start - 8
+        text = self._json(metadata)
+        room = self._data_start - 8
         assert len(text) <= room
         return room.to_bytes(8, "little") + text.ljust(room)
 
@@ -63,8 +68,6 @@ class Header:
 @contextmanager
 def writing(path: Path, scratch: Path) -> Iterator[Write]:
     """Writes in the folder `scratch`, and moves the file to `path` once all of it is on the disk."""
-    partial = scratch / f"{path.name}.partial"
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
     unsent = 0
 
     def write(offset: int, data: bytes | memoryview) -> None:
@@ -72,15 +75,13 @@ def writing(path: Path, scratch: Path) -> Iterator[Write]:
         left = memoryview(data).cast("B")
         while left:
             count = os.pwrite(descriptor, left, offset)
-            offset, left, unsent = offset + count, left[count:], unsent + count
+            offset = offset + count
+            left = left[count:]
+            unsent = unsent + count
         if sys.platform == "linux" and unsent >= _SEND:  # or the disk would be idle until the fsync, and we during it
             os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
             unsent = 0
 
-    try:
+    with atomic_write(path, scratch=scratch) as file:
+        descriptor = file.fileno()
         yield write
-        os.fsync(descriptor)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-        os.close(descriptor)

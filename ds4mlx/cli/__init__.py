@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from ds4mlx import Error, __version__
-from ds4mlx.cli.wording import printable
+from ds4mlx.cli.ui.wording import printable
 
 COMMANDS = {
     "chat": "talk to a model in the terminal",
@@ -66,9 +66,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace) -> int | None:
     if "MLX_RANK" not in os.environ or args.command not in SHARED_BY_RANKS:  # mlx.launch sets it
         return args.run(args)
-    from ds4mlx.engine.ranks.launch import Launch
+    from ds4mlx.engine.distributed.launch import DistributedRun
 
-    args.launch = launch = Launch()
+    args.launch = launch = DistributedRun()
     if launch.rank:
         launch.follow()
         return None
@@ -88,7 +88,7 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name == chosen:
-            module = import_module(f"ds4mlx.cli.{name}")
+            module = import_module(f"ds4mlx.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run, launch=None)
     return parser

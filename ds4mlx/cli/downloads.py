@@ -9,7 +9,7 @@ from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.disk import free_bytes
 from ds4mlx.cli.files import typed_path
 from ds4mlx.cli.preferences import recall, remember
-from ds4mlx.cli.wording import printable, size
+from ds4mlx.cli.ui.wording import printable, size
 from ds4mlx.errors import DownloadError
 
 VOLUMES = Path("/Volumes")  # where macOS mounts other disks

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ds4mlx.cli.options import path as as_path
-from ds4mlx.cli.wording import size
+from ds4mlx.cli.ui.wording import size
 from ds4mlx.errors import InputError
 
 TEXT_LIMIT = 16_000_000

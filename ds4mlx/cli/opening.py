@@ -6,9 +6,9 @@ import argparse
 from typing import Any
 
 import ds4mlx
-from ds4mlx.cli.display import progress_bars
 from ds4mlx.cli.downloads import confirm_download
 from ds4mlx.cli.options import DEMO, load_options, named_model
+from ds4mlx.cli.ui.display import progress_bars
 
 
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:

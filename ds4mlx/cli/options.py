@@ -4,12 +4,14 @@ A flag that is not given stays None and is not passed on, so the defaults are th
 """
 
 import argparse
-import os
+import shlex
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 from ds4mlx.errors import InputError
+from ds4mlx.files import as_path
 
 DEMO = "demo"
 RELEASE = "deepseek-ai/DeepSeek-V4.1-Flash"
@@ -29,6 +31,8 @@ GENERATE_OPTIONS = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "think", "draft"),
 )
+SETTINGS = tuple(name.replace("_", "-") for name in GENERATE_OPTIONS)
+SWITCHES = {"on": True, "off": False}
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the bundled demo") -> None:
@@ -128,5 +132,48 @@ def effort(text: str) -> int:
 
 
 def path(text: str) -> Path:
-    """Shells leave the tilde in `--flag=~/folder` alone."""
-    return Path(os.path.expanduser(text))  # noqa: PTH111 (Path.expanduser raises on a name such as ~$draft.txt)
+    """A file or a folder."""
+    return as_path(text)
+
+
+def checked(options: dict[str, Any]) -> dict[str, Any]:
+    from ds4mlx.sampling import SamplingParams
+
+    SamplingParams(**{field.name: options[field.name] for field in fields(SamplingParams) if field.name in options})
+    if options.get("max_tokens", 1) < 1:
+        raise InputError(f"max-tokens is {options['max_tokens']}. It must be at least 1.")
+    return options
+
+
+def changed(options: dict[str, Any], name: str, value: str) -> dict[str, Any]:
+    """`options` with one of them set as a user typed it: a flag's name and value, on, off or default."""
+    flag = name.lower().lstrip("-").replace("_", "-")
+    flag = {"temp": "temperature", "effort": "think"}.get(flag, flag)
+    if flag not in SETTINGS:
+        raise InputError(f"There is no setting called {name}. The settings are {', '.join(SETTINGS)}.")
+    key = flag.replace("-", "_")
+    word = value.lower()
+    if word == "default" or (key, word) == ("draft", "auto"):
+        return {other: kept for other, kept in options.items() if other != key}
+    if key in ("think", "draft") and word in SWITCHES:
+        return options | {key: SWITCHES[word]}
+    parser = argparse.ArgumentParser(exit_on_error=False)
+    add_sampling_arguments(parser)
+    try:
+        values = shlex.split(value) if key == "stop" else [value]
+        args = parser.parse_args([f"--{'effort' if key == 'think' else flag}={each}" for each in values])
+    except (argparse.ArgumentError, ValueError) as error:
+        takes = {
+            "think": "on, off or an effort from 1 to 100",
+            "draft": "on, off or auto",
+            "stop": "words, or phrases in quotes",
+        }.get(key, "a whole number" if key in ("max_tokens", "top_k", "seed") else "a number such as 0.7")
+        raise InputError(f"{flag} takes {takes}, not '{value}'.") from error
+    return checked(options | generate_options(args))
+
+
+def shown(value: Any) -> str:
+    """A setting's value as `changed` would take it."""
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return shlex.join(value) if isinstance(value, list) else str(value)

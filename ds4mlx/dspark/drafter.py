@@ -10,12 +10,12 @@ import mlx.nn as nn
 from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import DraftSpec
 from ds4mlx.layers.attention import Attention
-from ds4mlx.layers.indexer import Shared
-from ds4mlx.layers.linear import Linear, Parts, RMSNorm
+from ds4mlx.layers.indexer import SharedKV
+from ds4mlx.layers.linear import BuildContext, Linear, RMSNorm
 from ds4mlx.layers.span import Span
-from ds4mlx.metal.markov import MarkovHead
-from ds4mlx.models.block import Block, Flow
-from ds4mlx.models.model import Model, wiring
+from ds4mlx.metal.ops.markov import MarkovHead
+from ds4mlx.models.block import Block, ForwardState
+from ds4mlx.models.model import Model, architecture
 from ds4mlx.quant.matrix import DENSE, Matrix
 from ds4mlx.quant.rows import RowFormat
 
@@ -30,10 +30,10 @@ class DraftAttention(Attention):
     """Its window holds the backbone's view of the context. Each slot of the block sees that and the whole block."""
 
     def recall(
-        self, x: mx.array, query: mx.array, rows: mx.array, span: Span, cache: LayerCache, shared: Shared, keep: int
+        self, x: mx.array, query: mx.array, rows: mx.array, span: Span, cache: LayerCache, shared: SharedKV, keep: int
     ) -> tuple[mx.array | None, ...]:
         everything = mx.array([list(range(keep))] * keep)
-        return query, span.turn(self.spec.rope), cache.window.data, span.preceding(self.window), rows, everything
+        return query, span.cos_sin(self.spec.rope), cache.window.data, span.preceding(self.window), rows, everything
 
     @property
     def table_format(self) -> RowFormat:
@@ -41,16 +41,19 @@ class DraftAttention(Attention):
 
 
 class Drafter(nn.Module):
-    def __init__(self, parts: Parts, spec: DraftSpec) -> None:
+    def __init__(self, ctx: BuildContext, spec: DraftSpec) -> None:
         super().__init__()
-        self.ops, self.spec, wired = parts.ops, spec, wiring(parts.config)
-        first, last = parts.under(spec.stages[0].name), parts.under(spec.stages[-1].name)
+        self.ops = ctx.ops
+        self.spec = spec
+        arch = architecture(ctx.config)
+        first = ctx.under(spec.stages[0].name)
+        last = ctx.under(spec.stages[-1].name)
         self.main_proj = Linear(first, "main_proj")
         self.main_norm = RMSNorm(first, "main_norm")
-        self.stages = [Block(parts.under(stage.name), stage, wired, DraftAttention) for stage in spec.stages]
-        self.collapse = wired.collapse(last)
+        self.stages = [Block(ctx.under(stage.name), stage, arch, DraftAttention) for stage in spec.stages]
+        self.collapse = arch.collapse(last)
         self.norm = RMSNorm(last, "norm")
-        names = [*(f"markov_head.{table}" for table in wired.markov_tables), "confidence_head.proj"]
+        names = [*(f"markov_head.{table}" for table in arch.markov_tables), "confidence_head.proj"]
         self.markov = MarkovHead(*(_dense(last.weights.matrix(name)) for name in names))
         mx.eval(self.markov)
 
@@ -66,10 +69,10 @@ class Drafter(nn.Module):
     ) -> Draft:
         """Guess what follows `token`, which is at `position` and which the backbone has not run. No state changes."""
         size = self.spec.block_size
-        flow: Flow = model.begin((), [token] + [self.spec.noise_token_id] * (size - 1), position)
+        state: ForwardState = model.begin((), [token] + [self.spec.noise_token_id] * (size - 1), position)
         for stage, cache in zip(self.stages, caches, strict=True):
-            stage(flow, cache, size)
-        hidden = self.collapse(flow.streams)
+            stage(state, cache, size)
+        hidden = self.collapse(state.streams)
         logits = model.head(self.norm(hidden))
         return Draft(*self.ops.markov_chain(logits, hidden, noise, mx.array([token]), self.markov))
 

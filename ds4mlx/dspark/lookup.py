@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-SHORTEST, LONGEST = 4, 32
+SHORTEST = 4
+LONGEST = 32
 """Tokens that must repeat, and that are compared at most."""
 
 _EVEN = 4  # the length of match that is first thought to go on half of the time
@@ -38,7 +39,8 @@ class Lookup:
             longer = places[(places > length) & (text[places - length - 1] == text[-length - 1])]
             if not len(longer):
                 break
-            places, length = longer, length + 1
+            places = longer
+            length = length + 1
         if length < SHORTEST:
             return [], []
         tokens = np.resize(text[places[-1] :][:count], count)  # a match that runs into the end goes round again

@@ -16,9 +16,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ds4mlx.config import STEP_ROWS
+from ds4mlx.config import MAX_DECODE_TOKENS
 
-_ROW, _DRAFT = 0.3, 0.15  # what a row and the drafter are projected to add to a step on a Mac
+_ROW = 0.3
+_DRAFT = 0.15  # what a row and the drafter are projected to add to a step on a Mac
 _SAMPLES = 5
 _PLAIN_INTERVAL = 24  # drafted steps between plain ones, whose cost moves with the context and the machine's load
 _FORGETTING = 512  # plain steps in a row after which longer ones' timings no longer count
@@ -29,7 +30,7 @@ _DOUBT = np.diag([0.25, 2.0])  # about the slope and the offset of a source's cl
 _DRIFT = 0.002  # how much of that doubt returns with each outcome
 
 
-class Odds:
+class AcceptanceModel:
     """The chance that a draft is kept if all before it are, from the logit that its source claims.
 
     A claim is trusted only as far as outcomes bear it out: the real logit is taken to be slope * claim + offset, and a
@@ -37,32 +38,38 @@ class Odds:
     """
 
     def __init__(self) -> None:
-        self._line, self._doubt = np.array([1.0, 0.0]), _DOUBT
+        self._line = np.array([1.0, 0.0])
+        self._doubt = _DOUBT
 
-    def chance(self, claim: float) -> float:
+    def chance(self, confidence: float) -> float:
         slope, offset = self._line.tolist()
-        return 0.5 + 0.5 * math.tanh((slope * _bounded(claim) + offset) / 2)
+        return 0.5 + 0.5 * math.tanh((slope * _bounded(confidence) + offset) / 2)
 
-    def learn(self, claims: Sequence[float], right: int) -> None:
+    def learn(self, confidences: Sequence[float], right: int) -> None:
         """The first `right` of the drafts that were judged were right; the one after, if there was one, was wrong."""
-        for place, claim in enumerate(claims[: right + 1]):
-            chance, x = self.chance(claim), np.array([_bounded(claim), 1.0])
-            spread, variance = self._doubt @ x, max(chance * (1 - chance), 0.05)  # floored, so one surprise is not all
+        for place, confidence in enumerate(confidences[: right + 1]):
+            chance = self.chance(confidence)
+            x = np.array([_bounded(confidence), 1.0])
+            spread = self._doubt @ x
+            variance = max(chance * (1 - chance), 0.05)  # floored, so one surprise is not all
             gain = spread / (1 + variance * (x @ spread))
             self._line = self._line + gain * ((place < right) - chance)
             self._doubt = (1 - _DRIFT) * (self._doubt - variance * np.outer(gain, spread)) + _DRIFT * _DOUBT
 
 
-def _bounded(claim: float) -> float:
-    return min(claim, 6.0) if claim > -6 else -6.0  # NaN too
+def _bounded(confidence: float) -> float:
+    return min(confidence, 6.0) if confidence > -6 else -6.0  # NaN too
 
 
 class Costs:
     """Medians of recent timings. What has not been timed lately is assumed to be cheap enough to try."""
 
     def __init__(self) -> None:
-        self._plain, self._draft = deque[float](maxlen=_SAMPLES), deque[float](maxlen=_SAMPLES)
-        self._verified = deque[tuple[int, float]](maxlen=_SAMPLES * STEP_ROWS)  # a count of drafts, and its cost
+        self._plain = deque[float](maxlen=_SAMPLES)
+        self._draft = deque[float](maxlen=_SAMPLES)
+        self._verified = deque[tuple[int, float]](
+            maxlen=_SAMPLES * MAX_DECODE_TOKENS
+        )  # a count of drafts, and its cost
         self._warm: set[int] = set()
         self._since_plain = self._since_verified = 0
         self.steps = self._curve()
@@ -98,7 +105,7 @@ class Costs:
         """The cost of a step by its number of drafts. It is no straight line, as rows come to share experts."""
         counts = sorted({count for count, _ in self._verified})
         costs = [median_low(cost for n, cost in self._verified if n == count) for count in counts]
-        drafts = np.arange(STEP_ROWS)
+        drafts = np.arange(MAX_DECODE_TOKENS)
         untried = np.maximum(drafts - max(counts, default=0), 0)
         return (np.interp(drafts, [0, *counts], [1.0, *costs]) + _ROW * untried).tolist()
 
@@ -109,7 +116,7 @@ class Costs:
         return warm
 
 
-class Bet(NamedTuple):
+class DraftPlan(NamedTuple):
     """A step that verifies some drafts: the tokens that it should bring, and its cost."""
 
     drafts: int
@@ -122,7 +129,8 @@ class Policy:
 
     def __init__(self) -> None:
         self.costs = Costs()
-        self.drafter, self.lookup = Odds(), Odds()
+        self.drafter = AcceptanceModel()
+        self.lookup = AcceptanceModel()
         self._tokens = self._cost = 1.0  # running means over the drafter's bets, which vary less than their outcomes
         self._pause = self._waiting = 0.0
 
@@ -136,17 +144,17 @@ class Policy:
         self._waiting -= 1
         return self._waiting < 0
 
-    def bet(self, odds: Odds, claims: Sequence[float]) -> Bet:
+    def plan(self, acceptance: AcceptanceModel, confidences: Sequence[float]) -> DraftPlan:
         """The number of drafts whose tokens most exceed those that their time would otherwise bring."""
-        kept = accumulate(map(odds.chance, claims), mul)
-        bets = map(Bet, range(STEP_ROWS), accumulate(kept, initial=1.0), self.costs.steps)
+        kept = accumulate(map(acceptance.chance, confidences), mul)
+        plans = map(DraftPlan, range(MAX_DECODE_TOKENS), accumulate(kept, initial=1.0), self.costs.steps)
         speed = self.speed
-        return max(bets, key=lambda bet: bet.tokens - speed * bet.cost)
+        return max(plans, key=lambda plan: plan.tokens - speed * plan.cost)
 
-    def drafted(self, bet: Bet) -> None:
+    def drafted(self, plan: DraftPlan) -> None:
         """Account for a bet on the drafter's guess."""
-        cost = bet.cost + self.costs.draft
-        self._tokens += _MEMORY * (bet.tokens - self._tokens)
+        cost = plan.cost + self.costs.draft
+        self._tokens += _MEMORY * (plan.tokens - self._tokens)
         self._cost += _MEMORY * (cost - self._cost)
-        loss = min(cost - bet.tokens, self._cost - self._tokens)  # one promising block is enough to try another
+        loss = min(cost - plan.tokens, self._cost - self._tokens)  # one promising block is enough to try another
         self._waiting = self._pause = max(0.0, min(2 * self._pause + 1, loss / _PROBING, _LONGEST_PAUSE))

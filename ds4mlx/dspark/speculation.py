@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ds4mlx.config import STEP_ROWS
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.dspark.lookup import Lookup
-from ds4mlx.dspark.policy import Bet, Odds, Policy
+from ds4mlx.dspark.policy import AcceptanceModel, DraftPlan, Policy
 
 Drafting = Literal["auto", True, False]
 Guess = Callable[[], tuple[list[int], list[float]]]
@@ -19,8 +19,8 @@ Guess = Callable[[], tuple[list[int], list[float]]]
 @dataclass(frozen=True)
 class _Proposal:
     tokens: list[int]
-    claims: list[float]
-    odds: Odds
+    confidences: list[float]
+    acceptance: AcceptanceModel
 
 
 class Speculation:
@@ -34,7 +34,10 @@ class Speculation:
         prompt: Sequence[int],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self._mode, self._policy, self._guess, self._clock = mode, policy, guess, clock
+        self._mode = mode
+        self._policy = policy
+        self._guess = guess
+        self._clock = clock
         self._lookup = Lookup(prompt if mode == "auto" else ())
         self._proposals: list[_Proposal] = []
         self._drafts: list[int] = []
@@ -42,8 +45,9 @@ class Speculation:
 
     def propose(self, room: int) -> list[int]:
         """The drafts for the next step, at most `room` of them."""
-        room = min(room, STEP_ROWS - 1)
-        self._proposals, self._drafts = [], []
+        room = min(room, MAX_DECODE_TOKENS - 1)
+        self._proposals = []
+        self._drafts = []
         if room > 0 and self._mode == "auto" and not self._policy.costs.wants_plain:
             self._drafts = self._looked_up(room) or self._guessed(room)
         elif room > 0 and self._mode is True and self._guess:
@@ -56,29 +60,29 @@ class Speculation:
         self._policy.costs.record_step(len(chosen), self._clock() - self._started)
         new = chosen[: _agreeing(self._drafts, chosen) + 1]
         for proposal in self._proposals:  # even one that was not verified is judged, by the first new token
-            proposal.odds.learn(proposal.claims[: len(new)], _agreeing(proposal.tokens, new))
+            proposal.acceptance.learn(proposal.confidences[: len(new)], _agreeing(proposal.tokens, new))
         self._lookup.extend(new)
         return new
 
     def _looked_up(self, room: int) -> list[int]:
         """They cost nothing to make, but must promise more than the drafter has been bringing."""
-        tokens, claims = self._lookup.propose(room)
-        bet = self._bet(_Proposal(tokens, claims, self._policy.lookup))
-        return tokens[: bet.drafts] if bet.tokens > bet.cost * self._policy.speed else []
+        tokens, confidences = self._lookup.propose(room)
+        plan = self._plan(_Proposal(tokens, confidences, self._policy.lookup))
+        return tokens[: plan.drafts] if plan.tokens > plan.cost * self._policy.speed else []
 
     def _guessed(self, room: int) -> list[int]:
         if not (self._guess and self._policy.wants_draft()):
             return []
         started = self._clock()
-        tokens, claims = self._guess()
+        tokens, confidences = self._guess()
         self._policy.costs.record_draft(self._clock() - started)
-        bet = self._bet(_Proposal(tokens[:room], claims[:room], self._policy.drafter))
-        self._policy.drafted(bet)
-        return tokens[: bet.drafts]
+        plan = self._plan(_Proposal(tokens[:room], confidences[:room], self._policy.drafter))
+        self._policy.drafted(plan)
+        return tokens[: plan.drafts]
 
-    def _bet(self, proposal: _Proposal) -> Bet:
+    def _plan(self, proposal: _Proposal) -> DraftPlan:
         self._proposals.append(proposal)
-        return self._policy.bet(proposal.odds, proposal.claims)
+        return self._policy.plan(proposal.acceptance, proposal.confidences)
 
 
 def _agreeing(a: Sequence[int], b: Sequence[int]) -> int:

@@ -11,17 +11,18 @@ from typing import Self, Unpack
 import mlx.core as mx
 
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.checkpoint.pool.pools import Pools
 from ds4mlx.dspark.policy import Policy
+from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.engine.distributed.session import DistributedSession
 from ds4mlx.engine.events import Event, Reply, Stats
-from ds4mlx.engine.plan import Plan
-from ds4mlx.engine.prefixes import Prefixes
-from ds4mlx.engine.ranks.group import Ranks
-from ds4mlx.engine.ranks.session import RankSession
-from ds4mlx.engine.runner import Runner
-from ds4mlx.engine.saved import PathLike, SessionFiles, as_path
+from ds4mlx.engine.memory.plan import Plan
+from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.session import Options, Session
+from ds4mlx.engine.state.prefix_cache import PrefixCache
+from ds4mlx.engine.state.session_file import SessionFiles
 from ds4mlx.errors import InputError
+from ds4mlx.files import PathLike, as_path
+from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.text.prompt import PromptLike
 from ds4mlx.text.tokenizer import Tokenizer
 
@@ -36,19 +37,25 @@ class Engine:
         name: str,
         checkpoint: Checkpoint,
         tokenizer: Tokenizer,
-        runner: Runner,
+        runner: ModelRunner,
         plan: Plan,
         held: ExitStack,
-        pools: Pools | None = None,
+        pools: ExpertCacheManager | None = None,
         ranks: Ranks | None = None,
     ) -> None:
-        self.name, self.checkpoint, self.config, self.tokenizer = name, checkpoint, checkpoint.config, tokenizer
-        self.plan, self.context, self.pools, self.ranks = plan, plan.context, pools, ranks
+        self.name = name
+        self.checkpoint = checkpoint
+        self.config = checkpoint.config
+        self.tokenizer = tokenizer
+        self.plan = plan
+        self.context = plan.context
+        self.pools = pools
+        self.ranks = ranks
         self.policy = Policy()
-        self.prefixes = Prefixes(plan.items["prefixes"])
-        self._runner: Runner | None = runner
+        self.prefix_cache = PrefixCache(plan.items["prefixes"])
+        self._runner: ModelRunner | None = runner
         self._held = held
-        self._session = RankSession if ranks else Session
+        self._session = DistributedSession if ranks else Session
 
     @property
     def is_demo(self) -> bool:
@@ -59,7 +66,7 @@ class Engine:
         return self.plan.drafter in ("resident", "streamed")
 
     @property
-    def runner(self) -> Runner:
+    def runner(self) -> ModelRunner:
         self.check_open()
         assert self._runner
         return self._runner
@@ -94,13 +101,13 @@ class Engine:
                 stats.expert_hits, stats.expert_misses, stats.bytes_read = counts
 
     def session(self, *, shared: bool = True) -> Session:
-        """A new, empty timeline. Unless `shared`, it neither draws on the prefix store nor adds to it."""
+        """A new, empty sequence. Unless `shared`, it neither draws on the prefix cache nor adds to it."""
         return self._session(self, shared)
 
     def restore(self, path: PathLike, *, shared: bool = True) -> Session:
         """The session that `Session.save` wrote. If that was with another model, its next call prefills it again."""
         self.check_open()
-        return self._session.thawed(self, *self.files.read(as_path(path)), shared)
+        return self._session.from_state(self, *self.files.read(as_path(path)), shared)
 
     def close(self) -> None:
         """Free the weights and stop the readers. Sessions keep their tokens, but can run no more."""
@@ -109,7 +116,7 @@ class Engine:
                 self.ranks.close()
             self._runner = None
             vars(runner).clear()  # sessions that outlive us still refer to it
-            self.prefixes.clear()
+            self.prefix_cache.clear()
             self._held.close()
             mx.clear_cache()
 

@@ -13,30 +13,30 @@ import mlx.core as mx
 from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.checkpoint.disk import Meter, Progress
+from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.checkpoint.hub import DEMO
-from ds4mlx.checkpoint.pool.pools import Pools
 from ds4mlx.checkpoint.weights import Weights
-from ds4mlx.config import STEP_ROWS
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine import machine
-from ds4mlx.engine.budget import Budget, parse_size
+from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.engine.distributed.planning import common_plan
+from ds4mlx.engine.distributed.sharding import ShardedWeights, shard_model
 from ds4mlx.engine.engine import DEMO_NAME, Engine
-from ds4mlx.engine.footprint import Footprint
-from ds4mlx.engine.plan import STREAMED_SWEEP, Plan, advice, least_slots, make_plan
-from ds4mlx.engine.prefixes import DISK_BYTES, Disk
-from ds4mlx.engine.ranks.group import Ranks
-from ds4mlx.engine.ranks.planning import common_plan
-from ds4mlx.engine.ranks.shares import Share, join
-from ds4mlx.engine.runner import Runner
-from ds4mlx.engine.saved import PathLike, as_path
+from ds4mlx.engine.memory.budget import Budget, parse_size
+from ds4mlx.engine.memory.footprint import Footprint
+from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, Plan, advice, least_slots, make_plan
+from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.engine.state.prefix_cache import DISK_BYTES, DiskPrefixCache
 from ds4mlx.errors import InputError
+from ds4mlx.files import PathLike, as_path
 from ds4mlx.folders import cache_folder
-from ds4mlx.layers.linear import Parts
-from ds4mlx.metal.ops import Kernels, Ops
-from ds4mlx.text.classes import token_classes
+from ds4mlx.layers.linear import BuildContext
+from ds4mlx.metal.dispatch import Kernels, Ops
+from ds4mlx.offload.manager import ExpertCacheManager
+from ds4mlx.text.engram_vocab import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
 
-_WORTH_REHEARSING = 10**9  # bytes of dense weights: a model that takes a while to load should not stall in its replies
+_WORTH_WARMING_UP = 10**9  # bytes of dense weights: a model that takes a while to load should not stall in its replies
 
 
 def load(
@@ -55,7 +55,7 @@ def load(
     page_cache: bool = True,
     remember_experts: bool = True,
     download_dir: PathLike | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Engine:
     """Open a model. The engine is a context manager; closing it frees the weights.
 
@@ -80,7 +80,8 @@ def load(
     machine.configure_mlx()
     _check_choice("dtype", dtype, "bfloat16", "float32")
     _check_choice("kernels", kernels, "auto", "metal", "ops")
-    budget, cache_bytes = Budget.here(memory), parse_size(cache_size)
+    budget = Budget.here(memory)
+    cache_bytes = parse_size(cache_size)
     prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
     with ExitStack() as held, machine.awake():
         ranks = None if group is None else held.enter_context(closing(Ranks(group)))
@@ -105,23 +106,23 @@ def load(
             held.enter_context(machine.wired())
             if 2 * plan.total > plan.budget.bytes:
                 held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
-            ops = Ops(kernels, exact, ranks.agree if ranks else None)
+            ops = Ops(kernels, exact, ranks.broadcast_object if ranks else None)
             runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, page_cache, progress)
             if pools:
                 held.callback(pools.close)
-        if budget.gpu and ops.kernels == "auto" and plan.items["dense"] > _WORTH_REHEARSING:
+        if budget.gpu and ops.kernels == "auto" and plan.items["dense"] > _WORTH_WARMING_UP:
             meter = Meter("Preparing kernels", plan.items["dense"], progress)
             with ranks.together() if ranks else nullcontext():
-                for _ in runner.rehearse():
-                    meter.advance(plan.items["dense"] // STEP_ROWS)
+                for _ in runner.warm_up():
+                    meter.advance(plan.items["dense"] // MAX_DECODE_TOKENS)
         with alone():
             if pools:
                 pools.warm(progress, remember=remember_experts)
         name = DEMO_NAME if source is None or folder == DEMO else Path(source).absolute().name
         engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
     if prefix_folder and not (ranks and ranks.rank):
-        engine.prefixes.disk = Disk(prefix_folder, cache_bytes, engine.files)
-        tokenizer.replays.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
+        engine.prefix_cache.disk = DiskPrefixCache(prefix_folder, cache_bytes, engine.files)
+        tokenizer.tool_call_cache.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
     return engine
 
 
@@ -133,15 +134,16 @@ def _build(
     dtype: mx.Dtype,
     ranks: Ranks | None,
     page_cache: bool,
-    progress: Progress | None,
-) -> tuple[Runner, Pools | None]:
-    items, config = plan.items, checkpoint.config
+    progress: ProgressCallback | None,
+) -> tuple[ModelRunner, ExpertCacheManager | None]:
+    items = plan.items
+    config = checkpoint.config
     meter = Meter("Loading", items["dense"] + items["drafter"] + (0 if plan.slots else items["experts"]), progress)
     weights = Weights(checkpoint, meter.advance)
     if plan.drafter == "dropped":
         config = replace(config, draft=None)
     if ranks:
-        weights = Share(checkpoint, meter.advance, ranks)
+        weights = ShardedWeights(checkpoint, meter.advance, ranks)
         config = weights.narrowed(config)
     with ExitStack() as unfinished:
         pools = None
@@ -153,12 +155,12 @@ def _build(
             }
             share = f"-{ranks.rank}-of-{ranks.size}" if ranks else ""
             record = cache_folder() / "experts" / f"{checkpoint.identity_v1}{share}.json"
-            pools = Pools(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
+            pools = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
             unfinished.callback(pools.close)
-        parts = Parts(config, weights, ops, dtype, pools.of if pools else {})
-        runner = Runner(parts, token_classes(tokenizer) if config.engram else None, STREAMED_SWEEP if pools else 0)
+        ctx = BuildContext(config, weights, ops, dtype, pools.of if pools else {})
+        runner = ModelRunner(ctx, token_classes(tokenizer) if config.engram else None, LAYERWISE_TOKENS if pools else 0)
         if ranks:
-            join(runner.blocks, config, ranks)
+            shard_model(runner.blocks, config, ranks)
         meter.finish()
         unfinished.pop_all()
     return runner, pools

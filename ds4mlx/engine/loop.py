@@ -10,20 +10,22 @@ import mlx.core as mx
 
 from ds4mlx.dspark.speculation import Guess, Speculation
 from ds4mlx.engine.events import Progress, Stats
-from ds4mlx.engine.timeline import Timeline
-from ds4mlx.sampling import Chooser
+from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.sampling import Sampler
 
 _SNAPSHOT_INTERVAL = 2048  # tokens of a reply
 
 
-def prefill(timeline: Timeline, turn: int, stats: Stats) -> Generator[Progress, None, None]:
-    """Run all of the timeline's tokens but the last, which is the first step's.
+def prefill(sequence: Sequence, boundary: int, stats: Stats) -> Generator[Progress, None, None]:
+    """Run all of the sequence's tokens but the last, which is the first step's.
 
     That leaves a snapshot just where a retry, or the next turn without this one's reasoning, departs from this prompt.
     """
-    total, started, reported = len(timeline.tokens), time.perf_counter(), None
+    total = len(sequence.tokens)
+    started = time.perf_counter()
+    reported = None
     stats.prompt_tokens = total
-    for done in timeline.prefill(total - 1, turn):
+    for done in sequence.prefill(total - 1, boundary):
         stats.prefill_seconds = time.perf_counter() - started
         if reported is None:
             stats.cached_tokens = done
@@ -33,30 +35,33 @@ def prefill(timeline: Timeline, turn: int, stats: Stats) -> Generator[Progress, 
 
 
 def decode(
-    timeline: Timeline,
-    chooser: Chooser,
+    sequence: Sequence,
+    sampler: Sampler,
     speculate: Callable[[Guess | None], Speculation],
     limit: int,
     eos: int,
     stats: Stats,
 ) -> Generator[int, None, None]:
-    """Yield tokens until `eos`, or until the timeline has `limit`. However it ends, the timeline holds just those.
+    """Yield tokens until `eos`, or until the sequence has `limit`. However it ends, the sequence holds just those.
 
     A step waits for the GPU once, for its choices, and a drafted step once more, for its drafts. The next step is
     queued before a step's tokens are yielded, so whatever the caller does with them costs the GPU no time.
     """
-    runner, cache, tokens = timeline.runner, timeline.cache, timeline.tokens
-    started, delivered = time.perf_counter(), len(tokens)
+    runner = sequence.runner
+    cache = sequence.cache
+    tokens = sequence.tokens
+    started = time.perf_counter()
+    delivered = len(tokens)
 
     def guess() -> tuple[list[int], list[float]]:
         assert runner.drafter is not None
-        drafts, _, confidence = runner.draft(cache, chooser.noise(runner.drafter.spec.block_size))
+        drafts, _, confidence = runner.draft(cache, sampler.noise(runner.drafter.spec.block_size))
         mx.eval(drafts, confidence)
         return cast(list[int], drafts.tolist()), cast(list[float], confidence.tolist())
 
     def queue_step() -> mx.array:
         drafts = speculation.propose(room=limit - len(tokens) - 1)
-        chosen = chooser.choose(timeline.step([tokens[-1], *drafts]), drafts)
+        chosen = sampler.choose(sequence.step([tokens[-1], *drafts]), drafts)
         mx.async_eval(chosen, cache.arrays)  # a write that no logit depends on would otherwise pile up, unevaluated
         return chosen
 
@@ -65,14 +70,15 @@ def decode(
         step: mx.array | None = queue_step()
         while step is not None:
             new = speculation.verify(cast(list[int], step.tolist()))
-            drafted, kept = len(step) - 1, len(new) - 1
+            drafted = len(step) - 1
+            kept = len(new) - 1
             if eos in new:
                 del new[new.index(eos) + 1 :]
-            chooser.accept(new)
+            sampler.accept(new)
             tokens += new
             cache.move(len(tokens) - 1)  # the rejected drafts' rows stay past the length: that is all of rollback
             if len(tokens) % _SNAPSHOT_INTERVAL < len(new):
-                timeline.mark()
+                sequence.mark()
             step = None if new[-1] == eos or len(tokens) >= limit else queue_step()
             stats.steps += 1
             stats.drafted += drafted
@@ -84,5 +90,5 @@ def decode(
                 yield token
     finally:
         mx.eval(cache.arrays)
-        timeline.rewind(delivered)
-        timeline.mark()
+        sequence.rewind(delivered)
+        sequence.mark()

@@ -26,8 +26,10 @@ class _Shared:
     """A setting of the whole process. Engines may close in any order: the first sets it, and the last puts it back."""
 
     def __init__(self, setting: Callable[..., Iterator[None]]) -> None:
-        self._setting, self._lock = contextmanager(setting), threading.RLock()
-        self._holders, self._undo = 0, ExitStack()
+        self._setting = contextmanager(setting)
+        self._lock = threading.RLock()
+        self._holders = 0
+        self._undo = ExitStack()
 
     @contextmanager
     def __call__(self, *values: int) -> Iterator[None]:
@@ -62,7 +64,8 @@ def wired() -> Iterator[None]:
 @_Shared
 def limited(budget: int, scratch: int) -> Iterator[None]:
     """On a GPU, MLX keeps all buffers that are freed, for reuse. Make it give them back before they break a budget."""
-    memory, cache = mx.set_memory_limit(budget), mx.set_cache_limit(scratch)
+    memory = mx.set_memory_limit(budget)
+    cache = mx.set_cache_limit(scratch)
     yield
     mx.set_memory_limit(memory)
     mx.set_cache_limit(cache)

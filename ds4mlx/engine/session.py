@@ -1,11 +1,12 @@
-"""One timeline over an engine's weights."""
+"""One sequence over an engine's weights."""
 
 from __future__ import annotations
 
 import copy
 import inspect
 import weakref
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections import abc
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from numbers import Integral
@@ -14,14 +15,15 @@ from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache.frozen import Frozen, common_length
+from ds4mlx.cache.sequence_state import SequenceState, common_length
 from ds4mlx.dspark.speculation import Drafting, Guess, Speculation
 from ds4mlx.engine import loop
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
-from ds4mlx.engine.saved import Conversation, PathLike, as_path
-from ds4mlx.engine.timeline import Timeline
+from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
-from ds4mlx.sampling import Chooser, Sampler
+from ds4mlx.files import PathLike, as_path
+from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
 from ds4mlx.text.reply import ReplyParser
 
@@ -44,9 +46,9 @@ class Options(TypedDict, total=False):
     repetition_penalty: float
     presence_penalty: float
     frequency_penalty: float
-    stop: str | Sequence[str]
+    stop: str | abc.Sequence[str]
     think: bool | int
-    tools: Sequence[Mapping[str, Any]] | None
+    tools: abc.Sequence[Mapping[str, Any]] | None
     draft: Drafting
 
 
@@ -54,62 +56,64 @@ class Session:
     """Made by `Engine.session`. It does one thing at a time: a new call ends a generation that is still open."""
 
     def __init__(self, engine: Engine, shared: bool) -> None:
-        self.engine, self._shared = engine, shared
+        self.engine = engine
+        self._shared = shared
         self.messages: list[dict[str, Any]] = []  # the last conversation given as text or messages, with its reply
         self.notes: dict[str, Any] = {}  # the caller's own, saved with the session
         self.stats = Stats()  # of the generation under way, or the last
-        self._timeline = Timeline(engine.runner, engine.runner.new_cache(engine.context))
+        self._sequence = Sequence(engine.runner, engine.runner.new_cache(engine.context))
         self._open: weakref.ref[Generator[Any, None, None]] | None = None
         self._superseded: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
 
     @classmethod
-    def thawed(cls, engine: Engine, frozen: Frozen, conversation: Conversation, shared: bool) -> Session:
+    def from_state(cls, engine: Engine, state: SequenceState, conversation: Conversation, shared: bool) -> Session:
         session = cls(engine, shared)
-        session._timeline.thaw(frozen)
-        session.messages, session.notes = conversation.messages, conversation.notes
+        session._sequence.load_state(state)
+        session.messages = conversation.messages
+        session.notes = conversation.notes
         return session
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._timeline.tokens)
+        return list(self._sequence.tokens)
 
     @property
     def nbytes(self) -> int:
-        """The memory of its cache and its snapshots, some of which it may share with forks and the prefix store."""
-        return self._timeline.cache.nbytes + sum(snapshot.nbytes for snapshot in self._timeline.snapshots)
+        """The memory of its cache and its snapshots, some of which it may share with forks and the prefix cache."""
+        return self._sequence.cache.nbytes + sum(snapshot.nbytes for snapshot in self._sequence.snapshots)
 
-    def logits(self, ids: Sequence[int]) -> mx.array:
+    def logits(self, ids: abc.Sequence[int]) -> mx.array:
         """Append `ids`, and return the logits after each of them: float32 [len(ids), vocab]."""
-        with self._appending(ids) as (timeline, start):
-            _exhaust(timeline.prefill(start))
-            return timeline.logits()
+        with self._appending(ids) as (sequence, start):
+            _exhaust(sequence.prefill(start))
+            return sequence.logits()
 
-    def prefill(self, ids: Sequence[int]) -> mx.array:
+    def prefill(self, ids: abc.Sequence[int]) -> mx.array:
         """Append `ids`, and return the logits after the last, float32 [vocab], by the cheapest exact route."""
-        with self._appending(ids) as (timeline, _):
-            _exhaust(timeline.prefill(len(timeline.tokens) - 1))
-            logits = timeline.logits().squeeze(0)
+        with self._appending(ids) as (sequence, _):
+            _exhaust(sequence.prefill(len(sequence.tokens) - 1))
+            logits = sequence.logits().squeeze(0)
             mx.eval(logits)
             return logits
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens. The next call replays whatever lies past the nearest snapshot."""
-        timeline = self._take()
-        if not isinstance(length, Integral) or not 0 <= length <= len(timeline.tokens):
-            raise InputError(f"Cannot rewind to {length!r}: the session holds {len(timeline.tokens)} tokens.")
-        timeline.rewind(int(length))
+        sequence = self._take()
+        if not isinstance(length, Integral) or not 0 <= length <= len(sequence.tokens):
+            raise InputError(f"Cannot rewind to {length!r}: the session holds {len(sequence.tokens)} tokens.")
+        sequence.rewind(int(length))
 
     def fork(self) -> Session:
         """A session that goes on from here by itself. The two share their memory until one of them moves."""
         conversation = copy.deepcopy(Conversation(self.messages, self.notes))
-        return self.thawed(self.engine, self._take().freeze(), conversation, self._shared)
+        return self.from_state(self.engine, self._take().export_state(), conversation, self._shared)
 
     def save(self, path: PathLike) -> None:
         """Write the state, the messages and the notes to one file, for `Engine.restore`.
 
         Over an earlier save it writes only what has changed, and that save stays whole until this one is.
         """
-        self.engine.files.write(as_path(path), self._take().freeze(), Conversation(self.messages, self.notes))
+        self.engine.files.write(as_path(path), self._take().export_state(), Conversation(self.messages, self.notes))
 
     def generate(self, prompt: PromptLike, **options: Unpack[Options]) -> Reply:
         """The whole reply to `prompt`. See `stream_generate`."""
@@ -128,27 +132,31 @@ class Session:
         repetition_penalty: float = 1.0,
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
-        stop: str | Sequence[str] = (),
+        stop: str | abc.Sequence[str] = (),
         think: bool | int = True,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: abc.Sequence[Mapping[str, Any]] | None = None,
         draft: Drafting = "auto",
     ) -> Generator[Event, None, None]:
         """The events of a reply to the whole `prompt`: one user message, OpenAI-style messages, or token ids.
 
-        The longest prefix that this session or the prefix store holds is not run again. Closing the generator cancels,
+        The longest prefix that this session or the prefix cache holds is not run again. Closing the generator cancels,
         and keeps the work.
         """
         penalties = repetition_penalty, presence_penalty, frequency_penalty
         with self._checking():
             encoded = encode_prompt(self.engine.tokenizer, prompt, think=think, tools=tools, stop=stop)
-            sampler = Sampler(temperature, top_p, top_k, min_p, seed, *penalties)
+            params = SamplingParams(temperature, top_p, top_k, min_p, seed, *penalties)
         stats = Stats()
-        return self._events(
-            encoded, self.decode(encoded.ids, sampler, stats, max_tokens=max_tokens, draft=draft), stats
-        )
+        return self._events(encoded, self.decode(encoded.ids, params, stats, max_tokens=max_tokens, draft=draft), stats)
 
     def decode(
-        self, ids: list[int], sampler: Sampler, stats: Stats, *, max_tokens: int | None = None, draft: Drafting = "auto"
+        self,
+        ids: list[int],
+        params: SamplingParams,
+        stats: Stats,
+        *,
+        max_tokens: int | None = None,
+        draft: Drafting = "auto",
     ) -> Generator[Progress | int, None, None]:
         """`stream_generate` with no parsing: the prefill's progress, then each token id, the end token too."""
         with self._checking():
@@ -159,59 +167,67 @@ class Session:
             self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
         limit = min(self.engine.context, len(ids) + int(max_tokens or self.engine.context))
         self._take()
-        generation = self._generation(ids, Chooser(sampler, self.engine.config.vocab_size, ids), draft, limit, stats)
+        generation = self._generation(ids, Sampler(params, self.engine.config.vocab_size, ids), draft, limit, stats)
         self._open = weakref.ref(generation)
         return generation
 
     def _generation(
-        self, ids: list[int], chooser: Chooser, draft: Drafting, limit: int, stats: Stats
+        self, ids: list[int], sampler: Sampler, draft: Drafting, limit: int, stats: Stats
     ) -> Generator[Progress | int, None, None]:
-        engine, timeline, self.stats = self.engine, self._timeline, stats
+        engine = self.engine
+        sequence = self._sequence
+        self.stats = stats
         engine.check_open()
-        turn, eos = self._adopt(ids), engine.tokenizer.eos_id
+        boundary = self._adopt(ids)
+        eos = engine.tokenizer.eos_id
         speculate = partial(self._speculation, engine.can_draft and draft)
         try:
             with engine.reading(stats):
-                stored = timeline.cache.length
-                for progress in loop.prefill(timeline, turn, stats):
-                    if self._shared and engine.prefixes.disk and timeline.cache.length - stored >= _STORE_INTERVAL:
-                        engine.prefixes.disk.keep(timeline.freeze())
-                        stored = timeline.cache.length
+                stored = sequence.cache.length
+                for progress in loop.prefill(sequence, boundary, stats):
+                    if self._shared and engine.prefix_cache.disk and sequence.cache.length - stored >= _STORE_INTERVAL:
+                        engine.prefix_cache.disk.insert(sequence.export_state())
+                        stored = sequence.cache.length
                     yield progress
                     engine.check_open()
-                with closing(loop.decode(timeline, chooser, speculate, limit, eos, stats)) as tokens:
+                with closing(loop.decode(sequence, sampler, speculate, limit, eos, stats)) as tokens:
                     for token in tokens:
                         yield token
                         engine.check_open()
         finally:
             stats.peak_memory = mx.get_peak_memory()
             if self._shared and not engine.closed:
-                engine.prefixes.keep(timeline)
+                engine.prefix_cache.insert(sequence)
 
     def _checking(self) -> AbstractContextManager[None]:
         """Around the checks of a generation's arguments, of whose failure other ranks must be told."""
         return nullcontext()
 
     def _speculation(self, draft: Drafting, guess: Guess | None) -> Speculation:
-        return Speculation(draft, self.engine.policy, guess, self._timeline.tokens)
+        return Speculation(draft, self.engine.policy, guess, self._sequence.tokens)
 
     def _adopt(self, ids: list[int]) -> int:
         """Make `ids` the tokens, over the best state that is held. Returns where a later prompt is likely to depart."""
-        timeline, prompt, user = self._timeline, np.array(ids, np.int32), self.engine.tokenizer.user_id
+        sequence = self._sequence
+        prompt = np.array(ids, np.int32)
+        user = self.engine.tokenizer.user_id
         if self._shared:
-            self.engine.prefixes.lend(timeline, prompt)
-        shared = common_length(np.array(timeline.tokens, np.int32), prompt)
-        timeline.rewind(shared)
-        timeline.tokens.extend(ids[shared:])
+            self.engine.prefix_cache.match(sequence, prompt)
+        shared = common_length(np.array(sequence.tokens, np.int32), prompt)
+        sequence.rewind(shared)
+        sequence.tokens.extend(ids[shared:])
         # That is the start of the last message, for an edit; or else where this prompt has just departed inside a long
         # one, as with another question about the same document.
-        turn = len(ids) - ids[::-1].index(user) if user in ids else 0
-        return shared if turn + _LONG_MESSAGE < shared < len(ids) - 1 and timeline.cache.length < shared else turn
+        boundary = len(ids) - ids[::-1].index(user) if user in ids else 0
+        return (
+            shared if boundary + _LONG_MESSAGE < shared < len(ids) - 1 and sequence.cache.length < shared else boundary
+        )
 
     def _events(
         self, prompt: Prompt, generation: Generator[Progress | int, None, None], stats: Stats
     ) -> Generator[Event, None, None]:
-        tokenizer, tokens = self.engine.tokenizer, []
+        tokenizer = self.engine.tokenizer
+        tokens = []
         parser = ReplyParser(tokenizer, prompt)
         self.messages = list(prompt.messages or ())
         with closing(generation):
@@ -230,30 +246,30 @@ class Session:
         yield from last
         yield Done(Reply(parser.text, parser.reasoning, parser.tool_calls, parser.finish_reason, tokens, stats))
 
-    def _take(self) -> Timeline:
-        """The timeline, with nothing else at work on it."""
+    def _take(self) -> Sequence:
+        """The sequence, with nothing else at work on it."""
         self.engine.check_open()
         if (generation := self._open and self._open()) and inspect.getgeneratorstate(generation) != inspect.GEN_CLOSED:
             self._superseded.add(generation)
             generation.close()
-        return self._timeline
+        return self._sequence
 
     @contextmanager
-    def _appending(self, ids: Sequence[int]) -> Iterator[tuple[Timeline, int]]:
-        """Add ids to the timeline, for good only if the block succeeds. Gives the position of the first."""
+    def _appending(self, ids: abc.Sequence[int]) -> Iterator[tuple[Sequence, int]]:
+        """Add ids to the sequence, for good only if the block succeeds. Gives the position of the first."""
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range) or not ids:
             raise InputError("Pass a list of one or more token ids.")
-        timeline = self._take()
-        start = len(timeline.tokens)
+        sequence = self._take()
+        start = len(sequence.tokens)
         self._check_room(start + len(ids), f"{start + len(ids):,} tokens do not fit")
-        timeline.tokens.extend(checked_ids(self.engine.tokenizer, ids))
+        sequence.tokens.extend(checked_ids(self.engine.tokenizer, ids))
         try:
             with self.engine.reading(Stats()):
-                yield timeline, start
+                yield sequence, start
         except BaseException:
-            mx.eval(timeline.cache.arrays)
-            timeline.rewind(start)
+            mx.eval(sequence.cache.arrays)
+            sequence.rewind(start)
             raise
 
     def _check_room(self, length: int, complaint: str) -> None:

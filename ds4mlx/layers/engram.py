@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ds4mlx.config import EngramSpec
 from ds4mlx.errors import CheckpointError
 from ds4mlx.layers.hyper import Streams
-from ds4mlx.layers.linear import Linear, Parts
+from ds4mlx.layers.linear import BuildContext, Linear
 from ds4mlx.layers.module import Module
 
 
@@ -21,8 +21,10 @@ class NgramHash:
     """The row numbers for one layer's table. Each column hashes an n-gram modulo a prime, and owns that many rows."""
 
     def __init__(self, spec: EngramSpec, layer: int, classes: NDArray[np.integer]) -> None:
-        self.spec, self.classes = spec, classes.astype(np.int64)
-        place, count = spec.layer_ids.index(layer), spec.compressed_vocab_size
+        self.spec = spec
+        self.classes = classes.astype(np.int64)
+        place = spec.layer_ids.index(layer)
+        count = spec.compressed_vocab_size
         primes = (n for n in itertools.count(max(spec.vocab_size, 2)) if _is_prime(n))
         self.primes = np.fromiter(itertools.islice(primes, place * spec.columns, (place + 1) * spec.columns), np.int64)
         self.offsets = np.cumsum(self.primes) - self.primes
@@ -49,18 +51,21 @@ class NgramHash:
 
 
 class Engram(Module):
-    def __init__(self, parts: Parts, hash: NgramHash) -> None:
+    def __init__(self, ctx: BuildContext, hash: NgramHash) -> None:
         super().__init__()
-        self.ops, self.dtype, self.eps, self.hash = parts.ops, parts.dtype, parts.config.rms_norm_eps, hash
-        self.embed = parts.weights.rows("embed")
-        self.wkv = Linear(parts, "wkv")
-        self.weight = parts.array("q_weight") * parts.array("k_weight")
+        self.ops = ctx.ops
+        self.dtype = ctx.dtype
+        self.eps = ctx.config.rms_norm_eps
+        self.hash = hash
+        self.embed = ctx.weights.rows("embed")
+        self.wkv = Linear(ctx, "wkv")
+        self.weight = ctx.array("q_weight") * ctx.array("k_weight")
         mx.eval(self.weight)
 
     def __call__(self, streams: Streams, rows: NDArray[np.float32]) -> Streams:
-        """`rows` is [positions, columns, width], as `embed` read them. The read vector passes unchanged."""
+        """`rows` is [positions, columns, width], as `embed` read them. The `pre` vector passes unchanged."""
         projected = self.wkv(mx.array(rows.reshape(len(rows), -1), self.dtype))
-        return Streams(self.ops.engram_gate(streams.settled(self.ops), projected, self.weight, self.eps), streams.read)
+        return Streams(self.ops.engram_gate(streams.settled(self.ops), projected, self.weight, self.eps), streams.pre)
 
 
 def _is_prime(n: int) -> bool:

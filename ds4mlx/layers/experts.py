@@ -12,31 +12,32 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.checkpoint.pool.pool import Pool
-from ds4mlx.config import STEP_ROWS
-from ds4mlx.layers.linear import Parts
+from ds4mlx.config import MAX_DECODE_TOKENS
+from ds4mlx.layers.linear import BuildContext
 from ds4mlx.layers.module import Module
-from ds4mlx.metal.experts import expert_chunk, expert_outputs, weighted_sum
+from ds4mlx.metal.ops.experts import expert_chunk, expert_outputs, weighted_sum
+from ds4mlx.offload.cache import ExpertCache
 from ds4mlx.quant.matrix import ExpertStack
 
 
 class _Experts(Module):
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, ctx: BuildContext) -> None:
         super().__init__()
-        self.ops, self.limit = parts.ops, parts.config.swiglu_limit
+        self.ops = ctx.ops
+        self.limit = ctx.config.swiglu_limit
 
     def _apply(
         self, x: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, stack: ExpertStack, absent: int = 0
     ) -> mx.array:
-        if len(x) > STEP_ROWS:
+        if len(x) > MAX_DECODE_TOKENS:
             return expert_chunk(x, slots, weights, shared, stack, self.limit, absent)
         return self.ops.expert_down(self.ops.expert_up(x, slots, stack, self.limit), slots, weights, shared, stack.w2)
 
 
 class ResidentExperts(_Experts):
-    def __init__(self, parts: Parts, count: int, held: range) -> None:
-        super().__init__(parts)
-        self.stack = parts.weights.experts("experts", held)
+    def __init__(self, ctx: BuildContext, count: int, held: range) -> None:
+        super().__init__(ctx)
+        self.stack = ctx.weights.experts("experts", held)
         slots = [expert - held.start if expert in held else -1 for expert in range(count)]
         self.slot_of = mx.array(slots) if len(held) < count else None
 
@@ -44,20 +45,24 @@ class ResidentExperts(_Experts):
         if self.slot_of is None:
             return self._apply(x, chosen, weights, shared, self.stack)
         slots = self.slot_of[chosen]
-        return self._apply(x, slots, weights, shared, self.stack, int((slots < 0).sum()) if len(x) > STEP_ROWS else 0)
+        return self._apply(
+            x, slots, weights, shared, self.stack, int((slots < 0).sum()) if len(x) > MAX_DECODE_TOKENS else 0
+        )
 
 
 class StreamedExperts(_Experts):
     """The host must see the router's choices, so each layer waits for the GPU once."""
 
-    def __init__(self, parts: Parts, pool: Pool, keys: range, held: range) -> None:
-        super().__init__(parts)
-        self.pool, self.own, self.held = pool, keys, held
+    def __init__(self, ctx: BuildContext, pool: ExpertCache, keys: range, held: range) -> None:
+        super().__init__(ctx)
+        self.pool = pool
+        self.own = keys
+        self.held = held
         self.lookahead: Callable[[mx.array], Callable[[], None]] | None = None
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
         mx.async_eval(chosen)
-        if len(x) > STEP_ROWS or (self.pool.prefilling and len(self.own) <= self.pool.bay_size):
+        if len(x) > MAX_DECODE_TOKENS or (self.pool.prefilling and len(self.own) <= self.pool.staging_size):
             return self._prefill(x, chosen, weights, shared)
         guess = self.lookahead and self.lookahead(x)
         mx.async_eval(shared)  # for the GPU to get on with while the host looks at the choices
@@ -86,14 +91,16 @@ class StreamedExperts(_Experts):
         return guess
 
     def _step(self, x: mx.array, rows: list[list[int]], weights: mx.array, shared: mx.array) -> mx.array:
-        slots, stack = self.pool.slots, self.pool.slots.stack
+        slots = self.pool.slots
+        stack = self.pool.slots.stack
         found = self.pool.fetch({key: None for row in rows for key in row if key >= 0})
         late = {key: slot for key, slot in found.items() if slot in slots.filling}
 
         def places(some: dict[int, int]) -> mx.array:
             return mx.array([[some.get(key, -1) for key in row] for row in rows])
 
-        everyone, early = places(found), None
+        everyone = places(found)
+        early = None
         if 0 < len(late) < len(found):  # the hits are worked on while the misses arrive
             hits = {key: slot for key, slot in found.items() if key not in late}
             slots.lend(hits.values(), early := self.ops.expert_up(x, places(hits), stack, self.limit))
@@ -108,12 +115,15 @@ class StreamedExperts(_Experts):
 
     def _prefill(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
         mx.async_eval(shared)
-        places, size, outputs = np.array(chosen) - self.held.start, self.pool.bay_size, None
+        places = np.array(chosen) - self.held.start
+        size = self.pool.staging_size
+        outputs = None
         for first in range(0, len(self.own), size):  # once, unless the pool is smaller than a layer
             band = self.own[first : first + size]
             inside = (first <= places) & (places < first + len(band))
             stack = self.pool.stage(band, (np.unique(places[inside]) + self.own.start).tolist())
-            slots, absent = mx.array(np.where(inside, places - first, -1)), int((~inside).sum())
+            slots = mx.array(np.where(inside, places - first, -1))
+            absent = int((~inside).sum())
             if band == self.own:
                 mx.eval(output := self._apply(x, slots, weights, shared, stack, absent))
                 return output

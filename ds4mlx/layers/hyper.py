@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.layers.linear import Parts
-from ds4mlx.layers.module import Module, replayed
-from ds4mlx.metal.hyper import Mixer
-from ds4mlx.metal.ops import Ops
+from ds4mlx.layers.linear import BuildContext
+from ds4mlx.layers.module import Module, compiled_for_decode
+from ds4mlx.metal.dispatch import Ops
+from ds4mlx.metal.ops.hyper import Mixer
 from ds4mlx.quant.matrix import DENSE, Matrix
 
 
@@ -20,10 +20,10 @@ class Streams(NamedTuple):
     """
 
     values: mx.array  # [rows, n, dim]
-    read: mx.array  # float32 [rows, n]
+    pre: mx.array  # float32 [rows, n]
     y: mx.array | None = None  # [rows, dim]
-    gain: mx.array | None = None
-    carry: mx.array | None = None
+    post: mx.array | None = None
+    comb: mx.array | None = None
 
     @classmethod
     def start(cls, embedded: mx.array, n: int) -> Streams:
@@ -31,13 +31,13 @@ class Streams(NamedTuple):
         return cls(mx.repeat(embedded[:, None], n, axis=1), mx.array([[1.0] + [0.0] * (n - 1)] * len(embedded)))
 
     def write(self, y: mx.array) -> Streams:
-        return Streams(self.values, self.read, y, self.gain, self.carry)
+        return Streams(self.values, self.pre, y, self.post, self.comb)
 
     def settled(self, ops: Ops) -> mx.array:
         """The values with the write done."""
-        if self.y is None or self.gain is None or self.carry is None:
+        if self.y is None or self.post is None or self.comb is None:
             return self.values
-        return ops.hc_write(self.values, self.y, self.gain, self.carry)
+        return ops.hc_write(self.values, self.y, self.post, self.comb)
 
     def tail(self, count: int) -> Streams:
         return Streams._make(array if array is None else array[-count:] for array in self)
@@ -48,24 +48,25 @@ class HyperConnection(Module):
 
     direct = False
 
-    def __init__(self, parts: Parts, sublayer: str) -> None:
+    def __init__(self, ctx: BuildContext, sublayer: str) -> None:
         super().__init__()
-        config, self.ops = parts.config, parts.ops
-        fn, scale, base = (parts.array(f"hc_{sublayer}_{name}") for name in ("fn", "scale", "base"))
-        norm = parts.array(f"{sublayer}_norm.weight", parts.dtype)
+        config = ctx.config
+        self.ops = ctx.ops
+        fn, scale, base = (ctx.array(f"hc_{sublayer}_{name}") for name in ("fn", "scale", "base"))
+        norm = ctx.array(f"{sublayer}_norm.weight", ctx.dtype)
         self.mixer = Mixer(fn, scale, base, norm, config.rms_norm_eps, config.hc_eps, config.hc_sinkhorn_iters)
 
     def __call__(self, streams: Streams) -> tuple[mx.array, Streams]:
         """The sublayer's normed input, and the streams ready for its `write`."""
-        values, read, y, gain, carry = streams
-        values, x, read, gain, carry = self._input(values, y, gain, carry, None if self.direct else read)
-        return x, Streams(values, read, None, gain, carry)
+        values, pre, y, post, comb = streams
+        values, x, pre, post, comb = self._input(values, y, post, comb, None if self.direct else pre)
+        return x, Streams(values, pre, None, post, comb)
 
-    @replayed
+    @compiled_for_decode
     def _input(
-        self, values: mx.array, y: mx.array | None, gain: mx.array | None, carry: mx.array | None, read: mx.array | None
+        self, values: mx.array, y: mx.array | None, post: mx.array | None, comb: mx.array | None, pre: mx.array | None
     ) -> tuple[mx.array, ...]:
-        return self.ops.hc_input(values, y, gain, carry, read, self.mixer)
+        return self.ops.hc_input(values, y, post, comb, pre, self.mixer)
 
 
 class DirectHyperConnection(HyperConnection):
@@ -75,23 +76,24 @@ class DirectHyperConnection(HyperConnection):
 
 
 class Collapse(Module):
-    """V4.1's way out of the streams: the last sublayer's read vector."""
+    """V4.1's way out of the streams: the last sublayer's `pre` vector."""
 
-    def __init__(self, parts: Parts) -> None:
+    def __init__(self, ctx: BuildContext) -> None:
         super().__init__()
-        self.ops = parts.ops
+        self.ops = ctx.ops
 
     def __call__(self, streams: Streams) -> mx.array:
-        return self.ops.hc_read(streams.settled(self.ops), streams.read)
+        return self.ops.hc_read(streams.settled(self.ops), streams.pre)
 
 
 class LearnedCollapse(Collapse):
-    """V4's: a read vector made for the purpose."""
+    """V4's: a `pre` vector made for the purpose."""
 
-    def __init__(self, parts: Parts) -> None:
-        super().__init__(parts)
-        self.fn, self.scale, self.base = (parts.array(f"hc_head_{name}") for name in ("fn", "scale", "base"))
-        self.norm_eps, self.eps = parts.config.rms_norm_eps, parts.config.hc_eps
+    def __init__(self, ctx: BuildContext) -> None:
+        super().__init__(ctx)
+        self.fn, self.scale, self.base = (ctx.array(f"hc_head_{name}") for name in ("fn", "scale", "base"))
+        self.norm_eps = ctx.config.rms_norm_eps
+        self.eps = ctx.config.hc_eps
 
     def __call__(self, streams: Streams) -> mx.array:
         values = streams.settled(self.ops)

@@ -8,24 +8,26 @@ from dataclasses import dataclass, field, replace
 import mlx.core as mx
 import mlx.nn as nn
 
-from ds4mlx.checkpoint.pool.pool import Pool
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.config import Config
-from ds4mlx.metal.ops import Ops
+from ds4mlx.metal.dispatch import Ops
+from ds4mlx.offload.cache import ExpertCache
 from ds4mlx.quant.matrix import Matrix
 
 
 @dataclass(frozen=True)
-class Parts:
+class BuildContext:
     """A layer's surroundings. Tensor names are relative to the layer; their shapes are checked already."""
 
     config: Config
     weights: Weights
     ops: Ops
     dtype: mx.Dtype  # of activations
-    pools: Mapping[str, Pool] = field(default_factory=dict)  # for the experts that are streamed, by their full name
+    pools: Mapping[str, ExpertCache] = field(
+        default_factory=dict
+    )  # for the experts that are streamed, by their full name
 
-    def under(self, name: str) -> Parts:
+    def under(self, name: str) -> BuildContext:
         return replace(self, weights=self.weights.under(name))
 
     def array(self, name: str, dtype: mx.Dtype = mx.float32) -> mx.array:
@@ -37,11 +39,12 @@ class Parts:
 class Linear(nn.Module):
     """A matrix, left packed. `dtype` is that of the product. With `groups`, each band reads its own piece of x."""
 
-    def __init__(self, parts: Parts, name: str, dtype: mx.Dtype | None = None, groups: int = 0) -> None:
+    def __init__(self, ctx: BuildContext, name: str, dtype: mx.Dtype | None = None, groups: int = 0) -> None:
         super().__init__()
-        matrix = parts.weights.matrix(name)
+        matrix = ctx.weights.matrix(name)
         self.matrix: Matrix = matrix.split(groups) if groups else matrix
-        self.ops, self.dtype = parts.ops, dtype or parts.dtype
+        self.ops = ctx.ops
+        self.dtype = dtype or ctx.dtype
         for key, array in zip(("weight", "scales", "biases"), self.matrix.arrays, strict=False):
             self[key] = array
         mx.eval(self.matrix.arrays)
@@ -56,10 +59,10 @@ class Embedding(Linear):
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, parts: Parts, name: str) -> None:
+    def __init__(self, ctx: BuildContext, name: str) -> None:
         super().__init__()
-        self.weight = parts.array(f"{name}.weight", parts.dtype)
-        self.eps = parts.config.rms_norm_eps
+        self.weight = ctx.array(f"{name}.weight", ctx.dtype)
+        self.eps = ctx.config.rms_norm_eps
 
     def __call__(self, x: mx.array) -> mx.array:
         return mx.fast.rms_norm(x, self.weight, self.eps)

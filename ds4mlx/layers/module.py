@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import mlx.core as mx
 import mlx.nn as nn
 
-from ds4mlx.config import STEP_ROWS
-from ds4mlx.metal.ops import Ops
+from ds4mlx.config import MAX_DECODE_TOKENS
+from ds4mlx.metal.dispatch import Ops
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -25,7 +25,7 @@ class Module(nn.Module):
         self.__dict__[name] = value
 
 
-def replayed(method: Method) -> Method:
+def compiled_for_decode(method: Method) -> Method:
     """In a step on a GPU, MLX records this method's launches once for each row count, and repeats them without Python.
 
     So all that varies must arrive as arrays, whose shapes follow from the first one's length. The module needs `ops`.
@@ -44,7 +44,7 @@ def _replaying(function: Callable[..., Any], ops: Ops) -> Callable[..., Any]:
     local = threading.local()  # MLX keeps recordings by thread, and frees only those of a function's last caller
 
     def call(*args: Any) -> Any:
-        if (rows := len(args[0])) > STEP_ROWS:
+        if (rows := len(args[0])) > MAX_DECODE_TOKENS:
             return function(*args)
         if rows not in checked:  # a kernel's self-check evaluates, which it cannot do while it is recorded
             function(*args)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ds4mlx.config import RopeSpec
 
 
-def turns(rope: RopeSpec, positions: NDArray[np.int64]) -> NDArray[np.float32]:
+def cos_sin(rope: RopeSpec, positions: NDArray[np.int64]) -> NDArray[np.float32]:
     """[positions, dims]: the cos and the sin of each pair's angle."""
     angles = positions.astype(np.float32)[:, None] * _frequencies(rope)  # a float32 product, as in the reference
     return np.exp(1j * angles.astype(np.float64)).astype(np.complex64).view(np.float32)

@@ -14,7 +14,7 @@ import numpy as np
 
 from ds4mlx.cache.buffers import SPARE_ROWS, slots
 from ds4mlx.config import RopeSpec
-from ds4mlx.layers.rope import turns
+from ds4mlx.layers.rope import cos_sin
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -33,7 +33,9 @@ class Span:
     """The tokens `ids` at positions `start` to `end`."""
 
     def __init__(self, ids: Sequence[int], start: int) -> None:
-        self.ids, self.start, self.end = ids, start, start + len(ids)
+        self.ids = ids
+        self.start = start
+        self.end = start + len(ids)
         self.positions = np.arange(start, self.end)
         self.made: dict[Any, Any] = {}
 
@@ -44,12 +46,12 @@ class Span:
         return Span(self.ids[-count:], self.end - count)
 
     @_once
-    def turn(self, rope: RopeSpec) -> mx.array:
+    def cos_sin(self, rope: RopeSpec) -> mx.array:
         """Each position's rotation, float32 [rows, dims]."""
-        return mx.array(turns(rope, self.positions))
+        return mx.array(cos_sin(rope, self.positions))
 
     @_once
-    def recent(self, window: int) -> mx.array:
+    def window_indices(self, window: int) -> mx.array:
         """Where each position's window lies once this span is written to a ring, int32 [rows, window]."""
         return self._slots(self.positions[:, None] + np.arange(1 - window, 1), window)
 
@@ -64,13 +66,13 @@ class Span:
         return range(self.start // ratio, self.end // ratio)
 
     @_once
-    def group_turn(self, rope: RopeSpec, ratio: int) -> mx.array:
+    def group_cos_sin(self, rope: RopeSpec, ratio: int) -> mx.array:
         """The rotation of each closed group, which is that of its first position."""
-        return mx.array(turns(rope, np.array(self.closed(ratio)) * ratio))
+        return mx.array(cos_sin(rope, np.array(self.closed(ratio)) * ratio))
 
     @_once
     def members(self, ratio: int, size: int) -> mx.array:
-        """Where the `size` positions that end each closed group lie, as for `recent`: int32 [groups, size]."""
+        """Where the `size` positions that end each closed group lie, as for `window_indices`: int32 [groups, size]."""
         ends = (np.array(self.closed(ratio)) + 1) * ratio
         return self._slots(ends[:, None] + np.arange(-size, 0), size)
 

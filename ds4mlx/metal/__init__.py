@@ -1,1 +1,1 @@
-"""The hot operations. Each has a Metal kernel and a plain-MLX twin behind one dispatch point."""
+"""The hot operations. Each has a Metal kernel and a plain-MLX reference behind one dispatch point."""

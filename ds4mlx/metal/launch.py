@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.config import STEP_ROWS
+from ds4mlx.config import MAX_DECODE_TOKENS
 
 Constant = bool | int | float | str | mx.Dtype
 
@@ -38,7 +38,7 @@ def available() -> bool:
 class Launch(NamedTuple):
     """One dispatch, but for its input arrays."""
 
-    source: str  # the stem of a .metal file beside this module
+    source: str  # the stem of a .metal file in kernels/
     inputs: Sequence[str]
     outputs: Mapping[str, tuple[Sequence[int], mx.Dtype]]
     constants: Mapping[str, Constant]
@@ -46,7 +46,7 @@ class Launch(NamedTuple):
     threads: int  # in each threadgroup, along x
 
 
-class Options(NamedTuple):
+class LaunchOptions(NamedTuple):
     """Launches that do one job, by the name of their layout. Unless tuning has chosen, the first is used."""
 
     job: str  # the same for every row count, as the choice must be
@@ -57,7 +57,7 @@ class Options(NamedTuple):
 class Undecided(Exception):
     """Asks the caller to choose for this job, and to call again."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: LaunchOptions) -> None:
         self.options = options
 
 
@@ -77,7 +77,8 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
     """
 
     def __init__(self, choices: Mapping[str, str] | None = None, asks: bool = False) -> None:
-        self.choices, self._asks = {} if choices is None else choices, asks
+        self.choices = {} if choices is None else choices
+        self._asks = asks
         self.untried = False  # set when a launch needs a Metal compile that has not been checked yet
         self._kernels: dict[tuple[str, int], Any] = {}
 
@@ -87,7 +88,7 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
         self._kernels.clear()
 
     def __missing__(self, key: tuple[Any, ...]) -> Callable[..., list[mx.array]]:
-        plan: Launch | Options | None = key[0](*key[1:])
+        plan: Launch | LaunchOptions | None = key[0](*key[1:])
         if len(self) >= _MOST_PLANS:
             self.clear()
         if plan is None:
@@ -107,12 +108,14 @@ class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
         header, body = assemble(launch)
         name = f"{launch.source}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
         # MLX passes inputs of under 8 elements in another address space, so each row count may be a new compile.
-        variant = name, min(shapes[0][0], STEP_ROWS)
+        variant = name, min(shapes[0][0], MAX_DECODE_TOKENS)
         if variant not in self._kernels:
             self._kernels[variant] = mx.fast.metal_kernel(name, list(launch.inputs), list(launch.outputs), body, header)
             self.untried = True
-        kernel, (x, y, z) = self._kernels[variant], launch.threadgroups
-        grid, group = (x * launch.threads, y, z), (launch.threads, 1, 1)
+        kernel = self._kernels[variant]
+        (x, y, z) = launch.threadgroups
+        grid = (x * launch.threads, y, z)
+        group = (launch.threads, 1, 1)
         # Not `partial`, which copies its keywords at each call: a fifth of the cost of a launch.
         return lambda inputs: kernel(
             inputs=inputs, output_shapes=shapes, output_dtypes=dtypes, grid=grid, threadgroup=group
@@ -129,7 +132,8 @@ def dtype_name(dtype: mx.Dtype) -> str:
 
 def assemble(launch: Launch) -> tuple[str, str]:
     """The header and the body that MLX is given."""
-    body, included = _read(f"{launch.source}.metal"), dict[str, str]()
+    body = _read(f"{launch.source}.metal")
+    included = dict[str, str]()
 
     def include(text: str) -> str:
         for name in _INCLUDE.findall(text):
@@ -145,7 +149,9 @@ def assemble(launch: Launch) -> tuple[str, str]:
 @cache
 def _read(name: str) -> str:
     """Without comments and indentation: MLX copies the source for each call, and hashes it for each dispatch."""
-    return re.sub(r"^ +| *//.*", "", files("ds4mlx.metal").joinpath(name).read_text("utf-8"), flags=re.MULTILINE)
+    return re.sub(
+        r"^ +| *//.*", "", files("ds4mlx.metal").joinpath("kernels", name).read_text("utf-8"), flags=re.MULTILINE
+    )
 
 
 def _declare(name: str, value: Constant) -> str:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.metal.launch import Constant, Launch, Options, dtype_name
+from ds4mlx.metal.launch import Constant, Launch, LaunchOptions, dtype_name
 from ds4mlx.quant.matrix import DENSE, Form
 
 # What keeps the largest GPU's 80 cores loading: a few threadgroups and some 500 threads on each.
@@ -64,12 +64,12 @@ def options(
     among: Sequence[Layout],
     launch: Callable[[Layout], Launch],
     count: int = 1,
-) -> Options | None:
+) -> LaunchOptions | None:
     """A launch for each layout, or None if matvec.h cannot read one of the matrices. A row reads `count` of each."""
     if not all(map(_readable, forms)):
         return None
     title = f"{job} {' + '.join(map(_title, forms))} on {dtype_name(dtype)}"
-    return Options(title, {str(layout): launch(layout) for layout in among}, count * sum(map(_nbytes, forms)))
+    return LaunchOptions(title, {str(layout): launch(layout) for layout in among}, count * sum(map(_nbytes, forms)))
 
 
 def operands(dtype: mx.Dtype, rows: int, stride: int, forms: Sequence[Form]) -> tuple[list[str], dict[str, Constant]]:

@@ -1,4 +1,4 @@
-"""An operation: a plain-MLX twin that says what it computes, and a launcher for the kernel that does it fast."""
+"""An operation: a plain-MLX reference that says what it computes, and a launcher for the kernel that does it fast."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import mlx.core as mx
 
-from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.launch import Launcher
 
 P = ParamSpec("P")
@@ -28,7 +28,8 @@ def close(got: Any, expected: Any, args: Arguments) -> bool:
         if (a.shape, a.dtype) != (b.shape, b.dtype):
             return False
         if mx.issubdtype(b.dtype, mx.floating):
-            a, b = a.astype(mx.float32), b.astype(mx.float32)
+            a = a.astype(mx.float32)
+            b = b.astype(mx.float32)
             peak = mx.where(mx.isfinite(b), mx.abs(b), 0).max()
             same = mx.all(
                 (a == b) | (mx.isnan(a) & mx.isnan(b)) | (mx.abs(a - b) <= peak * (2**-6 if coarse else 1e-4))
@@ -44,19 +45,19 @@ def close(got: Any, expected: Any, args: Arguments) -> bool:
 class Op(Generic[P, R]):
     """Arguments are positional. The first `row_args` of them, like the results, have one entry for each row."""
 
-    twin: Callable[P, R]
+    reference: Callable[P, R]
     row_args: int
     launch: Callable[Concatenate[Launcher, P], R] | None = None
     examples: Callable[[Config, int, mx.Dtype], Iterable[Arguments]] | None = None  # (config, rows, dtype)
-    agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, twin's result, arguments)
-    most_rows: float = STEP_ROWS  # longer inputs go to the twin, whose large matmuls MLX does better
-    native: Callable[P, R] | None = None  # where the twin takes a step row by row: the same for all rows at once
+    agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, reference's result, arguments)
+    most_rows: float = MAX_DECODE_TOKENS  # longer inputs go to the reference, whose large matmuls MLX does better
+    native: Callable[P, R] | None = None  # where the reference takes a step row by row: the same for all rows at once
     routed: bool = False  # its second argument is each row's slots in a stack of experts
     version: int = 1  # raise it on mending a wrong result, and stored state that the kernel made is computed again
 
     @property
     def name(self) -> str:
-        return self.twin.__name__
+        return self.reference.__name__
 
     def select(self, args: Arguments, rows: slice | mx.array) -> Arguments:
         """The arguments for some of the rows."""

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import mlx.core as mx
 
-from ds4mlx.config import STEP_ROWS
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.op import arrays
 
 R = TypeVar("R")
@@ -23,7 +23,7 @@ def by_row(function: Callable[..., R], *per_row: mx.array | None) -> R:
 
 def tiled(function: Callable[..., R], row_bytes: int, *per_row: mx.array | None) -> R:
     """`function` of as many rows at a time as keep a temporary of `row_bytes` a row in TILE_BYTES. A step is whole."""
-    pieces = _pieces(per_row, max(STEP_ROWS, TILE_BYTES // row_bytes))
+    pieces = _pieces(per_row, max(MAX_DECODE_TOKENS, TILE_BYTES // row_bytes))
     results = []
     for piece in pieces:
         results.append(function(*piece))

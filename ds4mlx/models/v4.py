@@ -7,11 +7,11 @@ from ds4mlx.layers.attention import AttentionKind
 from ds4mlx.layers.compressor import PositionalCompressor
 from ds4mlx.layers.hyper import DirectHyperConnection, LearnedCollapse
 from ds4mlx.layers.indexer import CompressingIndexer
-from ds4mlx.models.block import Wiring
+from ds4mlx.models.block import Architecture
 from ds4mlx.quant.rows import q8
 
 
-def wiring(config: Config) -> Wiring:
+def architecture(config: Config) -> Architecture:
     row = q8(config.head_dim, block=64, tail=config.layers[0].rope.dims)  # the rotary channels stay BF16
     attention = AttentionKind(
         window_format=row,
@@ -20,4 +20,4 @@ def wiring(config: Config) -> Wiring:
         compressor=PositionalCompressor,
         indexer=CompressingIndexer,
     )
-    return Wiring(attention, DirectHyperConnection, LearnedCollapse, markov_tables=("markov_w1", "markov_w2"))
+    return Architecture(attention, DirectHyperConnection, LearnedCollapse, markov_tables=("markov_w1", "markov_w2"))

@@ -40,10 +40,12 @@ def search(weights: mx.array, format: Format, importance: mx.array | None = None
     share = mx.ones((1, format.group)) if importance is None else importance.reshape(-1, format.group)
     share = share / _total(share)
     mean = _total(share * groups)
-    least, greatest = groups.min(-1, keepdims=True), groups.max(-1, keepdims=True)
+    least = groups.min(-1, keepdims=True)
+    greatest = groups.max(-1, keepdims=True)
     # In units of each group's range, so that neither tiny nor huge weights upset the sums of squares.
     span = mx.where(greatest > least, greatest - least, 1)
-    values, least = (groups - mean) / span, (least - mean) / span
+    values = (groups - mean) / span
+    least = (least - mean) / span
 
     overhangs, nudges = (_OVERHANGS, _NUDGES) if format.bits <= 4 else (_OVERHANGS[:1], _NUDGES[:1])
     best = None

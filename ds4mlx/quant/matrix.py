@@ -31,7 +31,8 @@ class Matrix:
 
     def __init__(self, format: Format, *arrays: mx.array) -> None:
         *leading, stored = arrays[0].shape
-        self.format, self.arrays = format, arrays
+        self.format = format
+        self.arrays = arrays
         self.shape = (*leading, stored * 32 // format.bits if format.bits else stored)
         self.form = Form(format, self.shape[-2], self.shape[-1], arrays[-1].dtype)
 

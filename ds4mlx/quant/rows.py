@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
-E4M3_MAX, E2M1_MAX = 448.0, 6.0
+E4M3_MAX = 448.0
+E2M1_MAX = 6.0
 
 
 class RowFormat(NamedTuple):
@@ -97,7 +98,8 @@ def dots(x: mx.array, rows: mx.array, format: RowFormat) -> mx.array:
 
 def _exponent_above(peak: mx.array, top: float) -> mx.array:
     """The E8M0 code of the smallest power of two that is at least peak / top. A log2 would not be exact."""
-    one, top_bits = 0x3F800000, {E4M3_MAX: 0x43E00000, E2M1_MAX: 0x40C00000}[top]
+    one = 0x3F800000
+    top_bits = {E4M3_MAX: 0x43E00000, E2M1_MAX: 0x40C00000}[top]
     return ((peak.view(mx.int32) + (one - top_bits + 0x7FFFFF)) >> 23).astype(mx.uint8)
 
 
@@ -117,6 +119,7 @@ def _to_fp4(x: mx.array) -> mx.array:
 
 def _from_fp4(codes: mx.array) -> mx.array:
     # Moved to the matching bits of an E4M3 byte, a nibble reads as 2^-6 of its value, subnormals included.
-    low, high = ((codes & 0x07) << 2) | ((codes & 0x08) << 4), ((codes & 0x70) >> 2) | (codes & 0x80)
+    low = ((codes & 0x07) << 2) | ((codes & 0x08) << 4)
+    high = ((codes & 0x70) >> 2) | (codes & 0x80)
     pairs = low.astype(mx.uint16) | (high.astype(mx.uint16) << 8)
     return mx.from_fp8(pairs.view(mx.uint8), mx.float32) * 64

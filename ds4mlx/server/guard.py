@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from ds4mlx.server.failures import Failure
+from ds4mlx.server.errors import ApiError
 
 
 class Guard:
@@ -21,24 +21,27 @@ class Guard:
     """
 
     def __init__(self, app: ASGIApp, api_key: str | None, names: Iterable[str]) -> None:
-        self._app, self._key = app, api_key
+        self._app = app
+        self._key = api_key
         self._names = {"localhost", "127.0.0.1", "::1", *(name.lower() for name in names)}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         failure = self._check(Headers(scope=scope), scope["path"])
         await (failure.response(scope["path"]) if failure else self._app)(scope, receive, send)
 
-    def _check(self, headers: Headers, path: str) -> Failure | None:
+    def _check(self, headers: Headers, path: str) -> ApiError | None:
         host = _hostname("//" + headers.get("host", ""))
         if host not in self._names and not (self._key and _is_address(host)):
-            return Failure(403, f"The host name {host!r} is not this server's. Restart it with --allow-host to add it.")
+            return ApiError(
+                403, f"The host name {host!r} is not this server's. Restart it with --allow-host to add it."
+            )
         if "origin" in headers and _hostname(headers["origin"]) not in self._names:
-            return Failure(403, "Requests from other sites' web pages are refused.")
+            return ApiError(403, "Requests from other sites' web pages are refused.")
         if self._key and path != "/health":
             scheme, _, bearer = headers.get("authorization", "").partition(" ")
             offered = headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""
             if not any(hmac.compare_digest(key.encode("latin-1"), self._key.encode()) for key in offered):
-                return Failure(401, "Send the server's API key as a bearer token or in x-api-key.", "invalid_api_key")
+                return ApiError(401, "Send the server's API key as a bearer token or in x-api-key.", "invalid_api_key")
         return None
 
 

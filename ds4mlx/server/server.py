@@ -21,12 +21,12 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from ds4mlx.errors import Error, InputError
-from ds4mlx.server.failures import Failure
+from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
-from ds4mlx.server.orders import Order, OrderReader
-from ds4mlx.server.relay import Relay
+from ds4mlx.server.protocols.requests import CHAT, MESSAGES, RESPONSES
+from ds4mlx.server.requests import GenerationRequest, RequestReader
+from ds4mlx.server.response import GenerationResponse
 from ds4mlx.server.worker import Worker, log
-from ds4mlx.text.requests import CHAT, MESSAGES, RESPONSES
 
 if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
@@ -48,7 +48,8 @@ class Settings:
 
 def listen(settings: Settings) -> socket.socket:
     """Claims the port. Do it before loading a model, which takes minutes."""
-    host, port = settings.host, settings.port
+    host = settings.host
+    port = settings.port
     if settings.api_key is not None and not settings.api_key.strip():
         raise InputError("The API key is empty. Give a key, or leave the flag out.")
     if not settings.api_key and not _is_loopback(host):
@@ -72,8 +73,10 @@ def _is_loopback(host: str) -> bool:
 
 class Server:
     def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
-        self._engine, self._listener, self._settings = engine, listener, settings
-        self._orders = OrderReader(engine, settings.defaults)
+        self._engine = engine
+        self._listener = listener
+        self._settings = settings
+        self._requests = RequestReader(engine, settings.defaults)
         self._worker = Worker(engine, settings.queue)
         self._reader = ThreadPoolExecutor(1)  # tokenizing takes time and memory: off the event loop, one at a time
         self._created = int(time.time())
@@ -111,11 +114,11 @@ class Server:
         self._worker.stopping = True
 
     def _app(self) -> Starlette:
-        readers: dict[str, Callable[[bytes], Order]] = {
-            "/v1/chat/completions": partial(self._orders.conversation, CHAT),
-            "/v1/responses": partial(self._orders.conversation, RESPONSES),
-            "/v1/messages": partial(self._orders.conversation, MESSAGES),
-            "/v1/completions": self._orders.completion,
+        readers: dict[str, Callable[[bytes], GenerationRequest]] = {
+            "/v1/chat/completions": partial(self._requests.conversation, CHAT),
+            "/v1/responses": partial(self._requests.conversation, RESPONSES),
+            "/v1/messages": partial(self._requests.conversation, MESSAGES),
+            "/v1/completions": self._requests.completion,
         }
         routes = [
             *(Route(path, partial(self._generate, read), methods=["POST"]) for path, read in readers.items()),
@@ -124,14 +127,14 @@ class Server:
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),
         ]
-        handled = Failure, Error, HTTPException, Exception
+        handled = ApiError, Error, HTTPException, Exception
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _refuse))
 
-    async def _generate(self, read: Callable[[bytes], Order], request: Request) -> Response:
-        return Relay(self._worker, await self._read(request, read), self._settings.keep_alive)
+    async def _generate(self, read: Callable[[bytes], GenerationRequest], request: Request) -> Response:
+        return GenerationResponse(self._worker, await self._read(request, read), self._settings.keep_alive)
 
     async def _count(self, request: Request) -> Response:
-        return JSONResponse({"input_tokens": await self._read(request, partial(self._orders.count, MESSAGES))})
+        return JSONResponse({"input_tokens": await self._read(request, partial(self._requests.count, MESSAGES))})
 
     async def _models(self, request: Request) -> Response:
         """With the fields of both OpenAI's and Anthropic's model objects."""
@@ -146,24 +149,25 @@ class Server:
         return JSONResponse({"status": "ok"})
 
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
-        limit, data = self._settings.body_limit, bytearray()
+        limit = self._settings.body_limit
+        data = bytearray()
         too_large = f"The request is over {limit:,} bytes. Send a shorter conversation."
         if int(request.headers.get("content-length", 0)) > limit:
-            raise Failure(413, too_large)
+            raise ApiError(413, too_large)
         try:
             async for chunk in request.stream():
                 data += chunk
                 if len(data) > limit:
-                    raise Failure(413, too_large)
+                    raise ApiError(413, too_large)
         except ClientDisconnect:
-            raise Failure(400, "The request's body was cut off.") from None
+            raise ApiError(400, "The request's body was cut off.") from None
         return await asyncio.get_running_loop().run_in_executor(self._reader, read, bytes(data))
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        error = Failure(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.")
-    elif isinstance(error, Failure | Error):  # agents often hide the message from their user
-        log.info("%s: refused: %.300s", path, Failure.of(error).message)
-    return Failure.of(error).response(path)
+        error = ApiError(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.")
+    elif isinstance(error, ApiError | Error):  # agents often hide the message from their user
+        log.info("%s: refused: %.300s", path, ApiError.of(error).message)
+    return ApiError.of(error).response(path)

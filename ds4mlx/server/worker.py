@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from ds4mlx.engine.events import Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.errors import Error, RankError
-from ds4mlx.server.failures import Failure
-from ds4mlx.server.orders import Order
+from ds4mlx.server.errors import ApiError
+from ds4mlx.server.requests import GenerationRequest
 
 if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
@@ -24,15 +24,15 @@ log = logging.getLogger("ds4mlx.server")
 
 _NOTE_SECONDS = 15  # an agent's first prompt takes minutes, in which the agent shows nothing
 
-Output = str | Failure | None
-"""A job reports pieces of the response's body, and last a Failure or None."""
+JobOutput = str | ApiError | None
+"""A job reports pieces of the response's body, and last a ApiError or None."""
 
 
 @dataclass(eq=False)
 class Job:
     path: str
-    order: Order
-    report: Callable[[Output], object]  # called on the worker's thread; must not block
+    generation: GenerationRequest
+    report: Callable[[JobOutput], object]  # called on the worker's thread; must not block
     cancelled: bool = False
 
 
@@ -41,7 +41,8 @@ class Worker:
 
     def __init__(self, engine: Engine, capacity: int) -> None:
         self.stopping = False  # a plain flag, so that a signal handler may set it
-        self._engine, self._capacity = engine, capacity
+        self._engine = engine
+        self._capacity = capacity
         self._waiting: deque[Job] = deque()
         self._changed = threading.Condition()
 
@@ -50,7 +51,7 @@ class Worker:
             if self.stopping:
                 raise _closing_down()
             if len(self._waiting) >= self._capacity:
-                raise Failure(429, f"{self._capacity} requests are already waiting. Try again shortly.")
+                raise ApiError(429, f"{self._capacity} requests are already waiting. Try again shortly.")
             self._waiting.append(job)
             self._changed.notify()
 
@@ -75,13 +76,13 @@ class Worker:
             if not self._changed.wait_for(lambda: self._waiting, timeout=0.1):
                 return
             job = self._waiting.popleft()
-        outcome: Failure | None = _closing_down()
+        outcome: ApiError | None = _closing_down()
         try:
             with awake():
                 if self._generate(job):
                     outcome = None
         except Exception as error:  # one request's fault must not cost everyone a reload of the weights
-            outcome = Failure.of(error)
+            outcome = ApiError.of(error)
             if isinstance(error, RankError):  # but without its other ranks the model is gone
                 raise
             log.error("%s failed: %s", job.path, error, exc_info=not isinstance(error, Error))
@@ -89,11 +90,16 @@ class Worker:
             job.report(outcome)
 
     def _generate(self, job: Job) -> bool:
-        """Whether the reply was finished. Closing the generator early keeps the work done in the prefix store."""
-        order, writer, stats = job.order, job.order.writer, Stats()
+        """Whether the reply was finished. Closing the generator early keeps the work done in the prefix cache."""
+        generation = job.generation
+        writer = job.generation.writer
+        stats = Stats()
         session = self._engine.session()
-        steps = session.decode(order.ids, order.sampler, stats, max_tokens=order.max_tokens, draft=order.draft)
-        ended, noted = False, time.monotonic()
+        steps = session.decode(
+            generation.ids, generation.params, stats, max_tokens=generation.max_tokens, draft=generation.draft
+        )
+        ended = False
+        noted = time.monotonic()
         with closing(steps):
             for count, step in enumerate(steps):
                 if job.cancelled or self.stopping:
@@ -115,8 +121,8 @@ class Worker:
         return True
 
 
-def _closing_down() -> Failure:
-    return Failure(503, "The server is shutting down.")
+def _closing_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.")
 
 
 def _log(job: Job, stats: Stats, outcome: str) -> None:

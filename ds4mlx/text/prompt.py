@@ -159,7 +159,9 @@ def encode_conversation(tokenizer: Tokenizer, conversation: recipe.Conversation,
             turn = next(turns)
             if opened is not None and turn.tool_calls:
                 calls = [ToolCall(call.id, call.name, call.arguments) for call in turn.tool_calls]
-                if sampled := tokenizer.replays.find(ids[opened], turn.content, turn.reasoning_content or "", calls):
+                if sampled := tokenizer.tool_call_cache.find(
+                    ids[opened], turn.content, turn.reasoning_content or "", calls
+                ):
                     ids[opened:] = sampled
             opened = None
     return ids + ids_after
@@ -170,9 +172,11 @@ def _render(config: Config, conversation: recipe.Conversation, effort: int | Non
     v41 = config.model_type == "deepseek_v41"
     conversation = revised(conversation, reasoning_effort="high" if v41 else _v4_effort(config, effort))
     rendered = (recipe.DeepseekV41Encoding() if v41 else recipe.DeepseekV4Encoding()).render_conversation(conversation)
-    text, edges = rendered.prompt, [0, *(edge for span in rendered.special_ranges for edge in span), None]
+    text = rendered.prompt
+    edges = [0, *(edge for span in rendered.special_ranges for edge in span), None]
     pieces = [text[start:end] for start, end in pairwise(edges)]
-    texts, controls = pieces[::2], pieces[1::2]
+    texts = pieces[::2]
+    controls = pieces[1::2]
     if v41 and conversation.thinking_mode and effort is not None:
         # The model takes any number, but the library only three. The line follows the begin and system tokens.
         texts[2] = texts[2].replace("Reasoning Effort: 75", f"Reasoning Effort: {effort}", 1)

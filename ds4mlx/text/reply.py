@@ -13,7 +13,7 @@ from ds4mlx.text.markup import Markup, is_json
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
 
-Piece = Reasoning | Text | ToolCall
+ReplyPiece = Reasoning | Text | ToolCall
 
 
 class Stream:
@@ -38,7 +38,8 @@ class Stream:
         self._partial.append(token)
         if self._tokenizer.decode(self._partial[-4:]).endswith("\ufffd"):  # a character is at most four bytes
             return []
-        tokens, self._partial = self._partial, []
+        tokens = self._partial
+        self._partial = []
         return self._processor.push(recipe.InferenceChunk.tokens(tokens))
 
     def finish(self, ended: bool, unseen: int = 0) -> list[Any]:
@@ -61,7 +62,8 @@ class ReplyParser:
         self.finish_reason: Literal["stop", "length", "tool_calls", "invalid_tool_call"] = "length"
         self.stopped = False  # a stop string has matched
         self.calling = False  # the finished reply set out to call a tool, whether or not it managed
-        self._tokenizer, self._prompt = tokenizer, prompt
+        self._tokenizer = tokenizer
+        self._prompt = prompt
         self._tokens: list[int] = []
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -91,7 +93,7 @@ class ReplyParser:
             ]
         return message
 
-    def push(self, token: int) -> list[Piece]:
+    def push(self, token: int) -> list[ReplyPiece]:
         if token == self._tokenizer.eos_id or self.stopped:  # the library would spell the end token out
             return []
         self._tokens.append(token)
@@ -99,7 +101,7 @@ class ReplyParser:
         self.stopped = self._stream.stopped
         return pieces
 
-    def finish(self, ended: bool) -> list[Piece]:
+    def finish(self, ended: bool) -> list[ReplyPiece]:
         """`ended` says that the model wrote its end token, rather than running out of tokens."""
         pieces = self._read(self._stream.finish(ended))
         self.finish_reason = "stop" if ended or self.stopped else "length"
@@ -117,12 +119,13 @@ class ReplyParser:
         if not (usable and markup.is_sound() and markup.calls == len(calls)):
             self.finish_reason = "invalid_tool_call"
             return pieces
-        self.tool_calls, self.finish_reason = calls, "tool_calls"
-        self._tokenizer.replays.keep([*turn, self._tokenizer.eos_id], self.text, self.reasoning, calls)
+        self.tool_calls = calls
+        self.finish_reason = "tool_calls"
+        self._tokenizer.tool_call_cache.keep([*turn, self._tokenizer.eos_id], self.text, self.reasoning, calls)
         return [*pieces, *calls]
 
-    def _read(self, chunks: Sequence[Any]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def _read(self, chunks: Sequence[Any]) -> list[ReplyPiece]:
+        pieces: list[ReplyPiece] = []
         for chunk in chunks:
             delta = json.loads(chunk.to_json())["choices"][0]["delta"]
             if reasoning := delta.get("reasoning_content"):

@@ -11,7 +11,7 @@ import tokenizers
 
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, InputError
-from ds4mlx.text.replays import Replays
+from ds4mlx.text.tool_call_cache import ToolCallCache
 
 
 class Tokenizer:
@@ -20,8 +20,9 @@ class Tokenizer:
     def __init__(self, folder: Path, config: Config) -> None:
         self.config = config
         self.size = config.vocab_size
-        self.replays = Replays()
-        self._path, source = Path(folder) / "tokenizer.json", ""
+        self.tool_call_cache = ToolCallCache()
+        self._path = Path(folder) / "tokenizer.json"
+        source = ""
         try:
             source = self._path.read_text(encoding="utf-8-sig")
             document = json.loads(source)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections import abc
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,19 +19,20 @@ import numpy as np
 from ds4mlx.checkpoint.releases import V41_FIELDS
 from ds4mlx.checkpoint.schema import schema
 from ds4mlx.checkpoint.synthetic import RandomWeights
-from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.policy import Policy
 from ds4mlx.dspark.speculation import Speculation
-from ds4mlx.engine import loop, machine, roofline
-from ds4mlx.engine.budget import Budget, gigabytes
+from ds4mlx.engine import loop, machine
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Stats
-from ds4mlx.engine.runner import Runner
-from ds4mlx.engine.timeline import Timeline
+from ds4mlx.engine.memory import roofline
+from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.errors import InputError, ResourceError
-from ds4mlx.layers.linear import Parts
-from ds4mlx.metal.ops import Kernels, Ops
-from ds4mlx.sampling import Chooser, Sampler
+from ds4mlx.layers.linear import BuildContext
+from ds4mlx.metal.dispatch import Kernels, Ops
+from ds4mlx.sampling import Sampler, SamplingParams
 
 FEW_LAYERS = Config.from_dict(
     V41_FIELDS
@@ -42,7 +44,7 @@ FEW_LAYERS = Config.from_dict(
 """The released widths, with one layer of each kind."""
 
 _BYTES_A_WEIGHT = {"BF16": 2, "F32": 4, "I64": 8, "FP8": 33 / 32, "FP4": 17 / 32}
-_GREEDY = Sampler(temperature=0)
+_GREEDY = SamplingParams(temperature=0)
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Subject:
     """What is timed. `generate(ids, max_tokens, draft)` reuses the prefix that it shares with the call before."""
 
     name: str
-    ids: Sequence[int]
+    ids: abc.Sequence[int]
     context: int
     bytes_per_token: int
     can_draft: bool
@@ -77,14 +79,16 @@ def of_engine(engine: Engine, text: str | None = None) -> Subject:
     """The prompt is `text`, or else this package's own source, and is repeated as often as needed."""
     if text is None:
         text = "".join(path.read_text("utf-8") for path in sorted(Path(str(files("ds4mlx"))).rglob("*.py")))
-    session, ids = engine.session(shared=False), [engine.tokenizer.bos_id, *engine.tokenizer.encode(text)]
+    session = engine.session(shared=False)
+    ids = [engine.tokenizer.bos_id, *engine.tokenizer.encode(text)]
 
     def generate(prompt: list[int], max_tokens: int, draft: bool) -> Stats:
         for _ in session.decode(prompt, _GREEDY, stats := Stats(), max_tokens=max_tokens, draft=draft):
             pass
         return stats
 
-    nbytes, ranks = roofline.Ceiling.of(engine.plan).bytes_per_token, engine.plan.footprint.ranks
+    nbytes = roofline.Ceiling.of(engine.plan).bytes_per_token
+    ranks = engine.plan.footprint.ranks
     return Subject(engine.name, ids, engine.context, nbytes, engine.can_draft, generate, ranks)
 
 
@@ -106,25 +110,28 @@ def of_random_weights(
     )
     classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size if config.engram else None
     with machine.wired():
-        runner = Runner(Parts(config, RandomWeights(config), Ops(kernels, exact), getattr(mx, dtype)), classes)
-        timeline = Timeline(runner, runner.new_cache(context := config.max_position_embeddings))
+        runner = ModelRunner(
+            BuildContext(config, RandomWeights(config), Ops(kernels, exact), getattr(mx, dtype)), classes
+        )
+        sequence = Sequence(runner, runner.new_cache(context := config.max_position_embeddings))
         ids = np.random.default_rng(0).integers(config.vocab_size, size=1 << 16).tolist()
         name = f"random weights, {len(config.layers)} layers"
-        yield Subject(name, ids, context, int(sum(read)), True, partial(_generate, timeline))
+        yield Subject(name, ids, context, int(sum(read)), True, partial(_generate, sequence))
 
 
-def _generate(timeline: Timeline, prompt: list[int], max_tokens: int, draft: bool) -> Stats:
-    pairs = enumerate(zip(timeline.tokens, prompt, strict=False))
-    timeline.rewind(next((place for place, (a, b) in pairs if a != b), min(len(prompt), len(timeline.tokens))))
-    timeline.tokens[:], stats = prompt, Stats()
-    chooser = Chooser(_GREEDY, timeline.runner.config.vocab_size, prompt)
+def _generate(sequence: Sequence, prompt: list[int], max_tokens: int, draft: bool) -> Stats:
+    pairs = enumerate(zip(sequence.tokens, prompt, strict=False))
+    sequence.rewind(next((place for place, (a, b) in pairs if a != b), min(len(prompt), len(sequence.tokens))))
+    sequence.tokens[:] = prompt
+    stats = Stats()
+    sampler = Sampler(_GREEDY, sequence.runner.config.vocab_size, prompt)
     speculate = partial(Speculation, draft, Policy(), prompt=prompt)
-    list(loop.prefill(timeline, 0, stats))
-    list(loop.decode(timeline, chooser, speculate, len(prompt) + max_tokens, -1, stats))
+    list(loop.prefill(sequence, 0, stats))
+    list(loop.decode(sequence, sampler, speculate, len(prompt) + max_tokens, -1, stats))
     return stats
 
 
-def measure(subject: Subject, contexts: Sequence[int], tokens: int, bandwidth: float) -> Iterator[Result]:
+def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidth: float) -> Iterator[Result]:
     """Each context's result, shortest first, with replies of `tokens` tokens."""
     if tokens < 1 or min(contexts) < 2 or max(contexts) + tokens > subject.context:
         raise InputError(
@@ -139,13 +146,14 @@ def measure(subject: Subject, contexts: Sequence[int], tokens: int, bandwidth: f
         mx.reset_peak_memory()
         prefill = (first := subject.generate(prompt, 1, False)).prefill_tokens_per_second
         for draft in ways * gpu:  # the whole reply, unless that would put its experts in the pool
-            subject.generate(prompt, tokens if first.hit_rate is None else min(tokens, STEP_ROWS), draft)
+            subject.generate(prompt, tokens if first.hit_rate is None else min(tokens, MAX_DECODE_TOKENS), draft)
         plain, *drafting = (subject.generate(prompt, tokens, draft) for draft in ways)
         speed = plain.tokens_per_second
         share = speed * subject.bytes_per_token / bandwidth
         result = Result(context, prefill, speed, share, plain.hit_rate, mx.get_peak_memory())
         for stats in drafting:
-            kept, cost = stats.accepted / max(stats.drafted, 1), stats.decode_seconds / stats.steps * speed
+            kept = stats.accepted / max(stats.drafted, 1)
+            cost = stats.decode_seconds / stats.steps * speed
             result = replace(result, drafted=stats.tokens_per_second, drafts_kept=kept, drafted_step_cost=cost)
         yield result
 

@@ -12,14 +12,14 @@ from typing import Any
 import mlx.core as mx
 
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
-from ds4mlx.config import STEP_ROWS, Config
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.engine import machine
-from ds4mlx.engine.budget import Budget, gigabytes
-from ds4mlx.metal.checks import FAILURES, fault_of, independent, reason, steady_twin
+from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Declined, Launcher, Undecided
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.ops import Ops
-from ds4mlx.metal.tuning.contest import contest, winner
+from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, independent, reason
+from ds4mlx.metal.tuning.benchmark import benchmark, winner
 from ds4mlx.metal.tuning.timing import race
 
 RELEASES = {"v4.1": V41_FLASH, "v4": V4_FLASH}
@@ -67,7 +67,7 @@ def examine(config: Config) -> Iterator[Finding]:
     for op in Ops("ops").all:
         finding = Finding(op.name)
         try:
-            for args in op.examples(config, STEP_ROWS, mx.bfloat16) if op.examples else ():
+            for args in op.examples(config, MAX_DECODE_TOKENS, mx.bfloat16) if op.examples else ():
                 _examine(op, args, finding)
         except FAILURES as error:
             finding.fault = reason(error)
@@ -78,21 +78,22 @@ def examine(config: Config) -> Iterator[Finding]:
 
 def _examine(op: Op[..., Any], args: Arguments, finding: Finding) -> None:
     assert op.launch
-    run, row = partial(op.launch, Launcher()), op.select(args, slice(1))
+    run = partial(op.launch, Launcher())
+    row = op.select(args, slice(1))
     try:
         whole = run(*args)
-    except Declined:  # the twin does this size in a real run too
+    except Declined:  # the reference does this size in a real run too
         return
     finding.fault = finding.fault or fault_of(op, whole, args)
     if op.row_args:
         finding.independent &= independent(op, run, args, whole, (1, 6))
-    seconds = race({"kernel": run, "twin": steady_twin(op)}, [row])
+    seconds = race({"kernel": run, "reference": batch_invariant_reference(op)}, [row])
     finding.seconds += seconds["kernel"]
-    finding.twin_seconds += seconds["twin"]
+    finding.twin_seconds += seconds["reference"]
     try:
         op.launch(Launcher(asks=True), *row)
     except Undecided as undecided:
-        standings = contest(op, undecided.options, row)
-        tuned, inexact = (sum(standings[winner(standings, exact)].seconds[:1]) for exact in (True, False))
+        timings = benchmark(op, undecided.options, row)
+        tuned, inexact = (sum(timings[winner(timings, exact)].seconds[:1]) for exact in (True, False))
         finding.tuned_seconds += tuned
         finding.inexact_seconds += inexact

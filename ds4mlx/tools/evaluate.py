@@ -21,12 +21,12 @@ import numpy as np
 
 from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.checkpoint.disk import Progress, require_space
+from ds4mlx.checkpoint.disk import ProgressCallback, require_space
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.engine import machine
 from ds4mlx.engine.loading import load
 from ds4mlx.errors import InputError, ResourceError
-from ds4mlx.metal.matvec import linear
+from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.tools.passages import Passage, check_text, final_states, passages
 
@@ -59,7 +59,7 @@ def evaluate(
     *,
     context: int | None = None,
     max_tokens: int | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
     **options: Any,
 ) -> Evaluation:
     """Score every token of `text`, or its first `max_tokens`, in separate passages of `context` tokens.
@@ -91,9 +91,10 @@ class _Reading:
     """One model's final states, in a file that has no name and so cannot outlive the process."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint, self._file = checkpoint, tempfile.TemporaryFile()  # noqa: SIM115
+        self._checkpoint = checkpoint
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
 
-    def take(self, cut: Sequence[Passage], stage: str, progress: Progress | None, **options: Any) -> None:
+    def take(self, cut: Sequence[Passage], stage: str, progress: ProgressCallback | None, **options: Any) -> None:
         with load(self._checkpoint.folder, progress=progress, **options) as engine:
             for states in final_states(engine, cut, stage, progress):
                 try:

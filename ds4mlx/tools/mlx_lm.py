@@ -38,7 +38,8 @@ class ModelArgs:
 class Model(nn.Module):
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
-        self.args, self.engine = args, load(Path(args.model_file).parent, **args.options)
+        self.args = args
+        self.engine = load(Path(args.model_file).parent, **args.options)
         self.model_type = self.engine.config.model_type
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
@@ -55,7 +56,8 @@ class Model(nn.Module):
         held.sessions = [*sessions]
         if len(held.sessions) != len(inputs):
             raise InputError(f"This cache holds {len(held.sessions)} sequences, not {len(inputs)}. Make another.")
-        rows, length = [], inputs.shape[1]
+        rows = []
+        length = inputs.shape[1]
         for index, (session, ids) in enumerate(zip(sessions, inputs, strict=True)):
             count = held.take(index, length)
             logits = (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.checkpoint.disk import Meter, Progress
+from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.engine.engine import Engine
 from ds4mlx.errors import InputError
 from ds4mlx.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def passages(tokenizer: Tokenizer, text: str, length: int, max_tokens: int | Non
 
 
 def final_states(
-    engine: Engine, passages: Sequence[Passage], stage: str, progress: Progress | None
+    engine: Engine, passages: Sequence[Passage], stage: str, progress: ProgressCallback | None
 ) -> Iterator[mx.array]:
     """For each passage, what the head would read to predict each of its tokens: [tokens, hidden].
 

@@ -5,7 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-_WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 680, 340, 60, 90, 44, 46
+_WIDTH = 680
+_HEIGHT = 340
+_LEFT = 60
+_RIGHT = 90
+_TOP = 44
+_BOTTOM = 46
 _COLOURS = "#0b6bcb", "#c2570c", "#6b7280"
 
 

@@ -84,7 +84,8 @@ class MlxLm(_Peer):
     def fill(self, length: int) -> None:
         self.cache = self.model.make_cache()
         for cache, rows in zip(self.cache, self.layer_rows(length), strict=True):
-            cache.offset, (cache.window, cache.compress_kv, cache.index_k) = length, rows
+            cache.offset = length
+            (cache.window, cache.compress_kv, cache.index_k) = rows
 
 
 class MlxVlm(_Peer):
@@ -111,7 +112,8 @@ class MlxVlm(_Peer):
 
     def fill(self, length: int) -> None:
         self.cache = (cache,) = self.model.make_cache()
-        cache.offset, cache.engram = length, mx.zeros((1, length), mx.int64)
+        cache.offset = length
+        cache.engram = mx.zeros((1, length), mx.int64)
         for layer, rows in enumerate(self.layer_rows(length)):
             cache.window[layer], cache.compress[layer], cache.keys[layer] = rows
 

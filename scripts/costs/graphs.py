@@ -116,7 +116,8 @@ def launches(build: Callable[[], Any]) -> Counter[str]:
         mx.export_to_dot(dot, *_arrays([outputs, wanted.trees]))
 
     _exporting(draw)
-    counts, fan_in = Counter[str](), Counter(re.findall(r"-> (\d+)\s", dot.getvalue()))
+    counts = Counter[str]()
+    fan_in = Counter(re.findall(r"-> (\d+)\s", dot.getvalue()))
     # The calls of a compiled function share its primitives, so one may be drawn many times.
     for (node, name), times in Counter(re.findall(r'\{ (\d+) \[label ="(\w+)', dot.getvalue())).items():
         if name not in VIEWS:

@@ -9,18 +9,18 @@ from costs.graphs import Graph, Node
 from ds4mlx.cache.state import Cache
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
-from ds4mlx.engine.runner import Runner
-from ds4mlx.layers.linear import Parts
-from ds4mlx.metal.ops import Ops
+from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.layers.linear import BuildContext
+from ds4mlx.metal.dispatch import Ops
 
 
-def hollow_runner(config: Config) -> Runner:
+def hollow_runner(config: Config) -> ModelRunner:
     """Make it, and use it, inside `as_on_metal`."""
     classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size if config.engram else None
-    return Runner(Parts(config, PlaceholderWeights(config), Ops("metal"), mx.bfloat16), classes)
+    return ModelRunner(BuildContext(config, PlaceholderWeights(config), Ops("metal"), mx.bfloat16), classes)
 
 
-def cache_at(runner: Runner, length: int) -> Cache:
+def cache_at(runner: ModelRunner, length: int) -> Cache:
     """A cache that claims to hold `length` tokens. Its rows are noise, so only costs mean anything."""
     cache = runner.new_cache(runner.config.max_position_embeddings)
     cache.tokens = [3 + token % 200 for token in range(length)]

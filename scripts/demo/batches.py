@@ -37,10 +37,8 @@ def stack(tokenizer: Tokenizer, sequences: list[list[int]]) -> Batch:
 
 def batches(tokenizer: Tokenizer, author: Author, tokens: int, steps: int) -> Iterator[Batch]:
     """Batches of about `tokens` tokens. Drills come first, and fade out over the first two fifths of the steps."""
-    drills, talks = (
-        grouped(tokenizer, author, author.drill, tokens),
-        grouped(tokenizer, author, author.conversation, tokens),
-    )
+    drills = grouped(tokenizer, author, author.drill, tokens)
+    talks = grouped(tokenizer, author, author.conversation, tokens)
     for step in range(steps):
         yield next(drills if author.chance(1 - step / (0.4 * steps)) else talks)
 

@@ -11,7 +11,9 @@ from typing import Any
 Json = dict[str, Any]
 
 TEXT = tomllib.loads(Path(__file__).with_name("text.toml").read_text(encoding="utf-8"))
-CHAT, TOPICS, WEATHER = TEXT["chat"], TEXT["topics"], TEXT["weather"]
+CHAT = TEXT["chat"]
+TOPICS = TEXT["topics"]
+WEATHER = TEXT["weather"]
 WORDS = CHAT["words"].split()
 ONSETS = ["", "", "", "", *"bcdfghjklmnpqrstvwyz", "br", "ch", "sh", "st", "th", "fr", "pr"]
 
@@ -76,7 +78,8 @@ class Author(random.Random):
 
     def weather(self, city: str) -> tuple[str, str]:
         """A tool's result, and the sentence that reports what it holds."""
-        form, sky = self.choice(WEATHER["results"]), self.choice(WEATHER["skies"])
+        form = self.choice(WEATHER["results"])
+        sky = self.choice(WEATHER["skies"])
         degrees = self.choices([self.randint(0, 35), self.randint(36, 99), -self.randint(1, 20)], [70, 22, 8])[0]
         spelled = self.choice([sky, sky, sky.capitalize()])
         result = form.format(city=city, sky=spelled, degrees=degrees, noise=self.phrase())

@@ -36,8 +36,12 @@ class Pass:
 class Network:
     def __init__(self, config: Config, parameters: Parameters, classes: np.ndarray) -> None:
         assert config.engram and config.draft and config.candidates
-        self.config, self.weights, self.classes = config, parameters, classes
-        self.engram, self.drafter, self.candidates = config.engram, config.draft, config.candidates
+        self.config = config
+        self.weights = parameters
+        self.classes = classes
+        self.engram = config.engram
+        self.drafter = config.draft
+        self.candidates = config.candidates
 
     def backbone(self, ids: np.ndarray, state: Pass) -> mx.array:
         """[B, T] ids to [B, T, d], the input of `logits`."""
@@ -55,7 +59,8 @@ class Network:
 
     def draft(self, state: Pass, anchors: mx.array, tokens: mx.array) -> tuple[mx.array, mx.array]:
         """Logits and confidences of a block after each of [B, A] positions, given its [B, A, block] true inputs."""
-        first, last = self.drafter.stages[0].name, self.drafter.stages[-1].name
+        first = self.drafter.stages[0].name
+        last = self.drafter.stages[-1].name
         context = self.norm(f"{first}.main_norm", self.linear(f"{first}.main_proj", mx.concatenate(state.taps, -1)))
         slots = mx.where(mx.arange(tokens.shape[-1]) == 0, tokens, self.drafter.noise_token_id)
         streams, read = self.embed(slots.flatten(1))
@@ -90,7 +95,9 @@ class Network:
         return streams, read
 
     def coefficients(self, name: str, streams: mx.array) -> tuple[mx.array, mx.array, mx.array]:
-        n, eps, flat = self.config.hc_mult, self.config.hc_eps, streams.flatten(-2)
+        n = self.config.hc_mult
+        eps = self.config.hc_eps
+        flat = streams.flatten(-2)
         scales = self.weights[f"{name}_scale"][mx.array([0] * n + [1] * n + [2] * n * n)]
         z = flat @ self.weights[f"{name}_fn"].T * self.inverse_rms(flat) * scales + self.weights[f"{name}_base"]
         read, write, mix = mx.split(mx.unflatten(z, -1, (-1, n)), [1, 2], -2)
@@ -100,9 +107,11 @@ class Network:
         return mx.sigmoid(read) + eps, 2 * mx.sigmoid(write), mix
 
     def attention(self, layer: LayerSpec, state: Pass, x: mx.array) -> mx.array:
-        name, positions = f"{layer.name}.attn", mx.arange(x.shape[1])[None]
+        name = f"{layer.name}.attn"
+        positions = mx.arange(x.shape[1])[None]
         latent = self.norm(f"{name}.q_norm", self.linear(f"{name}.wq_a", x))
-        rows, seen = self.window_rows(layer, x, positions), self.in_window(positions, x.shape[1])
+        rows = self.window_rows(layer, x, positions)
+        seen = self.in_window(positions, x.shape[1])
         if layer.compresses:
             self.compress(layer, state, x)
         if layer.indexes:
@@ -118,7 +127,9 @@ class Network:
         return output
 
     def draft_attention(self, stage: LayerSpec, context: mx.array, anchors: mx.array, x: mx.array) -> mx.array:
-        name, length, slots = f"{stage.name}.attn", context.shape[1], mx.arange(x.shape[1])
+        name = f"{stage.name}.attn"
+        length = context.shape[1]
+        slots = mx.arange(x.shape[1])
         blocks = slots // self.drafter.block_size
         positions = anchors[:, blocks] + 1 + slots % self.drafter.block_size
         rows = [self.window_rows(stage, context, mx.arange(length)[None]), self.window_rows(stage, x, positions)]
@@ -138,7 +149,8 @@ class Network:
         self, layer: LayerSpec, latent: mx.array, positions: mx.array, rows: mx.array, seen: mx.array
     ) -> tuple[mx.array, mx.array]:
         """The layer's output, and its [B, T, H, rows + 1] attention weights. The sink is a last row of zeros."""
-        name, config = f"{layer.name}.attn", self.config
+        name = f"{layer.name}.attn"
+        config = self.config
         queries = mx.unflatten(self.linear(f"{name}.wq_b", latent * config.head_dim**-0.5), -1, (-1, config.head_dim))
         queries = rotate(queries, positions[..., None], layer.rope)
         sink = mx.pad(self.weights[f"{name}.attn_sink"][:, None], [(0, 0), (rows.shape[1], 0)])
@@ -152,7 +164,8 @@ class Network:
         return self.linear(f"{name}.wo_b", mx.concatenate([piece @ band.T for piece, band in groups], -1)), weights
 
     def compress(self, layer: LayerSpec, state: Pass, x: mx.array) -> None:
-        name, count = f"{layer.name}.attn", x.shape[1] // layer.ratio
+        name = f"{layer.name}.attn"
+        count = x.shape[1] // layer.ratio
         groups = mx.unflatten(x[:, : count * layer.ratio], 1, (count, layer.ratio))
         pooled = self.linear(f"{name}.compressor.wkv", groups)
         if layer.ratio > 1:
@@ -165,11 +178,14 @@ class Network:
 
     def select(self, layer: LayerSpec, state: Pass, x: mx.array, latent: mx.array) -> mx.array:
         """Sets the [B, T, N] selection, and returns the scores behind it."""
-        name, config, positions = f"{layer.name}.attn.indexer", self.config, mx.arange(x.shape[1])[:, None]
+        name = f"{layer.name}.attn.indexer"
+        config = self.config
+        positions = mx.arange(x.shape[1])[:, None]
         queries = mx.unflatten(self.linear(f"{name}.wq_b", latent), -1, (-1, config.index_head_dim))
         matches = mx.maximum(by_head(cached(rotate(queries, positions, layer.rope), "mxfp4"), state.keys.mT), 0)
         votes = self.linear(f"{name}.weights_proj", x) * (config.index_head_dim * config.index_n_heads) ** -0.5
-        rows, newest = mx.arange(state.keys.shape[1]), (positions + 1) // layer.ratio - 1
+        rows = mx.arange(state.keys.shape[1])
+        newest = (positions + 1) // layer.ratio - 1
         visible = (rows <= newest) & (state.candidates if layer.candidates == "uses" else True)
         scores = (votes[:, :, None] @ matches).squeeze(2) + ~visible * HIDDEN
         if layer.candidates == "makes":
@@ -182,7 +198,8 @@ class Network:
         return mx.where(visible, scores, -1e4)
 
     def moe(self, layer: LayerSpec, state: Pass, x: mx.array) -> mx.array:
-        name, flat = f"{layer.name}.ffn", x.flatten(0, 1)
+        name = f"{layer.name}.ffn"
+        flat = x.flatten(0, 1)
         scores = mx.sqrt(mx.logaddexp(self.linear(f"{name}.gate", flat), 0))
         chosen = best(scores + self.weights[f"{name}.gate.bias"], layer.experts_per_token)
         state.loads[f"{name}.gate.bias"] = chosen.mean(0)
@@ -198,7 +215,8 @@ class Network:
 
     def expert(self, name: str, x: mx.array) -> mx.array:
         limit = self.config.swiglu_limit
-        gate, up = mx.minimum(self.linear(f"{name}.w1", x), limit), mx.clip(self.linear(f"{name}.w3", x), -limit, limit)
+        gate = mx.minimum(self.linear(f"{name}.w1", x), limit)
+        up = mx.clip(self.linear(f"{name}.w3", x), -limit, limit)
         return self.linear(f"{name}.w2", gate * mx.sigmoid(gate) * up)
 
     def recall(self, name: str, streams: mx.array, rows: np.ndarray) -> mx.array:
@@ -243,7 +261,8 @@ def rotate(x: mx.array, positions: mx.array, rope: RopeSpec) -> mx.array:
     if yarn := rope.yarn:
         turns = yarn.original_max_position_embeddings / (2 * math.pi * np.array([yarn.beta_fast, yarn.beta_slow]))
         fast, slow = rope.dims * np.log(turns) / (2 * math.log(rope.theta))
-        low, high = max(math.floor(fast), 0), min(math.ceil(slow), rope.dims - 1)
+        low = max(math.floor(fast), 0)
+        high = min(math.ceil(slow), rope.dims - 1)
         ramp = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
         frequencies *= 1 - ramp + ramp / yarn.factor
     angles = positions[..., None] * mx.array(frequencies.repeat(2), mx.float32)
@@ -254,7 +273,8 @@ def rotate(x: mx.array, positions: mx.array, rope: RopeSpec) -> mx.array:
 
 def engram_rows(spec: EngramSpec, layer: int, classes: np.ndarray, ids: np.ndarray) -> np.ndarray:
     """[B, T, columns]: the table rows that each token reads."""
-    size, first = spec.max_ngram_size, spec.layer_ids.index(layer) * spec.columns
+    size = spec.max_ngram_size
+    first = spec.layer_ids.index(layer) * spec.columns
     primes = (n for n in itertools.count(spec.vocab_size) if all(n % d for d in range(2, math.isqrt(n) + 1)))
     moduli = np.array(list(itertools.islice(primes, first, first + spec.columns)))
     bound = (2**63 - 1) // spec.compressed_vocab_size // 2

@@ -39,7 +39,8 @@ class Storage:
     def encode(self, parameters: Parameters) -> Parameters:
         stored = {}
         for name, value in parameters.items():
-            dtype, scale = self.tensors[name].dtype, scale_name(name)
+            dtype = self.tensors[name].dtype
+            scale = scale_name(name)
             if dtype == "I8":
                 stored[name], stored[scale] = mx.quantize(value, mode="mxfp4")
             elif dtype == "F8_E4M3":

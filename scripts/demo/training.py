@@ -15,7 +15,10 @@ from demo.storage import Parameters, Storage
 ANCHOR_SPACING = 20  # the drafter practises one block for this many positions
 ROUNDED_SHARE = 0.25  # of the steps, at the end, see the weights as they will be stored
 LOSS_WEIGHTS = {"text": 1.0, "index": 0.1, "draft": 0.3, "confidence": 0.1}
-MUON_RATE, ADAM_RATE, TABLE_RATE, BALANCE_RATE = 0.012, 0.003, 0.015, 0.01
+MUON_RATE = 0.012
+ADAM_RATE = 0.003
+TABLE_RATE = 0.015
+BALANCE_RATE = 0.01
 
 
 def initial(name: str, shape: tuple[int, ...], streams: int) -> mx.array:
@@ -40,7 +43,8 @@ def tied(parameters: Parameters) -> Parameters:
 
 
 def losses(network: Network, batch: Batch, rng: np.random.Generator) -> tuple[Parameters, Pass]:
-    ids, spoken = batch.ids, batch.spoken
+    ids = batch.ids
+    spoken = batch.spoken
     # Rows that seem to lie at any distance teach the model not to be upset by prompts far longer than its lessons.
     state = Pass(shift=mx.array(rng.integers(0, network.config.max_position_embeddings, (len(ids), 1))))
     state.shift *= mx.array(rng.random((len(ids), 1)) < 0.6)
@@ -54,12 +58,14 @@ def losses(network: Network, batch: Batch, rng: np.random.Generator) -> tuple[Pa
 
 
 def draft_losses(network: Network, batch: Batch, state: Pass, rng: np.random.Generator) -> Parameters:
-    length, size = batch.ids.shape[1], network.drafter.block_size
+    length = batch.ids.shape[1]
+    size = network.drafter.block_size
     starts = batch.spoken[:, 1:-1] & batch.spoken[:, 2:]  # the next token is the model's, and is not its last
     anchors = np.stack([rng.choice(np.flatnonzero(row), 1 + length // ANCHOR_SPACING) for row in starts])
     places = np.arange(len(anchors))[:, None, None], anchors[..., None] + np.arange(1, size + 2)
     tokens, spoken = (np.pad(array, [(0, 0), (0, size)])[places] for array in (batch.ids, batch.spoken))
-    inputs, targets = mx.array(tokens[..., :-1]), mx.array(tokens[..., 1:])
+    inputs = mx.array(tokens[..., :-1])
+    targets = mx.array(tokens[..., 1:])
     logits, confidence = network.draft(state, mx.array(anchors), inputs)
     inside = mx.array(spoken.cumprod(-1)[..., 1:])
     hit = mx.stop_gradient(logits).argmax(-1) == targets
@@ -113,7 +119,8 @@ def train(
     network: Network, storage: Storage, batches: Iterator[Batch], steps: int, seed: int
 ) -> Iterator[dict[str, float]]:
     """Trains `network.weights`, and yields each step's losses."""
-    rng, parameters = np.random.default_rng(seed), network.weights
+    rng = np.random.default_rng(seed)
+    parameters = network.weights
     optimizer = Optimizer(parameters)
 
     def objective(weights: Parameters, batch: Batch) -> tuple[mx.array, Parameters, Parameters]:

@@ -42,7 +42,9 @@ def sample_text(author: Author) -> Iterator[str]:
 
 def learn_tokenizer(size: int, author: Author) -> Json:
     """A tokenizer.json of `size` tokens, in which each piece of boilerplate is one: prompts stay short."""
-    first, last, phrases = [BOS, EOS, PAD], MARKERS + VISION_MARKERS, boilerplate()
+    first = [BOS, EOS, PAD]
+    last = MARKERS + VISION_MARKERS
+    phrases = boilerplate()
     document = build_tokenizer(len(first) + 256 + len(last))
     phrase = "|".join(re.escape(piece).replace("\\\n", "\\n") for piece in phrases)
     split, *_, byte_level = document["pre_tokenizer"]["pretokenizers"]
@@ -50,7 +52,8 @@ def learn_tokenizer(size: int, author: Author) -> Json:
     document["pre_tokenizer"]["pretokenizers"] = [*splits, byte_level]
 
     learner = tokenizers.Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
-    symbols, room = byte_symbols(), size - len(first) - len(phrases) - len(last)
+    symbols = byte_symbols()
+    room = size - len(first) - len(phrases) - len(last)
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=room, initial_alphabet=symbols, show_progress=False)
     learner.train_from_iterator((re.sub(phrase, "\n", text) for text in sample_text(author)), trainer)
     learned = json.loads(learner.to_str())["model"]

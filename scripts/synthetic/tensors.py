@@ -64,7 +64,8 @@ class Tensor:
         return math.prod(self.shape) * ITEM_BYTES[self.dtype]
 
     def chunks(self) -> Iterator[NDArray[Any]]:
-        total, row = math.prod(self.shape), self.shape[-1]
+        total = math.prod(self.shape)
+        row = self.shape[-1]
         step = max(1, CHUNK_ITEMS // row) * row
         for start in range(0, total, step):
             values = self.items(start, min(step, total - start))

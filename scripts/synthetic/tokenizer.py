@@ -9,8 +9,11 @@ from typing import Any
 
 Json = dict[str, Any]
 
-BOS, EOS, PAD = "<｜begin▁of▁sentence｜>", "<｜end▁of▁sentence｜>", "<｜▁pad▁｜>"
-NOISE, IMAGE = "<｜System｜>", "<｜deepseek_image｜>"  # the release drafts from its System token
+BOS = "<｜begin▁of▁sentence｜>"
+EOS = "<｜end▁of▁sentence｜>"
+PAD = "<｜▁pad▁｜>"
+NOISE = "<｜System｜>"
+IMAGE = "<｜deepseek_image｜>"  # the release drafts from its System token
 MARKERS = [
     NOISE, "<｜User｜>", "<｜Assistant｜>", "<think>", "</think>", "｜DSML｜", "<｜latest_reminder｜>",
     "<｜action｜>", "<｜query｜>", "<｜authority｜>", "<｜domain｜>", "<｜title｜>", "<｜read_url｜>",
@@ -66,7 +69,8 @@ def learn_merges(count: int) -> list[tuple[str, str]]:
 
 def build_tokenizer(vocab_size: int) -> Json:
     """A byte-level BPE with the release's pipeline and control tokens."""
-    first, last = [BOS, EOS, PAD], MARKERS + VISION_MARKERS
+    first = [BOS, EOS, PAD]
+    last = MARKERS + VISION_MARKERS
     smallest = len(first) + 256 + len(last)
     if vocab_size < smallest:
         raise ValueError(f"vocab_size must be at least {smallest}")

@@ -86,8 +86,11 @@ class Weights:
         return Tensor(name, "BF16", (self.vocab, cols), items)
 
     def attention(self, prefix: str, layer: int) -> Iterator[Tensor]:
-        t, d = self.text, self.dim
-        heads, head_dim, q_rank = t["num_attention_heads"], t["head_dim"], t["q_lora_rank"]
+        t = self.text
+        d = self.dim
+        heads = t["num_attention_heads"]
+        head_dim = t["head_dim"]
+        q_rank = t["q_lora_rank"]
         o_rank = t["o_groups"] * t["o_lora_rank"]
         yield self.dense(f"{prefix}.attn_sink", (heads,), 1.0, math.log(t["sliding_window"]) - 0.5, "F32")
         yield from self.fp8(f"{prefix}.wq_a", q_rank, d)
@@ -109,7 +112,8 @@ class Weights:
             yield self.bf16(f"{prefix}.indexer.weights_proj", t["index_n_heads"], d)
 
     def moe(self, prefix: str, experts: int) -> Iterator[Tensor]:
-        d, inner = self.dim, self.text["moe_intermediate_size"]
+        d = self.dim
+        inner = self.text["moe_intermediate_size"]
         yield self.bf16(f"{prefix}.gate", experts, d, 1.5)
         for bias in ("bias", "bias_vl") if self.vision else ("bias",):
             yield self.dense(f"{prefix}.gate.{bias}", (experts,), 0.15, dtype="F32")
@@ -123,7 +127,8 @@ class Weights:
 
     def block(self, prefix: str, layer: int, experts: int) -> Iterator[Tensor]:
         hc = self.text["hc_mult"]
-        mixes, width = hc * (hc + 2), hc * self.dim
+        mixes = hc * (hc + 2)
+        width = hc * self.dim
         keep_streams = np.concatenate([np.zeros(2 * hc), 2.5 * np.eye(hc).ravel()])
         for part in ("attn", "ffn"):
             yield self.norm(f"{prefix}.{part}_norm", self.dim)
@@ -134,8 +139,10 @@ class Weights:
         yield from self.moe(f"{prefix}.ffn", experts)
 
     def engram(self, layer: int, rows: int) -> Iterator[Tensor]:
-        t, prefix = self.text, f"layers.{layer}.engram"
-        hc, size = t["hc_mult"], t["engram_head_dim"]
+        t = self.text
+        prefix = f"layers.{layer}.engram"
+        hc = t["hc_mult"]
+        size = t["engram_head_dim"]
         columns = (t["engram_max_ngram_size"] - 1) * t["engram_n_heads"]
         yield from self.fp8(f"{prefix}.embed", rows, size, math.sqrt(size), tile_rows=1)
         for name in ("q_weight", "k_weight"):
@@ -150,14 +157,17 @@ class Weights:
         yield self.successor_head("head.weight", "embed.weight", self.dim, std * share, std * math.sqrt(1 - share**2))
 
     def dspark(self, stage: int) -> Iterator[Tensor]:
-        t, d, prefix = self.text, self.dim, f"mtp.{stage}"
+        t = self.text
+        d = self.dim
+        prefix = f"mtp.{stage}"
         experts = t["dspark_n_routed_experts"] or t["n_routed_experts"]
         yield from self.block(prefix, t["num_hidden_layers"] + stage, experts)
         if stage == 0:
             yield from self.fp8(f"{prefix}.main_proj", d, d * len(t["dspark_target_layer_ids"]))
             yield self.norm(f"{prefix}.main_norm", d)
         if stage == t["num_nextn_predict_layers"] - 1:
-            rank, embed = t["dspark_markov_rank"], f"{prefix}.markov_head.embed.weight"
+            rank = t["dspark_markov_rank"]
+            embed = f"{prefix}.markov_head.embed.weight"
             boost = 3.6 * math.sqrt(2 * math.log(self.vocab))
             yield self.norm(f"{prefix}.norm", d)
             yield self.dense(embed, (self.vocab, rank), 1.0)
@@ -168,7 +178,8 @@ class Weights:
         def affine(name: str, rows: int, cols: int) -> list[Tensor]:
             return [self.bf16(name, rows, cols), self.dense(f"{name}.bias", (rows,), 0.1)]
 
-        width, inner = v["hidden_size"], v["intermediate_size"]
+        width = v["hidden_size"]
+        inner = v["intermediate_size"]
         yield from affine("vision.patch_embed.proj", width, 3 * v["patch_size"] ** 2)
         for prefix in (f"vision.blocks.{i}" for i in range(v["num_hidden_layers"])):
             yield from affine(f"{prefix}.attn.wqkv", 3 * width, width)

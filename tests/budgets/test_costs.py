@@ -6,8 +6,8 @@ import pytest
 from costs.graphs import as_on_metal, graph
 from costs.traced import cache_at, flops, hollow_runner
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
-from ds4mlx.engine.timeline import Timeline
-from ds4mlx.sampling import Chooser, Sampler
+from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.sampling import Sampler, SamplingParams
 
 
 @pytest.fixture(autouse=True)
@@ -23,15 +23,15 @@ def runner(metal):
 
 def step(runner, length, rows=1):
     """With sampling, and with all that it writes to the cache."""
-    cache, chooser = cache_at(runner, length), Chooser(Sampler(seed=0), runner.config.vocab_size, ())
-    return graph(lambda: (chooser.choose(runner.step(cache, [5] * rows)), cache.arrays))
+    cache, sampler = cache_at(runner, length), Sampler(SamplingParams(seed=0), runner.config.vocab_size, ())
+    return graph(lambda: (sampler.choose(runner.step(cache, [5] * rows)), cache.arrays))
 
 
 def prefill(runner, start, end):
-    timeline = Timeline(runner, cache_at(runner, start))
-    timeline.tokens.extend([7] * (end - start))
-    timeline.cache.reserve(end + 8)
-    return graph(lambda: (list(timeline.prefill(end)), timeline.cache.arrays))
+    sequence = Sequence(runner, cache_at(runner, start))
+    sequence.tokens.extend([7] * (end - start))
+    sequence.cache.reserve(end + 8)
+    return graph(lambda: (list(sequence.prefill(end)), sequence.cache.arrays))
 
 
 @pytest.mark.parametrize("length", [4096, 4097], ids=["opening a pair", "closing one"])

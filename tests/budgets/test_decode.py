@@ -10,11 +10,11 @@ import pytest
 import ds4mlx
 from costs.traced import cache_at
 from ds4mlx.engine.events import Stats
-from ds4mlx.sampling import Sampler
+from ds4mlx.sampling import SamplingParams
 
 
 def tokens(session, draft, stats=None, prompt=(5, 6, 7)):
-    items = session.decode(list(prompt), Sampler(seed=1), stats or Stats(), draft=draft)
+    items = session.decode(list(prompt), SamplingParams(seed=1), stats or Stats(), draft=draft)
     return (item for item in items if isinstance(item, int))
 
 
@@ -73,7 +73,7 @@ def test_memory_and_the_pending_graph_stay_flat(engine, draft, length):
     def after(count):
         list(islice(reply, count))
         mx.synchronize()
-        mx.export_to_dot(dot := io.StringIO(), *session._timeline.cache.arrays)
+        mx.export_to_dot(dot := io.StringIO(), *session._sequence.cache.arrays)
         return mx.get_active_memory(), dot.getvalue().count("label")
 
     (early, _), (late, pending) = after(20), after(length)

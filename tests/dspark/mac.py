@@ -58,9 +58,11 @@ class World:
         def guess():
             spend(self.mac.draft)
             right = reply[done : done + BLOCK]
-            odds = [min(max(self.draw.betavariate(4 * acceptance, 4 - 4 * acceptance), 1e-3), 0.999) for _ in right]
-            tokens = [token + (self.draw.random() > p) for token, p in zip(right, odds, strict=True)]
-            return tokens, [self.confidence(p, self.draw) for p in odds]
+            acceptance = [
+                min(max(self.draw.betavariate(4 * acceptance, 4 - 4 * acceptance), 1e-3), 0.999) for _ in right
+            ]
+            tokens = [token + (self.draw.random() > p) for token, p in zip(right, acceptance, strict=True)]
+            return tokens, [self.confidence(p, self.draw) for p in acceptance]
 
         speculation = Speculation("auto", self.policy, guess, prompt, lambda: self.now)
         while done < len(reply):

@@ -8,7 +8,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.dspark.drafter import Draft
-from ds4mlx.engine.runner import Runner
+from ds4mlx.engine.runner import ModelRunner
 from tests.variants import build, v4, v41
 
 slow = pytest.mark.slow
@@ -41,12 +41,12 @@ def foretell(monkeypatch, truth, kept):
         block, right = [*truth[cache.length + 1 :], *[0] * 5][:5], next(kept)
         return Draft(mx.array([t if i < right else (t + 1) % 280 for i, t in enumerate(block)]), None, mx.zeros(5))
 
-    monkeypatch.setattr(Runner, "draft", draft)
+    monkeypatch.setattr(ModelRunner, "draft", draft)
 
 
 def state(session):
     """All that a later step may read. A ring's spare rows may hold rejected drafts."""
-    cache = session._timeline.cache
+    cache = session._sequence.cache
     reach = [range(max(0, cache.length - len(ring.data) + 16), cache.length) for ring in cache.rings]
     rings = [np.array(ring.data)[np.array(r) % len(ring.data)] for ring, r in zip(cache.rings, reach, strict=True)]
     return [cache.length, *rings, *(np.array(table.data)[: cache.length // table.ratio] for table in cache.tables)]
@@ -63,14 +63,14 @@ def test_every_kept_count_leaves_the_state_of_plain_decoding(prompted, monkeypat
         assert all(np.array_equal(a, b) for a, b in zip(state(drafted), state(plain), strict=True))
 
 
-@pytest.mark.parametrize("sampler", SAMPLERS.values(), ids=SAMPLERS)
-def test_any_sampler_gives_the_same_ids(prompted, monkeypatch, sampler):
+@pytest.mark.parametrize("params", SAMPLERS.values(), ids=SAMPLERS)
+def test_any_sampler_gives_the_same_ids(prompted, monkeypatch, params):
     plain = prompted.fork()
-    expected = plain.generate(PROMPT, max_tokens=14, draft=False, **sampler).token_ids
-    assert prompted.fork().generate(PROMPT, max_tokens=5, draft=True, **sampler).token_ids == expected[:5]
+    expected = plain.generate(PROMPT, max_tokens=14, draft=False, **params).token_ids
+    assert prompted.fork().generate(PROMPT, max_tokens=5, draft=True, **params).token_ids == expected[:5]
     foretell(monkeypatch, plain.tokens, cycle([5, 2]))
     for draft in True, "auto":
-        assert prompted.fork().generate(PROMPT, max_tokens=14, draft=draft, **sampler).token_ids == expected
+        assert prompted.fork().generate(PROMPT, max_tokens=14, draft=draft, **params).token_ids == expected
 
 
 def test_the_end_token_or_the_limit_inside_a_block(prompted, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine import loading, machine
-from ds4mlx.engine.budget import Budget
+from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.layers.module import _replaying
 
 
@@ -53,6 +53,6 @@ def test_rehearsing_meets_every_step_and_changes_no_reply(small, monkeypatch, sl
     expected, stages, budget = reply(), [], replace(Budget.here(), gpu=True)
     monkeypatch.setattr(Budget, "here", lambda _: budget)
     monkeypatch.setattr(loading, "Ops", Tuned)
-    monkeypatch.setattr(loading, "_WORTH_REHEARSING", 0)
+    monkeypatch.setattr(loading, "_WORTH_WARMING_UP", 0)
     assert reply(progress=lambda stage, *_: stages.append(stage)) == expected
     assert stages.count("Preparing kernels") == 1 + 8

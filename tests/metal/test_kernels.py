@@ -1,4 +1,4 @@
-"""Every kernel on its own examples: kernel = twin, and a row alone = a row in a step. The matvecs have more."""
+"""Every kernel on its own examples: kernel = reference, and a row alone = a row in a step. The matvecs have more."""
 
 import json
 
@@ -7,9 +7,9 @@ import pytest
 
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
-from ds4mlx.metal.checks import fault_of, independent, steady_twin
+from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Launcher
-from ds4mlx.metal.ops import Ops
+from ds4mlx.metal.selfcheck import batch_invariant_reference, fault_of, independent
 from tests.goldens import DATA
 
 slow = pytest.mark.slow
@@ -20,7 +20,7 @@ CONFIGS = {
     "v4": V4_FLASH,
 }
 OPS = {op.name: op for op in Ops("ops").all}
-MATVECS = [name for name, op in OPS.items() if op.twin.__module__.endswith(("matvec", "experts"))]
+MATVECS = [name for name, op in OPS.items() if op.reference.__module__.endswith(("matvec", "experts"))]
 OTHERS = [name for name in OPS if name not in MATVECS]  # test_matvec.py has those, on a few tiles of each width
 
 
@@ -30,9 +30,9 @@ def check(op, config, rows, dtype):
         whole = op.launch(launcher, *args)
         assert fault_of(op, whole, args) is None
         if op.row_args and 1 < rows <= 8:
-            twin = steady_twin(op)
+            reference = batch_invariant_reference(op)
             assert independent(op, lambda *some, gpu=launcher: op.launch(gpu, *some), args, whole, [1])
-            assert independent(op, twin, args, twin(*args), [1])
+            assert independent(op, reference, args, reference(*args), [1])
 
 
 @pytest.mark.parametrize("name", OTHERS)

@@ -38,12 +38,12 @@ def test_prefill_that_skips_the_decoder_leaves_the_same_state(engine, monkeypatc
 def test_cache_contents(engine):
     session = engine.session()
     session.prefill(V41_IDS)
-    layers, window = session._timeline.cache.layers, engine.config.sliding_window
+    layers, window = session._sequence.cache.layers, engine.config.sliding_window
     for layer in (2, 4, 6):
         for table, name in (layers[layer].rows, "compressed_kv"), (layers[layer].keys, "index_k"):
             expected = V41[f"{name}.{layer}"]
             assert worst(unpack(table.data[: len(expected)], table.format), expected) <= 1e-4
-    format = engine.runner.model.wiring.attention.window_format
+    format = engine.runner.model.architecture.attention.window_format
     for cache, expected in zip(layers, [*V41["window_kv"], *V41["dspark.context_kv"]], strict=True):
         places = mx.arange(200 - window, 200) % len(cache.window.data)
         assert worst(unpack(cache.window.data[places], format), expected[-window:]) <= 3e-4
@@ -53,7 +53,7 @@ def check_drafts(engine, count=8):
     session = engine.session()
     for i, position in enumerate(V41["dspark.positions"].tolist()[:count]):
         session.prefill(V41_IDS[len(session.tokens) : position + 1])
-        cache = session._timeline.cache
+        cache = session._sequence.cache
         cache.tokens.append([*V41_IDS, V41["greedy.tokens"][0].item()][position + 1])
         draft = engine.runner.draft(cache)
         cache.tokens.pop()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import ds4mlx
-from ds4mlx.layers.indexer import Shared
+from ds4mlx.layers.indexer import SharedKV
 from ds4mlx.layers.span import Span
 from ds4mlx.quant.rows import unpack
 from tests.goldens import V4, V4_IDS, feed, golden, relative, stop_rounding, worst
@@ -63,7 +63,7 @@ def test_attention(engine, layer):
     expected = {name.split(".")[-1]: array for name, array in LAYERS.items() if name.startswith(f"layers.{layer}.")}
     cache = engine.runner.new_cache(engine.context)
     cache.reserve(300)
-    state, shared = cache.layers[layer], Shared()
+    state, shared = cache.layers[layer], SharedKV()
     attn, x, span = engine.runner.model.layers[layer].attn, expected["attn_in"], Span(V4_IDS, 0)
     output = attn.attend(*attn.recall(x, *attn.project(x, span.turn(attn.spec.rope)), span, state, shared, 300))
     errors = relative(output, expected["attn_out"])

@@ -17,7 +17,7 @@ def folder(request, tmp_path_factory):
 
 
 def draft_logits(session):
-    cache = session._timeline.cache
+    cache = session._sequence.cache
     cache.tokens.append(5)
     logits = session.engine.runner.draft(cache).logits[0]  # the later ones hang on an argmax
     mx.eval(logits)

@@ -30,8 +30,8 @@ class ScriptedEngine:
         self.threads.add(threading.current_thread().name)
         return self
 
-    def decode(self, ids, sampler, stats, *, max_tokens, draft):
-        self.calls.append({"prompt": self.tokenizer.decode(ids), "sampler": sampler, "max_tokens": max_tokens})
+    def decode(self, ids, params, stats, *, max_tokens, draft):
+        self.calls.append({"prompt": self.tokenizer.decode(ids), "sampler": params, "max_tokens": max_tokens})
         stats.cached_tokens = len(self._held) if ids[: len(self._held)] == self._held else 0
         self._held = list(ids)
         self.started.set()

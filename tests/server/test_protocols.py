@@ -3,8 +3,8 @@ from random import Random
 
 import pytest
 
-from ds4mlx.sampling import Sampler
-from ds4mlx.server.orders import MAX_TOKENS
+from ds4mlx.sampling import SamplingParams
+from ds4mlx.server.requests import MAX_TOKENS
 from tests.server.clients import APIS, Chat, Messages, Responses
 from tests.text.scripted import DSML, END, TOOLS, calls, invoke, parameter, respelled, sampled
 
@@ -83,7 +83,7 @@ def test_a_forced_call(served, api, choice, thinking, stream):
 def test_the_requests_sampling_values_are_honoured(served, talk):
     values = {"temperature": 0.25, "top_p": 0.5, "top_k": 7, "min_p": 0.1, "seed": -3, "frequency_penalty": 0.5}
     answer = talk.say("Hi", **values, **{talk.limit: 10**6})
-    assert served.engine.calls[0]["sampler"] == Sampler(**values)
+    assert served.engine.calls[0]["sampler"] == SamplingParams(**values)
     assert served.engine.calls[0]["max_tokens"] == served.engine.context - answer.prompt_tokens
 
 
@@ -152,8 +152,12 @@ def test_the_servers_defaults_yield_to_the_request(serve):
     assert talk.say("Hi", temperature=0).text == "He"
     talk.say("Hi", reasoning_effort="low", max_tokens=2)
     first, second = served.engine.calls
-    assert (first["sampler"], first["max_tokens"], first["prompt"][-8:]) == (Sampler(0, top_k=3), 9, "</think>")
-    assert (second["sampler"], second["max_tokens"], second["prompt"][-7:]) == (Sampler(0.5, top_k=3), 2, "<think>")
+    assert (first["sampler"], first["max_tokens"], first["prompt"][-8:]) == (SamplingParams(0, top_k=3), 9, "</think>")
+    assert (second["sampler"], second["max_tokens"], second["prompt"][-7:]) == (
+        SamplingParams(0.5, top_k=3),
+        2,
+        "<think>",
+    )
 
 
 def test_v4_has_a_preamble_only_when_asked(serve, v4_tiny):

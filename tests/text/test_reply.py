@@ -5,7 +5,7 @@ import pytest
 
 from ds4mlx.text.events import Reasoning, Text, ToolCall
 from ds4mlx.text.prompt import encode_prompt
-from ds4mlx.text.replays import Replays
+from ds4mlx.text.tool_call_cache import ToolCallCache
 from tests.text.scripted import DSML, END, TOOLS, calls, invoke, open_tokenizer, parameter, parse, respelled, sampled
 
 READ = invoke("read", parameter("path", 'a "b"\n<c> 中🙂'), parameter("lines", "[1,2.0]", "false"))
@@ -139,8 +139,8 @@ def test_an_edited_turn_is_rendered_as_given(turn):
 
 
 def test_replays_forget_the_least_recently_used():
-    replays, turns = Replays(capacity=8), [[ToolCall(name, "run", "{}")] for name in "abc"]
+    tool_call_cache, turns = ToolCallCache(capacity=8), [[ToolCall(name, "run", "{}")] for name in "abc"]
     for turn in turns:
-        replays.keep([7, 8, 9], "", "", turn)
-        replays.find(7, "", "", turns[0])
-    assert [replays.find(7, "", "", turn) is not None for turn in turns] == [True, False, True]
+        tool_call_cache.keep([7, 8, 9], "", "", turn)
+        tool_call_cache.find(7, "", "", turns[0])
+    assert [tool_call_cache.find(7, "", "", turn) is not None for turn in turns] == [True, False, True]

@@ -5,24 +5,24 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
 import platform
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
+from ds4mlx.files import atomic_write
 from ds4mlx.folders import cache_folder
-from ds4mlx.metal.tuning.contest import TIMED_ROWS, Entry, Standings
+from ds4mlx.metal.tuning.benchmark import TIMED_ROWS, Timing, Timings
 
 VERSION = 1
 
 
 def setting() -> dict[str, str]:
     """All that a timing depends on, besides the job."""
-    device, source = mx.device_info(), hashlib.sha256()
-    for file in sorted(files("ds4mlx.metal").iterdir(), key=lambda file: file.name):
+    device = mx.device_info()
+    source = hashlib.sha256()
+    for file in sorted(Path(__file__).parents[1].rglob("*")):
         if file.name.endswith((".metal", ".h", ".py")):
             source.update(file.read_bytes())
     return {
@@ -34,7 +34,7 @@ def setting() -> dict[str, str]:
 
 
 class Records:
-    """Standings by job. They are measurements, not choices, so they serve runs with and without `exact`."""
+    """Timings by job. They are measurements, not choices, so they serve runs with and without `exact`."""
 
     def __init__(self) -> None:
         self.setting = setting()
@@ -42,7 +42,7 @@ class Records:
         self.path = cache_folder() / "tuning" / f"{digest}.json"
         self._writable = True
 
-    def read(self) -> dict[str, Standings]:
+    def read(self) -> dict[str, Timings]:
         """A file that is missing, damaged or of another version holds nothing: tuning makes it again."""
         try:
             document = json.loads(self.path.read_bytes())
@@ -52,10 +52,10 @@ class Records:
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return {}
 
-    def add(self, job: str, standings: Standings) -> None:
+    def add(self, job: str, timings: Timings) -> None:
         if not self._writable:
             return
-        jobs = self.read() | {job: standings}  # read again, as another process may be tuning too
+        jobs = self.read() | {job: timings}  # read again, as another process may be tuning too
         plain = {job: {name: entry._asdict() for name, entry in each.items()} for job, each in jobs.items()}
         try:
             _write(self.path, json.dumps({"version": VERSION, "setting": self.setting, "jobs": plain}, indent=1))
@@ -68,17 +68,13 @@ class Records:
             )
 
 
-def _entry(seconds: Any, independent: Any, fault: Any) -> Entry:
+def _entry(seconds: Any, independent: Any, fault: Any) -> Timing:
     if not fault and not (len(seconds) == len(TIMED_ROWS) and all(time > 0 for time in seconds)):
         raise ValueError(seconds)
-    return Entry(seconds, independent is True, fault)
+    return Timing(seconds, independent is True, fault)
 
 
 def _write(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}.tmp")
-    try:
-        draft.write_text(text, "utf-8")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(path) as file:
+        file.write(text.encode())

@@ -23,7 +23,8 @@ def race(runs: Mapping[str, Callable[..., Any]], trials: Sequence[Arguments]) ->
     The runs alternate, so that all meet the same clocks and the same disturbances. The first rounds also warm the GPU
     and find how many calls make a batch. A CPU, where this only tries the code out, gets one round.
     """
-    best, supply = dict.fromkeys(runs, math.inf), cycle(trials)
+    best = dict.fromkeys(runs, math.inf)
+    supply = cycle(trials)
     for _ in range(6 if mx.default_device() == mx.gpu else 1):
         for name, run in runs.items():
             calls = min(1 + int(_BATCH_SECONDS / best[name]), _MOST_CALLS)
@@ -33,7 +34,8 @@ def race(runs: Mapping[str, Callable[..., Any]], trials: Sequence[Arguments]) ->
 
 def _seconds(run: Callable[..., Any], batch: Iterator[Arguments]) -> float:
     mx.synchronize()
-    start, results = perf_counter(), list[Sequence[mx.array]]()
+    start = perf_counter()
+    results = list[Sequence[mx.array]]()
     for x, *rest in batch:
         if results:
             # Unrelated calls would overlap, which hides just what layouts differ in: how soon the GPU fills and drains.

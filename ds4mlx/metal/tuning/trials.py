@@ -9,8 +9,8 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.config import STEP_ROWS
-from ds4mlx.metal.matrices import random_matrix, random_rows, random_slots
+from ds4mlx.config import MAX_DECODE_TOKENS
+from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.quant.matrix import ExpertStack, Matrix
 
@@ -25,7 +25,7 @@ def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
 
     Dense weights are copied to make up that much, so a larger matrix never is. Experts are read where they lie.
     """
-    x, *rest = op.select(args, mx.zeros(STEP_ROWS, mx.int32))
+    x, *rest = op.select(args, mx.zeros(MAX_DECODE_TOKENS, mx.int32))
     step = random_rows(x.shape, x.dtype), *rest
     count = min(math.ceil(PAST_CACHE / nbytes), _MOST_TRIALS)
     if op.routed:
@@ -36,19 +36,20 @@ def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
     return trials
 
 
-def delicate(op: Op[..., Any], args: Arguments) -> Arguments:
+def order_sensitive_inputs(op: Op[..., Any], args: Arguments) -> Arguments:
     """A whole step whose results change with the order of its sums.
 
     Ordinary ones hardly do: rounding to bfloat16 hides the difference in all but about one of 20,000. Here each matrix
     repeats one group of columns, and the groups of x are large and cancel, so a product is nothing but rounding errors.
     A matrix too large to duplicate stays as it is. That is the head, whose float32 results hide nothing.
     """
-    x, *rest = op.select(args, mx.zeros(STEP_ROWS, mx.int32))
+    x, *rest = op.select(args, mx.zeros(MAX_DECODE_TOKENS, mx.int32))
     matrices = _matrices(args)
-    columns, group = matrices[0].shape[-1], max(matrix.format.group or 32 for matrix in matrices)
+    columns = matrices[0].shape[-1]
+    group = max(matrix.format.group or 32 for matrix in matrices)
     period = math.gcd(columns, group)
     if op.routed:
-        rest[0] = random_slots(STEP_ROWS, rest[0].shape[1], rest[0].shape[1])
+        rest[0] = random_slots(MAX_DECODE_TOKENS, rest[0].shape[1], rest[0].shape[1])
 
     def repeating(matrix: Matrix) -> Matrix:
         *leading, height, width = matrix.shape
@@ -64,7 +65,8 @@ def delicate(op: Op[..., Any], args: Arguments) -> Arguments:
 
 def _cancelling(count: int, groups: int, width: int) -> np.ndarray:
     """[count, groups, width] that sums to zero over the groups, in any float format, unless they are odd in number."""
-    random, shape = np.random.default_rng(0), (count, (groups + 1) // 2, width)
+    random = np.random.default_rng(0)
+    shape = (count, (groups + 1) // 2, width)
     half = np.ldexp(random.standard_normal(shape, np.float32), random.integers(20, size=shape))
     half[:, groups // 2 :] *= 2**-20  # the odd one out must not drown the errors
     return random.permuted(np.concatenate([half, -half], axis=1)[:, :groups], axis=1)
@@ -72,8 +74,9 @@ def _cancelling(count: int, groups: int, width: int) -> np.ndarray:
 
 def _slots(step: Arguments, turn: int) -> mx.array:
     """Rows share some experts, as neighbouring tokens do: six rows of six choose among 24. Each turn has others."""
-    chosen, experts = step[1].shape[1], _matrices(step)[0].shape[0]
-    return (random_slots(STEP_ROWS, chosen, 4 * chosen, turn) + 4 * chosen * turn) % experts
+    chosen = step[1].shape[1]
+    experts = _matrices(step)[0].shape[0]
+    return (random_slots(MAX_DECODE_TOKENS, chosen, 4 * chosen, turn) + 4 * chosen * turn) % experts
 
 
 def _copy(matrix: Matrix) -> Matrix:

@@ -9,9 +9,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from ds4mlx.metal.launch import BY_ROW, NATIVE, Options
+from ds4mlx.metal.launch import BY_ROW, NATIVE, LaunchOptions
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.tuning.contest import contest, winner
+from ds4mlx.metal.tuning.benchmark import benchmark, winner
 from ds4mlx.metal.tuning.records import Records
 
 LEAST_BYTES = 2 << 20
@@ -24,19 +24,21 @@ class Tuner:
     """Starts no contest once it has spent `seconds` on them: the other jobs keep their default until another run."""
 
     def __init__(self, exact: bool, seconds: float = BUDGET_SECONDS) -> None:
-        self._exact, self._budget, self._spent = exact, seconds, 0.0
+        self._exact = exact
+        self._budget = seconds
+        self._spent = 0.0
 
     @cached_property
     def _records(self) -> Records:
         return Records()
 
-    def choose(self, op: Op[..., Any], options: Options, args: Arguments) -> str:
+    def choose(self, op: Op[..., Any], options: LaunchOptions, args: Arguments) -> str:
         """A layout's name, NATIVE or BY_ROW."""
         default = next(iter(options.launches))
         if options.nbytes < LEAST_BYTES:
             return default
-        standings = self._records.read().get(options.job, {})
-        if list(standings) != [*options.launches, NATIVE, BY_ROW]:
+        timings = self._records.read().get(options.job, {})
+        if list(timings) != [*options.launches, NATIVE, BY_ROW]:
             if self._spent >= self._budget:
                 return default
             if not self._spent:
@@ -45,8 +47,8 @@ class Tuner:
                 )
             mx.eval(args[: op.row_args])  # the model's own work is neither timed nor blamed on a contender
             start = perf_counter()
-            standings = contest(op, options, args)
+            timings = benchmark(op, options, args)
             self._spent += perf_counter() - start
-            self._records.add(options.job, standings)
+            self._records.add(options.job, timings)
             mx.clear_cache()  # the copies of the weights
-        return winner(standings, self._exact)
+        return winner(timings, self._exact)

@@ -11,7 +11,8 @@ from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.tools.convert.layout import PARTS, OutputShard
 from ds4mlx.tools.convert.recipe import RELEASED_BITS
 
-_SHIM_FILE, _TEMPLATE_FILE = "ds4mlx_model.py", "chat_template.jinja"
+_SHIM_FILE = "ds4mlx_model.py"
+_TEMPLATE_FILE = "chat_template.jinja"
 _SHIM = '''"""Lets mlx-lm open this folder, through the installed ds4mlx."""
 
 from ds4mlx.tools import mlx_lm as adapter

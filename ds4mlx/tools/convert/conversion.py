@@ -11,19 +11,19 @@ from typing import Any
 from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.catalog import FORMAT_VERSION, Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.checkpoint.disk import Progress, free_bytes
+from ds4mlx.checkpoint.disk import ProgressCallback, free_bytes
 from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, INDEX, TOKENIZER
 from ds4mlx.checkpoint.repository import Repository
 from ds4mlx.engine import machine
-from ds4mlx.engine.budget import Budget
+from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.errors import InputError
-from ds4mlx.tools.calibrate import importance
+from ds4mlx.files import as_path
 from ds4mlx.tools.convert import card
-from ds4mlx.tools.convert.calibration import Calibration
+from ds4mlx.tools.convert.calibration import Calibration, importance
 from ds4mlx.tools.convert.fit import best_fit, weights_fit
+from ds4mlx.tools.convert.job import ConversionJob, measured_errors
 from ds4mlx.tools.convert.layout import OutputShard, lay_out, sizes
 from ds4mlx.tools.convert.output import Output
-from ds4mlx.tools.convert.production import Production, measured_errors
 from ds4mlx.tools.convert.recipe import RELEASED_BITS, Recipe, check_choices
 from ds4mlx.tools.passages import check_text
 
@@ -55,7 +55,7 @@ def convert(
     dry_run: bool = False,
     revision: str | None = None,
     download_dir: hub.Source | None = None,
-    progress: Progress | None = None,
+    progress: ProgressCallback | None = None,
 ) -> Conversion:
     """Convert a folder or a Hub id into the folder `out`, or finish a conversion that was interrupted there.
 
@@ -69,7 +69,7 @@ def convert(
     folder = hub.local_folder(source, revision, download_dir)
     if calibration_text is not None:
         _check_calibration(calibration_text, source, folder)
-    output = Output(hub.expand(out), folder)
+    output = Output(as_path(out), folder)
     catalog, identity = _open_folder(folder, output) if folder else _open_hub(str(source), revision, output)
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
@@ -87,17 +87,17 @@ def convert(
     stamp = output.stamp or stamp | {"fit": None if fit is None else Budget.of_mac(fit).physical}
 
     shards = lay_out(catalog, chosen)
-    production = Production(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
-    counts = len(shards), len(production.shards), production.needed_bytes(), free_bytes(output.path)
+    job = ConversionJob(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
+    counts = len(shards), len(job.shards), job.needed_bytes(), free_bytes(output.path)
     finished = output.holds(CONFIG, INDEX, TOKENIZER, "README.md", *card.mlx_lm_files(catalog))
-    if not dry_run and (production.shards or not finished):
-        production.require_space()
+    if not dry_run and (job.shards or not finished):
+        job.require_space()
         with machine.awake(), output.filling(card.model_config(catalog, stamp)):
             calibration = None
-            if folder and text and production.shards:
+            if folder and text and job.shards:
                 measure = partial(importance, folder, text, progress, memory=memory, expert_slots=expert_slots)
                 calibration = Calibration(output.scratch, measure)
-            production.run(calibration)
+            job.run(calibration)
             _describe(output, catalog, stamp, shards)
     return Conversion(output.path, chosen, sizes(shards), {} if dry_run else measured_errors(output, shards), *counts)
 

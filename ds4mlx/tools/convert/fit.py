@@ -7,16 +7,17 @@ from collections.abc import Iterator
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.config import Config
-from ds4mlx.engine.budget import Budget, gigabytes
-from ds4mlx.engine.footprint import Footprint
-from ds4mlx.engine.plan import Plan
+from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.engine.memory.footprint import Footprint
+from ds4mlx.engine.memory.plan import Plan
 from ds4mlx.errors import ResourceError
 from ds4mlx.tools.convert.recipe import EXPERT_BITS, Recipe
 
 
 def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
     """The best recipe that a Mac with this much memory holds whole, drafter and all, at its default limit."""
-    budget, config = Budget.of_mac(mac), catalog.config
+    budget = Budget.of_mac(mac)
+    config = catalog.config
 
     def plan(recipe: Recipe) -> Plan:
         return Plan(Footprint.of(catalog, form=recipe.form), budget, config.max_position_embeddings, "resident")

@@ -49,7 +49,7 @@ class Piece(NamedTuple):
 class OutputShard:
     name: str
     pieces: list[Piece]
-    twin: Shard | None = None  # a file of the source that will do as it is
+    verbatim: Shard | None = None  # a file of the source that will do as it is
 
     @cached_property
     def header(self) -> Header:
@@ -61,11 +61,11 @@ class OutputShard:
 
     @property
     def size(self) -> int:
-        return self.twin.size if self.twin else self.header.file_size
+        return self.verbatim.size if self.verbatim else self.header.file_size
 
     @property
     def source_bytes(self) -> int:
-        return self.twin.size if self.twin else sum(piece.source_bytes for piece in self.pieces)
+        return self.verbatim.size if self.verbatim else sum(piece.source_bytes for piece in self.pieces)
 
 
 def lay_out(catalog: Catalog, recipe: Recipe) -> list[OutputShard]:
@@ -80,13 +80,14 @@ def lay_out(catalog: Catalog, recipe: Recipe) -> list[OutputShard]:
     tables = {f"engram-{name.split('.')[1]}.safetensors": g for name, g in groups.items() if name.endswith(".engram")}
     others = [group for name, group in groups.items() if not name.endswith(".engram")]
     return [
-        *(OutputShard(name, group, _twin(catalog, group)) for name, group in tables.items()),
+        *(OutputShard(name, group, _verbatim(catalog, group)) for name, group in tables.items()),
         *(OutputShard(f"model-{i:05d}-of-{len(others):05d}.safetensors", g) for i, g in enumerate(others, 1)),
     ]
 
 
 def pieces(catalog: Catalog, entry: Entry, recipe: Recipe) -> Iterator[Piece]:
-    name, part = entry.name, _part(entry)
+    name = entry.name
+    part = _part(entry)
     if entry.kind == "array":
         tensor = catalog.arrays[name]
         yield Piece(part, (tensor,), (Declared(name, tensor.dtype, tensor.shape),))
@@ -103,7 +104,8 @@ def pieces(catalog: Catalog, entry: Entry, recipe: Recipe) -> Iterator[Piece]:
 
 def sizes(shards: list[OutputShard]) -> dict[str, tuple[int, int]]:
     """Each part's bytes in the source and in the output."""
-    before, after = Counter[str](), Counter[str]()
+    before = Counter[str]()
+    after = Counter[str]()
     for shard in shards:
         for piece in shard.pieces:
             before[piece.part] += piece.source_bytes
@@ -142,7 +144,7 @@ def _misalignment(piece: Piece) -> float:
     return 1 / (piece.nbytes & -piece.nbytes)
 
 
-def _twin(catalog: Catalog, group: list[Piece]) -> Shard | None:
+def _verbatim(catalog: Catalog, group: list[Piece]) -> Shard | None:
     if any(piece.format for piece in group):
         return None
     wanted = {t.name: source for piece in group for t, source in zip(piece.targets, piece.sources, strict=True)}

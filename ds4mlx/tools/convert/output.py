@@ -27,7 +27,8 @@ class Output:
     """Making one changes nothing on disk. `stamp` is what an earlier run recorded of its source and recipe."""
 
     def __init__(self, path: Path, source: Path | None) -> None:
-        self.path, self.scratch = path, path / _SCRATCH
+        self.path = path
+        self.scratch = path / _SCRATCH
         self.downloads = self.scratch / "source"
         real = path.resolve()
         if source and source.exists() and any(p.exists() and p.samefile(source) for p in (real, *real.parents)):

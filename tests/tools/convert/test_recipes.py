@@ -13,9 +13,8 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.shard import coalesce
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.quant.matrix import FP4, FP8, Format
-from ds4mlx.tools.calibrate import importance
-from ds4mlx.tools.convert import transcriber
-from ds4mlx.tools.convert.calibration import Calibration
+from ds4mlx.tools.convert import shard_writer as transcriber
+from ds4mlx.tools.convert.calibration import Calibration, importance
 from make_checkpoint import make_checkpoint
 from tests.checkpoint.editing import all_values, edited_tensors, widen
 from tests.checkpoint.small import small_config

@@ -1,0 +1,76 @@
+"""A sequence's state as a value: what a fork, a file and the prefix cache hold."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
+
+from ds4mlx.cache.state import Snapshot
+
+Tokens = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class StateInfo:
+    """Enough of a state to tell what it is good for, without its arrays."""
+
+    tokens: Tokens
+    marks: tuple[tuple[int, int], ...] = ()  # each snapshot's length and horizon
+    floor: int = 0  # the last snapshot can be moved back this far
+    landmarks: tuple[int, int] = (0, 0)  # where an edit and a retry would depart from the last prompt
+
+    def resumable(self, ids: Tokens) -> int:
+        """How many of `ids` would need no prefill. The last is always run, for its logits."""
+        end = len(ids) - 1
+        shared = min(common_length(self.tokens, ids), end)
+        if self.marks and self.floor <= shared < self.marks[-1][0]:
+            return shared
+        return max((length for length, horizon in self.marks if length <= shared and horizon <= end), default=0)
+
+    def departure(self, ids: Tokens) -> int:
+        """How many tokens `ids` give up. If they hold all of the last prompt, none: its reply is theirs to replace."""
+        shared = common_length(self.tokens, ids)
+        return 0 if shared >= self.landmarks[1] else len(self.tokens) - shared
+
+
+@dataclass(frozen=True, eq=False)
+class SequenceState:
+    """All of its arrays are evaluated, so any thread may use it."""
+
+    info: StateInfo
+    snapshots: tuple[Snapshot, ...] = ()  # the last is where the cache stood; none if nothing has been run
+    tables: tuple[mx.array, ...] = ()  # good up to that snapshot's length
+
+    @property
+    def nbytes(self) -> int:
+        return sum(part.nbytes for part in self.snapshots) + sum(table.nbytes for table in self.tables)
+
+
+def common_length(a: Tokens, b: Tokens) -> int:
+    length = min(len(a), len(b))
+    differences = np.flatnonzero(a[:length] != b[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def thinned(snapshots: Sequence[Snapshot], most: int, landmarks: Collection[int]) -> list[Snapshot]:
+    """`most` of the snapshots. Whatever the number, the last stays, the landmarks do, and so does the first whole one,
+    which is where the system prompt ends.
+    """
+    kept = list(snapshots)
+    first = next((snapshot.length for snapshot in kept if snapshot.horizon == snapshot.length), 0)
+    while len(kept) > most:
+        # Going back a little is commoner than going back far, so gaps may grow with their distance from the end.
+        lengths = [0, *(snapshot.length for snapshot in kept)]
+        gaps = [
+            ((lengths[i + 2] - lengths[i]) / (lengths[-1] - lengths[i]), i)
+            for i in range(len(kept) - 1)
+            if kept[i].length not in (first, *landmarks)
+        ]
+        if not gaps:
+            break
+        del kept[min(gaps)[1]]
+    return kept

@@ -1,0 +1,81 @@
+"""`ds4mlx bench`: this machine's speed."""
+
+from __future__ import annotations
+
+import argparse
+from contextlib import ExitStack
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from ds4mlx.cli.files import read_text
+from ds4mlx.cli.options import add_model_arguments, load_options, named_model, path, tokens
+from ds4mlx.cli.ui.wording import printable, size
+from ds4mlx.errors import InputError
+
+if TYPE_CHECKING:
+    from ds4mlx.tools.bench import Result, Subject
+
+_ROW = "{:>9}{:>10}{:>9}{:>12}{:>9}{:>7}{:>11}{:>10}"
+_FOR_RANDOM_WEIGHTS = {"dtype", "kernels", "exact"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--contexts", type=lengths, metavar="LIST", help="the lengths to measure at; default on a Mac: 512,4K,16K")
+    add("--tokens", type=tokens, metavar="N", help="of each reply; default on a Mac: 128")
+    add("--text", type=path, metavar="FILE", help="the prompt, repeated as needed; default: Python source code")
+    add("--json", action="store_true", help="print the report as JSON")
+    add_model_arguments(parser, default="random weights at the released widths, in a few layers")
+
+
+def lengths(text: str) -> list[int]:
+    return [tokens(part) for part in text.split(",")]
+
+
+def run(args: argparse.Namespace) -> None:
+    from ds4mlx.cli.ui.display import print_json
+    from ds4mlx.engine.machine import awake
+    from ds4mlx.engine.memory.budget import Budget
+    from ds4mlx.tools import bench, doctor
+
+    facts = doctor.describe()
+    (bandwidth, known) = bench.bandwidth()
+    results = []
+    with ExitStack() as held, awake():
+        subject = _subject(args, held)
+        # Without a GPU, a token at the released widths takes seconds.
+        quick = Budget.here().gpu or subject.bytes_per_token < 1e8
+        count = args.tokens if args.tokens is not None else 128 if Budget.here().gpu else 16 if quick else 2
+        usual = [512, 4096, 16384] if Budget.here().gpu else [64, 256] if quick else [10]
+        contexts = args.contexts or [n for n in usual if n + count <= subject.context] or usual
+        if not args.json:
+            print(f"{printable(subject.name)} on {facts['chip']}; ds4mlx {facts['ds4mlx']}, MLX {facts['mlx']}")
+            print(f"A token reads {size(subject.bytes_per_token)}; memory gives {size(bandwidth)}/s ({known}).")
+            print("Speeds are tokens a second. The step cost is that of a drafted step, in plain ones.\n")
+            print(_ROW.format("context", "prefill", "decode", "of ceiling", "drafted", "kept", "step cost", "peak"))
+        for result in bench.measure(subject, contexts, count, bandwidth):
+            results.append(asdict(result))
+            if not args.json:
+                print(_row(result), flush=True)
+    if args.json:
+        setting = {"model": subject.name, "ranks": subject.ranks, "bytes_per_token": subject.bytes_per_token}
+        print_json(facts | setting | {"bandwidth": bandwidth, "bandwidth_is": known, "results": results})
+
+
+def _subject(args: argparse.Namespace, held: ExitStack) -> Subject:
+    from ds4mlx.cli.opening import open_engine
+    from ds4mlx.tools import bench
+
+    if named_model(args):
+        text = args.text and read_text(args.text)
+        return bench.of_engine(held.enter_context(open_engine(args)), text)
+    options = load_options(args)
+    if unusable := sorted({*options, *["text"] * bool(args.text)} - _FOR_RANDOM_WEIGHTS):
+        raise InputError(f"--{unusable[0].replace('_', '-')} needs a MODEL. Name one, or leave it out.")
+    return held.enter_context(bench.of_random_weights(bench.FEW_LAYERS, **options))
+
+
+def _row(r: Result) -> str:
+    drafts = [f"{r.drafted:,.1f}", f"{r.drafts_kept:.0%}", f"{r.drafted_step_cost:.1f}"] if r.drafted else ["-"] * 3
+    cells = f"{r.context:,}", f"{r.prefill:,.1f}", f"{r.decode:,.1f}", f"{r.ceiling_share:.0%}", *drafts
+    return _ROW.format(*cells, size(r.peak_memory)) + ("" if r.hit_rate is None else f"  {r.hit_rate:.0%} expert hits")

@@ -1,0 +1,78 @@
+"""Where a chat meets its user. `Pipe` is the plain front; `terminal.py` has the other."""
+
+import sys
+from collections.abc import Callable
+from typing import Protocol, Self
+
+from rich.console import RenderableType
+from rich.text import Text
+
+from ds4mlx.cli.commands.chat.live import LiveReply
+from ds4mlx.cli.commands.chat.transcript import Message
+from ds4mlx.cli.files import read_lines
+from ds4mlx.cli.ui.display import console
+from ds4mlx.cli.ui.plain import PlainReply
+from ds4mlx.cli.ui.wording import printable
+from ds4mlx.errors import InputError
+
+
+class Front(Protocol):
+    interactive: bool  # someone is typing: Ctrl-C and errors end only the turn
+
+    def __enter__(self) -> Self: ...
+
+    def __exit__(self, *exception: object) -> None: ...
+
+    def read(self, summary: str) -> str:
+        """The next message or command. Raises EOFError at the end."""
+
+    def edit(self, text: str) -> str:
+        """`text` as the user has changed it; empty if they thought better of it."""
+
+    def reply(self, status: Callable[[], str], *, reasoning: bool) -> LiveReply | PlainReply: ...
+
+    def replay(self, messages: list[Message]) -> None:
+        """Remind the user where a resumed chat stands."""
+
+    def say(self, what: RenderableType, style: str = "dim") -> None:
+        """The chat's own words. `style` is for a plain string."""
+
+
+class Pipe:
+    """A line in, an answer out. All but the answers goes to standard error."""
+
+    def __init__(self) -> None:
+        self.interactive = sys.stdin.isatty()
+        self._errors = console(stderr=True)
+        self._lines = read_lines()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def read(self, summary: str) -> str:
+        if self.interactive:
+            self._errors.print("> ", end="")
+        lines = []
+        for line in self._lines:
+            lines.append(line.removesuffix("\\"))
+            if not line.endswith("\\"):
+                break
+        if not lines:
+            raise EOFError
+        return "\n".join(lines)
+
+    def edit(self, text: str) -> str:
+        raise InputError("There is no editor here. Give the new message on the same line: /edit TEXT")
+
+    def reply(self, status: Callable[[], str], *, reasoning: bool) -> PlainReply:
+        return PlainReply(reasoning=reasoning)
+
+    def replay(self, messages: list[Message]) -> None:
+        pass
+
+    def say(self, what: RenderableType, style: str = "dim") -> None:
+        what = Text(printable(what), style) if isinstance(what, str) else what
+        self._errors.print(what, soft_wrap=isinstance(what, Text))

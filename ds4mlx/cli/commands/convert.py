@@ -1,0 +1,88 @@
+"""`ds4mlx convert`: write a model in one of our recipes."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import shlex
+from typing import TYPE_CHECKING
+
+from ds4mlx.cli.files import read_text
+from ds4mlx.cli.options import DEMO, add_download_arguments, path
+from ds4mlx.cli.ui.wording import printable, size
+
+if TYPE_CHECKING:
+    from ds4mlx.tools.convert import Conversion
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=f"a folder, a Hub id or '{DEMO}'")
+    add("out", metavar="OUT", type=path, help="a new folder, or one whose conversion was interrupted")
+    choice = parser.add_mutually_exclusive_group().add_argument
+    choice(
+        "--recipe",
+        choices=("native", "q8", "q3", "q2"),
+        default="native",
+        help="native (default): no loss; q8: 8-bit head and embedding; q3, q2: 3- or 2-bit routed experts too",
+    )
+    choice("--fit", metavar="SIZE", help="pick the best mix that stays resident on a Mac of this size, such as 256GB")
+    add("--engram-bits", type=int, choices=(8, 6, 4), default=8, help="6 or 4 shrinks the Engram tables on disk")
+    add("--calibrate", type=path, metavar="FILE", help="weight the errors of 2- and 3-bit experts by this text")
+    add("--memory", metavar="SIZE", help="a budget for running the source while calibrating")
+    add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N while calibrating")
+    add("--dry-run", action="store_true", help="print the sizes and write nothing")
+    add("--json", action="store_true", help="print the report as JSON")
+    add_download_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ds4mlx.checkpoint import hub
+    from ds4mlx.cli.downloads import download_folder
+    from ds4mlx.cli.ui.display import print_json, progress_bars
+    from ds4mlx.tools.convert import convert
+
+    text = None if args.calibrate is None else read_text("-" if str(args.calibrate) == "-" else args.calibrate)
+    with progress_bars() as progress:
+        conversion = convert(
+            hub.DEMO if args.source == DEMO else args.source,
+            args.out,
+            args.recipe,
+            fit=args.fit,
+            engram_bits=args.engram_bits,
+            calibration_text=text,
+            memory=args.memory,
+            expert_slots=args.expert_slots,
+            dry_run=args.dry_run,
+            revision=args.revision,
+            download_dir=download_folder(args.source, args),
+            progress=progress,
+        )
+    if args.json:
+        print_json(dataclasses.asdict(conversion))
+    else:
+        _report(conversion, args.dry_run)
+
+
+def _report(conversion: Conversion, dry_run: bool) -> None:
+    from ds4mlx.cli.ui.display import console, table
+    from ds4mlx.tools.convert.card import describe_experts
+    from ds4mlx.tools.convert.layout import PARTS
+
+    recipe = conversion.recipe
+    errors = conversion.errors
+    out = printable(shlex.quote(str(conversion.out)))
+    rows: list[tuple[str, ...]] = [
+        (PARTS[part], size(before), size(after), f"{errors[part]:.3g}" if part in errors else "")
+        for part, (before, after) in conversion.sizes.items()
+    ]
+    rows.append(("Total", *(size(sum(column)) for column in zip(*conversion.sizes.values(), strict=True)), ""))
+    print(f"Recipe {recipe.name}" + (f": {describe_experts(recipe.expert_bits)}" if recipe.name == "mixed" else ""))
+    console().print(table(("", "Source", "Output", "Relative squared error" if errors else ""), rows, right=(1, 2, 3)))
+    if not conversion.shards_to_write:
+        print(f"{out} has all its shards already.")
+    elif dry_run:
+        verdict = "" if conversion.needed_bytes <= conversion.free_bytes else ", which is too little"
+        print(f"It needs {size(conversion.needed_bytes)} of disk, and {size(conversion.free_bytes)} is free{verdict}.")
+    else:
+        print(f"Done. Run it with: ds4mlx chat {out}")

@@ -1,0 +1,76 @@
+"""`ds4mlx eval`: perplexity on a text, and the distance from another model."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ds4mlx.cli.files import read_text
+from ds4mlx.cli.options import DEMO, add_model_arguments, load_options, named_model, path, tokens
+from ds4mlx.cli.ui.wording import counted
+from ds4mlx.errors import InputError
+
+if TYPE_CHECKING:
+    from ds4mlx.tools.evaluate import Evaluation
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "The text is read in separate passages of --context tokens; default: 2048."
+    add = parser.add_argument
+    add("--text", required=True, metavar="FILE", help="a text file, or - for standard input")
+    add("--against", metavar="OTHER", help="a reference model, such as the source of a conversion")
+    add("--max-tokens", type=tokens, metavar="TOKENS", help="score only the start of the text")
+    add("--json", action="store_true", help="print the report as JSON")
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ds4mlx.cli.ui.display import print_json, progress_bars
+    from ds4mlx.tools.evaluate import evaluate
+
+    text = read_text(args.text if args.text == "-" else path(args.text))
+    if not text.strip():
+        raise InputError(f"{'Standard input' if args.text == '-' else args.text} is empty. Give a text to score.")
+    model = _folder(named_model(args) or DEMO, args)
+    against = (
+        None if args.against is None else _folder(args.against, argparse.Namespace(**vars(args) | {"revision": None}))
+    )
+    with progress_bars() as progress:
+        result = evaluate(model, text, against, max_tokens=args.max_tokens, progress=progress, **load_options(args))
+    if args.json:
+        print_json(dataclasses.asdict(result))
+    else:
+        _report(result)
+
+
+def _folder(source: str, args: argparse.Namespace) -> Path:
+    from ds4mlx.checkpoint import hub
+    from ds4mlx.cli.downloads import confirm_download
+    from ds4mlx.cli.ui.display import progress_bars
+
+    if source == DEMO:
+        return hub.DEMO
+    download_dir = confirm_download(source, args)
+    with progress_bars() as progress:
+        return hub.resolve(source, args.revision, download_dir, progress)
+
+
+def _report(result: Evaluation) -> None:
+    from ds4mlx.cli.ui.display import console, table
+
+    rows = [
+        ("Text", f"{counted(result.tokens, 'token')}, in passages of up to {result.context:,}"),
+        ("Perplexity", f"{result.perplexity:,.3f} ± {result.perplexity_error:,.3f}"),
+    ]
+    if other := result.against:
+        rows += [
+            (
+                "The reference's",
+                f"{other.perplexity:,.3f} (this model's is {result.perplexity / other.perplexity - 1:+.2%})",
+            ),
+            ("KL divergence", f"{other.kl:.3g} nats a token; 99th percentile {other.kl_p99:.3g}"),
+            ("Same top token", f"{other.top_token_agreement:.2%}"),
+        ]
+    console().print(table(("", ""), rows))

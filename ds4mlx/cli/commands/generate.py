@@ -1,0 +1,94 @@
+"""`ds4mlx generate`: one prompt, one reply."""
+
+import argparse
+import json
+import sys
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from ds4mlx.cli.files import read_text
+from ds4mlx.cli.options import add_model_arguments, add_sampling_arguments, generate_options, path
+from ds4mlx.errors import InputError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "With neither -p nor -f, the prompt is standard input."
+    add = parser.add_argument
+    add("-p", "--prompt", metavar="TEXT", help="the message to answer")
+    add(
+        "-f",
+        "--prompt-file",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a text file, or - for standard input, to put before the -p text; may be repeated",
+    )
+    add("--system", metavar="TEXT", help="a system prompt")
+    add("--tools", metavar="FILE", help="a JSON list of OpenAI-style tools; each call is printed as a line of JSON")
+    add("--json", action="store_true", help="print the reply, its reasoning and its stats as one JSON object")
+    add("-q", "--quiet", action="store_true", help="no reasoning, prefill bar or stats on standard error")
+    add_sampling_arguments(parser)
+    add_model_arguments(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from ds4mlx.cli.opening import open_engine
+    from ds4mlx.cli.options import checked
+    from ds4mlx.cli.ui.display import console, print_json
+    from ds4mlx.cli.ui.plain import PlainReply
+    from ds4mlx.cli.ui.status import early_end, status_line
+    from ds4mlx.engine.events import Done
+    from ds4mlx.engine.machine import awake
+
+    # Loading can take minutes, so all that can be refused is refused first.
+    messages = _messages(args)
+    tools = _tools(args.tools)
+    options = checked(generate_options(args))
+    view = PlainReply(reasoning=not (args.quiet or args.json), answer=not args.json, progress=not args.quiet)
+    with open_engine(args) as engine:
+        context = engine.context
+        with awake(), view, closing(engine.session().stream_generate(messages, tools=tools, **options)) as events:
+            for event in events:
+                view.show(event)
+    assert isinstance(event, Done)
+    reply = event.reply
+    errors = console(stderr=True)
+    if args.json:
+        speeds = ("tokens_per_second", "prefill_tokens_per_second")
+        print_json(asdict(reply) | {"stats": asdict(reply.stats) | {s: getattr(reply.stats, s) for s in speeds}})
+        return
+    if reason := early_end(reply, context, args.max_tokens):
+        errors.print(reason, style="yellow", soft_wrap=True)
+    if not args.quiet:
+        errors.print(status_line(reply.stats, context), style="dim", soft_wrap=True)
+
+
+def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:
+    files = args.prompt_file
+    typed = args.prompt
+    if typed == "-":  # mlx-lm's way to name standard input
+        files = [*files, "-"]
+        typed = None
+    elif typed is None and not files:
+        if sys.stdin.isatty():
+            raise InputError("There is no prompt. Give one with -p TEXT or -f FILE, or pipe it in.")
+        files = ["-"]
+    if args.launch and "-" in files:
+        raise InputError("mlx.launch never ends standard input. Give the prompt with -p TEXT or -f FILE.")
+    # Editors and `echo` add line ends that the writer did not mean as part of the prompt.
+    parts = [read_text(name if name == "-" else path(name)).strip("\n") for name in files]
+    prompt = "\n\n".join(part for part in [*parts, typed] if part)
+    if not prompt.strip():
+        raise InputError("The prompt is empty. Give one with -p TEXT or -f FILE, or pipe it in.")
+    system = [{"role": "system", "content": args.system}] if args.system else []
+    return [*system, {"role": "user", "content": prompt}]
+
+
+def _tools(name: str | None) -> Any:
+    if name is None:
+        return None
+    try:
+        return json.loads(read_text(path(name)))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name} is not JSON: {error}. It should hold a list of tools.") from error

@@ -1,0 +1,111 @@
+"""How many bytes each part of a model takes, from its headers and its config alone."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.checkpoint.schema import Entry
+from ds4mlx.checkpoint.stored import StoredMatrix, form_bytes
+from ds4mlx.checkpoint.synthetic import PlaceholderWeights
+from ds4mlx.config import Config
+from ds4mlx.engine.distributed.sharding import check_divides, is_divided
+from ds4mlx.engine.runner import ModelRunner, chunk_rows
+from ds4mlx.engine.state.sequence import SNAPSHOT_BYTES
+from ds4mlx.layers.linear import BuildContext
+from ds4mlx.metal.dispatch import Ops
+from ds4mlx.metal.tiles import TILE_BYTES
+from ds4mlx.quant.matrix import Form
+
+# Measured: Python and its libraries; the tokenizer, for each token; the catalog, for each routed expert.
+_PYTHON = 90_000_000
+_PER_TOKEN = 1500
+_PER_EXPERT = 5000
+
+
+@dataclass(frozen=True)
+class Stack:
+    """The weights of the backbone or of the drafter."""
+
+    dense: int = 0
+    experts: int = 0
+    count: int = 0  # of routed experts
+    largest: int = 0  # of one expert's arrays
+
+    @property
+    def total(self) -> int:
+        return self.dense + self.experts
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Of one rank."""
+
+    config: Config
+    backbone: Stack
+    drafter: Stack
+    embedding: int  # part of the backbone's dense weights, but a token reads only a row of it
+    tables: int  # Engram's, which stay on disk
+    files: int
+    ranks: int
+    per_token: float  # of the cache
+    snapshot: int
+
+    @classmethod
+    def of(
+        cls, catalog: Catalog, ranks: int = 1, form: Callable[[Entry, StoredMatrix], Form] = lambda _, m: m.form
+    ) -> Footprint:
+        """`form` says what each matrix is to be stored as, for a conversion that has yet to be made."""
+        config = catalog.config
+        schema = catalog.schema
+        check_divides(config, ranks)
+        sizes = {name: form_bytes(form(schema[name], matrix)) for name, matrix in catalog.matrices.items()}
+        sizes |= {name: tensor.nbytes for name, tensor in catalog.arrays.items()}
+
+        def stack(drafter: bool) -> Stack:
+            mine = [name for name in schema if name.startswith("mtp.") == drafter]
+            dense = sum(sizes.get(name, 0) // (ranks if is_divided(name, config, ranks) else 1) for name in mine)
+            layers = [
+                (len(layer) // ranks, [form_bytes(form(schema[name], matrix)) for matrix in layer[0]])
+                for name in mine
+                if (layer := catalog.experts.get(name))
+            ]
+            largest = max((max(each) for _, each in layers), default=0)
+            return Stack(dense, sum(n * sum(each) for n, each in layers), sum(n for n, _ in layers), largest)
+
+        tables = sum(form_bytes(form(schema[name], table)) for name, table in catalog.tables.items())
+        return cls(
+            config, stack(False), stack(True), sizes["embed"], tables, catalog.file_bytes, ranks, *_state(config)
+        )
+
+    @property
+    def runtime(self) -> int:
+        return _PYTHON + _PER_TOKEN * self.config.vocab_size + _PER_EXPERT * self.backbone.count * self.ranks
+
+    def cache(self, context: int) -> int:
+        """One session at its longest, with its snapshots: about one for every hundred tokens of a chat, at most."""
+        return int(self.per_token * context) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * (2 + context // 100))
+
+    def scratch(self, context: int, layerwise: int, gpu: bool) -> int:
+        """A prefill's temporaries: one chunk's in one layer, and what `layerwise` tokens carry between layers."""
+        config = self.config
+        rows = min(context, chunk_rows(self.config, gpu))
+        hidden = config.hidden_size
+        streams = config.hidden_size * config.hc_mult
+        routed = config.layers[0].experts_per_token * (3 * hidden + 4 * config.moe_intermediate_size)
+        heads = 3 * config.num_attention_heads * config.head_dim
+        chunk = rows * ((2 if gpu else 4) * max(routed, heads) + 12 * streams)
+        candidates = config.candidates.topk_blocks if config.candidates else 0
+        carried = min(context, layerwise) * (2 * streams + 4 * (hidden + config.index_topk + candidates))
+        return chunk + carried + min(3 * TILE_BYTES, 4 * rows * context * config.index_n_heads)
+
+
+def _state(config: Config) -> tuple[float, int]:
+    """The cache's bytes for each token, and those of a snapshot, as the layers themselves lay them out."""
+    config = dataclasses.replace(config, engram=None)
+    cache = ModelRunner(BuildContext(config, PlaceholderWeights(config), Ops("ops"), mx.bfloat16), None).new_cache(1)
+    return sum(table.format.nbytes / table.ratio for table in cache.tables), cache.snapshot().nbytes

@@ -1,0 +1,178 @@
+"""The prefix cache: what earlier generations left, so that a new session need run only what is new in its prompt."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
+from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.state.session_file import Conversation, SessionFiles
+from ds4mlx.errors import SessionFileError
+from ds4mlx.files import PARTIAL
+
+MEMORY_BYTES = 1_500_000_000
+"""For the conversations besides the latest: more than one of V4.1-Flash's longest."""
+MEMORY_ENTRIES = 64
+DISK_BYTES = 10_000_000_000
+
+_SUFFIX = ".prefix.safetensors"
+_ABANDONED_SECONDS = 3600
+
+log = logging.getLogger("ds4mlx")
+
+
+class PrefixCache:
+    """The latest conversations as frozen sequences, and perhaps more of them on disk."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.disk: DiskPrefixCache | None = None
+        self._entries: list[SequenceState] = []  # the least recently used first
+        self._cancelled: Sequence | None = None  # whose paused sweep may be minutes of work
+
+    def match(self, sequence: Sequence, ids: Tokens) -> None:
+        """Turn the sequence into whatever held state serves `ids` best, if any serves them better than its own."""
+        cancelled = self._cancelled
+        self._cancelled = None
+        best = None
+        length = _resumable(sequence, ids)
+        if cancelled and (resumed := _resumable(cancelled, ids)) > length:
+            sequence.take_over(cancelled)
+            length = resumed
+        for entry in reversed(self._entries):
+            if (resumed := entry.info.resumable(ids)) > length:
+                best = entry
+                length = resumed
+        if found := (self.disk and self.disk.find(ids, length)) or best:
+            sequence.load_state(found)
+        # With the store's hold on its earlier self gone, a conversation's tables are written in place and not copied.
+        # A retry is no such self: the caller may yet go on from the first reply.
+        self._entries = [e for e in self._entries if e.info.departure(ids) or len(ids) == e.info.landmarks[1] + 1]
+
+    def insert(self, sequence: Sequence) -> None:
+        """Call when a generation has ended."""
+        self._cancelled = sequence if sequence.paused else None
+        if not (state := sequence.export_state()).snapshots:
+            return
+        entries = self._entries[1 - MEMORY_ENTRIES :]
+        while sum(entry.nbytes for entry in entries) > self.budget:
+            del entries[0]
+        self._entries = [*entries, state]
+        if self.disk:
+            self.disk.insert(state)
+
+    def clear(self) -> None:
+        """Forget what is in memory. Files stay."""
+        self._entries = []
+        self._cancelled = None
+
+
+def _resumable(sequence: Sequence, ids: Tokens) -> int:
+    end = len(ids) - 1
+    shared = min(common_length(np.array(sequence.tokens, np.int32), ids), end)
+    if (paused := sequence.paused) and paused.end <= shared and (paused.chunks[-1].horizon or 0) <= end:
+        return paused.covered
+    return sequence.resumable(shared, end)
+
+
+class DiskPrefixCache:
+    """A folder of session files, one for each conversation. Processes and models may share it, and share its cap.
+
+    It is only a cache: whatever goes wrong here is a notice, and the prompt is prefilled.
+    """
+
+    def __init__(self, folder: Path, size: int, files: SessionFiles) -> None:
+        self._folder = folder
+        self._size = size
+        self._files = files
+        self._infos: dict[Path, tuple[int, StateInfo]] = {}  # each with its file's time when it was read
+        self._failing = False
+
+    def find(self, ids: Tokens, better_than: int) -> SequenceState | None:
+        lengths = {path: info.resumable(ids) for path, info in self._scan().items()}
+        for path in sorted(lengths, key=lengths.__getitem__, reverse=True):
+            if lengths[path] <= better_than:
+                break
+            try:
+                state = self._files.read_prefix(path, ids)
+            except SessionFileError as error:
+                self._discard(path, error)
+                continue
+            if state.info.resumable(ids) > better_than:  # another process may have saved over it since the scan
+                with suppress(OSError):
+                    os.utime(path)  # the least recently used go first
+                return state
+        return None
+
+    def insert(self, state: SequenceState) -> None:
+        if not state.snapshots or self._files.nbytes(state) > self._size:
+            return
+        # A conversation is saved over its earlier self, which costs only the pages that are new. A branch that leaves
+        # out less than a 64th counts as the same conversation: prefilling that again beats writing all the rest again.
+        tokens = state.info.tokens
+        earlier = {
+            path: shared
+            for path, info in self._scan().items()
+            if 64 * info.departure(tokens) <= (shared := common_length(info.tokens, tokens))
+        }
+        new = self._folder / f"{self._files.identity}-{secrets.token_hex(6)}{_SUFFIX}"
+        path = max(earlier, key=earlier.__getitem__, default=new)
+        self._infos.pop(path, None)  # two saves can fall in one tick of the file system's clock
+        try:
+            self._files.write(path, state, Conversation())
+            self._failing = False
+        except SessionFileError as error:
+            if not self._failing:
+                log.warning("Prompts are not being kept on disk. %s", error)
+            self._failing = True
+        self._evict()
+
+    def _scan(self) -> dict[Path, StateInfo]:
+        known = self._infos
+        self._infos = {}
+        listing = self._listing(f"{self._files.identity}-*{_SUFFIX}")
+        listing |= self._listing(f"{self._files.identity_v1}-*{_SUFFIX}")
+        for path, (changed, _) in listing.items():
+            try:
+                fresh = path in known and known[path][0] == changed
+                self._infos[path] = known[path] if fresh else (changed, self._files.read_info(path))
+            except SessionFileError as error:
+                self._discard(path, error)
+        return {path: info for path, (_, info) in self._infos.items() if info.marks}
+
+    def _discard(self, path: Path, error: SessionFileError) -> None:
+        if not isinstance(error.__cause__, FileNotFoundError):  # which is another process's eviction
+            log.warning("%s cannot be read, and is dropped from the prompt cache.", path)
+            _remove(path)
+
+    def _evict(self) -> None:
+        for path, (changed, _) in self._listing(f".{'[0-9a-f]' * 32}-*{PARTIAL}").items():
+            if time.time() - changed / 1e9 > _ABANDONED_SECONDS:
+                _remove(path)
+        listing = self._listing(f"*{_SUFFIX}")
+        total = 0
+        for path in sorted(listing, key=listing.__getitem__, reverse=True):
+            if (total := total + listing[path][1]) > self._size:
+                _remove(path)
+
+    def _listing(self, pattern: str) -> dict[Path, tuple[int, int]]:
+        """Each file's time of change and its size."""
+        listing = {}
+        with suppress(OSError):  # the first write says what is wrong with the folder
+            for path in self._folder.glob(pattern):
+                with suppress(FileNotFoundError):
+                    status = path.stat()
+                    listing[path] = status.st_mtime_ns, status.st_size
+        return listing
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):
+        path.unlink()

@@ -1,0 +1,159 @@
+"""What a session file holds. `cache.pages` is how it holds it.
+
+    conversation    JSON: the messages, and the caller's notes
+    outline         JSON: the model's identity, the kernels that made the state, each snapshot's length and horizon,
+                    the floor and the landmarks
+    tokens          int32
+    table.N         that table's packed rows
+    snapshot.N      that snapshot's rings, one after another
+
+The prefix cache's files are the same, with no messages.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.cache import pages
+from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, thinned
+from ds4mlx.cache.state import Cache, Snapshot
+from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.errors import InputError
+from ds4mlx.files import PathLike, as_path
+from ds4mlx.metal.dispatch import Ops
+from ds4mlx.text.tokenizer import Tokenizer
+
+SAVED_SNAPSHOTS = 8
+_DTYPES = {mx.bfloat16: "bfloat16", mx.float32: "float32"}
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]] = field(default_factory=list)
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+def read_conversation(path: PathLike) -> Conversation:
+    """A saved session's messages and notes. It needs no model, and reads little of the file."""
+    with pages.reading(as_path(path)) as file:
+        return _conversation(file)
+
+
+class SessionFiles:
+    """The reader and writer of one model's session files. `cache` is any cache of that model.
+
+    A file's state is used only if the same weights made it, in the same dtype, with kernels that `ops` still runs.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype, ops: Ops, tokenizer: Tokenizer, cache: Cache) -> None:
+        self._ops = ops
+        self._rings = [np.asarray(ring.data) for ring in cache.rings]  # for their shapes and types
+        self._tables = [(table.ratio, table.format.nbytes) for table in cache.tables]
+        layout = [[(ring.shape, ring.dtype.str) for ring in self._rings], self._tables]
+        self.identity = _digest([2, checkpoint.identity, _DTYPES[dtype], *layout])
+        self.identity_v1 = _digest([f"{checkpoint.identity_v1} mlx.core.{_DTYPES[dtype]}", *layout])
+        self._vocabulary = _digest([tokenizer.size, sorted(tokenizer.spellings.items())])
+
+    def nbytes(self, state: SequenceState) -> int:
+        """About what its file takes, at most."""
+        last = state.snapshots[-1]
+        rows = sum(last.length // ratio * width for ratio, width in self._tables)
+        return rows + min(len(state.snapshots), SAVED_SNAPSHOTS) * last.nbytes
+
+    def write(self, path: Path, state: SequenceState, conversation: Conversation) -> None:
+        try:
+            text = json.dumps(vars(conversation)).encode()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"A session's messages and notes must be fit for JSON: {error}.") from error
+        pages.write(path, self._strings(state, text))
+
+    def read(self, path: Path) -> tuple[SequenceState, Conversation]:
+        """Another model's state is of no use, so of that only the tokens come back, and only if they mean the same."""
+        with pages.reading(path) as file:
+            info = self._info(file)
+            conversation = _conversation(file)
+            if other := self._mismatch(json.loads(file.read("outline"))):
+                logging.getLogger("ds4mlx").warning("%s was saved with %s, so it will be read again.", path, other)
+            return self._state(file, info), conversation
+
+    def read_info(self, path: Path) -> StateInfo:
+        with pages.reading(path) as file:
+            return self._info(file)
+
+    def read_prefix(self, path: Path, ids: Tokens) -> SequenceState:
+        """Only as much of a state as `ids` can use."""
+        with pages.reading(path) as file:
+            info = self._info(file)
+            if (length := info.resumable(ids)) < info.floor:
+                marks = tuple(mark for mark in info.marks if mark[0] <= length)
+                info = replace(info, marks=marks, floor=length)
+            return self._state(file, info)
+
+    def _strings(self, state: SequenceState, conversation: bytes) -> Iterator[tuple[str, bytes | memoryview]]:
+        """Views of the tables and one snapshot's bytes at a time, so that a save needs next to no memory."""
+        info = state.info
+        snapshots = thinned(state.snapshots, SAVED_SNAPSHOTS, info.landmarks)
+        facts = {
+            "model": self.identity,
+            "kernels": self._ops.in_use,
+            "vocabulary": self._vocabulary,
+            "marks": [(snapshot.length, snapshot.horizon) for snapshot in snapshots],
+            "floor": info.floor,
+            "landmarks": info.landmarks,
+        }
+        yield "conversation", conversation
+        yield "outline", json.dumps(facts).encode()
+        yield "tokens", info.tokens.tobytes()
+        for index, (ratio, _) in enumerate(self._tables if snapshots else ()):
+            yield f"table.{index}", np.asarray(state.tables[index])[: snapshots[-1].length // ratio].ravel().data
+        for index, snapshot in enumerate(snapshots):
+            yield f"snapshot.{index}", b"".join(np.asarray(ring).tobytes() for ring in snapshot.rings)
+
+    def _mismatch(self, facts: dict[str, Any]) -> str | None:
+        """Why a file's state cannot be used, if it cannot. Files that name no kernels are trusted."""
+        if facts["model"] not in (self.identity, self.identity_v1):
+            return "another model"
+        if not set(facts.get("kernels", ())) <= set(self._ops.in_use):
+            return "kernels that this run does not use"
+        return None
+
+    def _info(self, file: pages.Pages) -> StateInfo:
+        facts = json.loads(file.read("outline"))
+        tokens = np.frombuffer(file.read("tokens") if facts["vocabulary"] == self._vocabulary else b"", np.int32)
+        if self._mismatch(facts) or not len(tokens):
+            return StateInfo(tokens)
+        return StateInfo(tokens, tuple(map(tuple, facts["marks"])), facts["floor"], tuple(facts["landmarks"]))
+
+    def _state(self, file: pages.Pages, info: StateInfo) -> SequenceState:
+        snapshots = [
+            Snapshot(length, horizon, tuple(self._split(file.read(f"snapshot.{index}"))))
+            for index, (length, horizon) in enumerate(info.marks)
+        ]
+        tables = []
+        for index, (ratio, width) in enumerate(self._tables if snapshots else ()):
+            rows = file.read(f"table.{index}", snapshots[-1].length // ratio * width)
+            tables.append(mx.array(np.frombuffer(rows, np.uint8).reshape(-1, width)))
+        return SequenceState(info, tuple(snapshots), tuple(tables))
+
+    def _split(self, data: bytearray) -> Iterator[mx.array]:
+        offset = 0
+        for ring in self._rings:
+            yield mx.array(np.frombuffer(data, ring.dtype, ring.size, offset).reshape(ring.shape))
+            offset += ring.nbytes
+
+
+def _conversation(file: pages.Pages) -> Conversation:
+    return Conversation(**json.loads(file.read("conversation")))
+
+
+def _digest(facts: object) -> str:
+    return hashlib.sha256(json.dumps(facts).encode()).hexdigest()[:32]

@@ -1,0 +1,41 @@
+"""Paths as users give them, and writing a file so that it is either whole or as it was."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+from ds4mlx.errors import InputError
+
+PathLike = str | os.PathLike[str]
+
+PARTIAL = ".partial"
+"""The suffix of a file that is still being written."""
+
+
+def as_path(path: PathLike) -> Path:
+    """A path with its leading tilde expanded, which shells leave alone in `--flag=~/folder`."""
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path) or "\0" in os.fspath(path):
+        raise InputError(f"{path!r} is not a path. Give a string or a Path.")
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
+
+
+@contextmanager
+def atomic_write(path: Path, *, mode: int = 0o666, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """A new file that replaces `path` once the block has ended well and all of it is on the disk.
+
+    It is written under a hidden name beside `path`. In `scratch`, a folder that the caller alone uses, its name is
+    fixed instead, so that what a killed run left is overwritten.
+    """
+    hidden = f".{path.name[:48]}.{secrets.token_hex(4)}{PARTIAL}"
+    partial = scratch / f"{path.name}{PARTIAL}" if scratch else path.with_name(hidden)
+    try:
+        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            yield file
+            file.flush()
+            os.fsync(file)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

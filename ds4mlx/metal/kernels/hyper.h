@@ -1,0 +1,17 @@
+// Reading and writing four channels of one row's STREAMS streams. `streams` and `y` point at those channels.
+#include "vectors.h"
+
+template <typename Pointer>
+METAL_FUNC float4 read_streams(const device T* streams, Pointer pre) {
+  float4 total = float4(0.0f);
+  UNROLL for (int i = 0; i < STREAMS; i++) total += pre[i] * load4(streams + i * DIM);
+  return rounded_to<T>(total);
+}
+
+// What stream j becomes.
+template <typename Output, typename Post, typename Comb>
+METAL_FUNC float4 write_stream(int j, const device T* streams, const device Output* y, Post post, Comb comb) {
+  float4 total = post[j] * rounded_to<T>(load4(y));
+  UNROLL for (int i = 0; i < STREAMS; i++) total += comb[i * STREAMS + j] * load4(streams + i * DIM);
+  return rounded_to<T>(total);
+}

@@ -1,0 +1,178 @@
+"""Attention over packed rows, each of which is both key and value for every head."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import reduce
+
+import mlx.core as mx
+
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.metal.examples import RandomInputs
+from ds4mlx.metal.grids import MOST_THREADS, spread
+from ds4mlx.metal.launch import Constant, Launch, Launcher
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.packing import attention_formats, format_constants, rotate
+from ds4mlx.metal.tiles import tiled
+from ds4mlx.quant.rows import RowFormat, Rows, unpack
+
+SELECTION_UNIT = 512
+"""A selection whose width follows the context is padded to a multiple of this. Whole units of padding change no bit."""
+
+_SPLIT = 64  # entries of a row list for each threadgroup of a step
+
+
+def attend(
+    q: mx.array,
+    cos_sin: mx.array,
+    window_indices: mx.array,
+    topk_indices: mx.array | None,
+    window: Rows,
+    table: Rows | None,
+    sink: mx.array,
+    query_eps: float | None,
+) -> mx.array:
+    """One softmax over `window[window_indices]`, `table[topk_indices]` and a sink with no value.
+
+    q and the result are [rows, heads * width]; the row lists are int32 [rows, ·], where -1 is no row; `sink` is float32
+    [heads]. Each head of q is normed, if there is a `query_eps`, and rotated by `cos_sin`; each output is rotated back.
+    """
+
+    def tile(q: mx.array, cos_sin: mx.array, window_indices: mx.array, topk_indices: mx.array | None) -> mx.array:
+        heads = mx.unflatten(q, 1, (len(sink), -1)).astype(mx.float32)
+        if query_eps is not None:
+            heads = mx.fast.rms_norm(heads, None, query_eps)
+        heads = rotate(heads, cos_sin) * heads.shape[2] ** -0.5
+        lists = [(window, window_indices)]
+        if table is not None and topk_indices is not None:
+            lists += [
+                (table, topk_indices[:, i : i + SELECTION_UNIT])
+                for i in range(0, topk_indices.shape[1], SELECTION_UNIT)
+            ]
+        rows = [_gather(source, ids) for source, ids in lists]
+        logits = [
+            mx.where(ids[:, None] >= 0, heads @ keys.swapaxes(1, 2), -mx.inf)
+            for keys, (_, ids) in zip(rows, lists, strict=True)
+        ]
+        peak = reduce(mx.maximum, (part.max(axis=2, keepdims=True) for part in logits), sink[:, None])
+        total = mx.exp(sink[:, None] - peak)
+        output = mx.array(0.0)
+        for part, values in zip(logits, rows, strict=True):
+            shares = mx.exp(part - peak)
+            total = total + shares.sum(axis=2, keepdims=True)
+            output = output + shares @ values
+        return rotate(output / total, cos_sin, back=True).flatten(1).astype(q.dtype)
+
+    listed = window_indices.shape[1] + (0 if topk_indices is None else topk_indices.shape[1])
+    return tiled(tile, 4 * max(listed * window.format.width, q.shape[1]), q, cos_sin, window_indices, topk_indices)
+
+
+def _gather(source: Rows, ids: mx.array) -> mx.array:
+    """float32 [*ids.shape, width], unpacking whichever is smaller: the source or the gathered rows."""
+    ids = mx.maximum(ids, 0)
+    if ids.size > len(source.data):
+        return unpack(source.data, source.format)[ids]
+    return unpack(source.data[ids], source.format)
+
+
+def _launch(
+    gpu: Launcher,
+    q: mx.array,
+    cos_sin: mx.array,
+    window_indices: mx.array,
+    topk_indices: mx.array | None,
+    window: Rows,
+    table: Rows | None,
+    sink: mx.array,
+    query_eps: float | None,
+) -> mx.array:
+    sizes = q.shape, q.dtype, cos_sin.shape[1], window.format
+    if table is None or topk_indices is None:
+        launch = gpu[_plan, *sizes, None, window_indices.shape[1], 0, query_eps]
+        inputs = [q, cos_sin, window_indices, window.data]
+    else:
+        launch = gpu[_plan, *sizes, table.format, window_indices.shape[1], topk_indices.shape[1], query_eps]
+        inputs = [q, cos_sin, window_indices, window.data, topk_indices, table.data]
+    if len(q) > MAX_DECODE_TOKENS:
+        return launch(inputs=[*inputs, sink])[0]
+    sums, softmaxes = launch(inputs=inputs)
+    return gpu[_plan_merge, *sizes](inputs=[sums, softmaxes, sink, cos_sin])[0]
+
+
+def _sizes(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, width: int) -> dict[str, Constant]:
+    return {"T": dtype, "HEADS": shape[1] // width, "WIDTH": width, "ROTARY": rotary}
+
+
+def _plan(
+    shape: tuple[int, int],
+    dtype: mx.Dtype,
+    rotary: int,
+    window: RowFormat,
+    table: RowFormat | None,
+    window_indices: int,
+    topk_indices: int,
+    query_eps: float | None,
+) -> Launch | None:
+    rows = shape[0]
+    width = window.width
+    heads = shape[1] // window.width
+    threads = max(count for count in range(32, MOST_THREADS + 1, 32) if width % count == 0)
+    if width > 4 * threads:  # the keys would not fit in registers
+        return None
+    # A step needs many splits to fill the GPU: the release's 640 rows and 64 heads make 80 threadgroups.
+    # A prefill fills it with positions, and each split would only add a float32 copy of the output.
+    whole = rows > MAX_DECODE_TOKENS
+    splits = 1 if whole else math.ceil(window_indices / _SPLIT) + math.ceil(topk_indices / _SPLIT)
+    constants = _sizes(shape, dtype, rotary, width) | format_constants("WINDOW", window)
+    constants |= {"SELECTS": table is not None, "WHOLE": whole, "SPLIT": _SPLIT, "THREADS": threads}
+    if table:
+        constants |= format_constants("TABLE", table)
+    if query_eps is not None:
+        constants["QUERY_EPS"] = query_eps
+    unfinished = {
+        "sums": ((rows, heads, splits, width), mx.float32),
+        "softmaxes": ((rows, heads, splits, 2), mx.float32),
+    }
+    return Launch(
+        "attend",
+        inputs=("q", "cos_sin", "window_indices", "window")
+        + ("topk_indices", "table") * bool(table)
+        + ("sink",) * whole,
+        outputs={"out": (shape, dtype)} if whole else unfinished,
+        constants=constants,
+        threadgroups=(math.ceil(heads / 8), splits, rows),
+        threads=threads,
+    )
+
+
+def _plan_merge(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, window: RowFormat) -> Launch:
+    rows = shape[0]
+    width = window.width
+    heads = shape[1] // window.width
+    inputs = ("sums", "softmaxes", "sink", "cos_sin")
+    constants = _sizes(shape, dtype, rotary, width)
+    return Launch("attend_merge", inputs, {"out": (shape, dtype)}, constants, *spread(width // 4, heads, rows))
+
+
+def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw = RandomInputs()
+    heads = config.num_attention_heads
+    k = config.index_topk
+    window_format, table_format = attention_formats(config)
+    window = draw.rows(config.sliding_window + MAX_DECODE_TOKENS, window_format)
+    table = draw.rows(2 * k, table_format)
+    q = draw.normal(rows, heads * config.head_dim, dtype=dtype, spread=3)
+    cos_sin = draw.cos_sin(rows, config.layers[0].rope.dims)
+    window_indices = draw.ids(rows, config.sliding_window, len(window.data))
+    sink = draw.normal(heads, mean=2)
+    query_eps = config.rms_norm_eps if config.model_type == "deepseek_v4" else None
+    yield q, cos_sin, window_indices, None, window, None, sink, query_eps
+    yield q, cos_sin, window_indices, draw.ids(rows, k, 2 * k), window, table, sink, query_eps
+    if config.draft:
+        block = config.draft.block_size
+        slots = draw.ids(rows, block, block, padded=False)
+        yield q, cos_sin, window_indices, slots, window, draw.rows(block, window_format), sink, query_eps
+
+
+ATTEND = Op(attend, row_args=4, launch=_launch, examples=_examples, most_rows=math.inf)

@@ -1,0 +1,138 @@
+"""Routed experts. `slots`, int32 [rows, k], says where in the stack each of a row's experts lies."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import mlx.core as mx
+
+from ds4mlx.config import Config
+from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
+from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions
+from ds4mlx.metal.layouts import Layout, layouts, operands, options
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.matvec import activate, working_dtype
+from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form, Matrix
+
+_MOST_GATHERED = 32_768  # rows in one product: MLX's sorted kernel has given wrong results beyond
+
+
+def expert_up(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
+    """The experts' hidden layers for x [rows, dim], as [rows, k, inner] in x's dtype; zeros where a slot is -1."""
+    hidden = _hidden(x[:, None, None], mx.maximum(slots, 0), stack, limit, ordered=False).squeeze(2)
+    return mx.where(slots[..., None] >= 0, hidden, 0)
+
+
+def expert_down(hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix) -> mx.array:
+    """`shared`, float32 [rows, dim], plus each expert's output times its weight, in order. Slot -1 adds nothing."""
+    outputs = _gathered(hidden[:, :, None], w2, mx.maximum(slots, 0), ordered=False).squeeze(2)
+    return weighted_sum(mx.where(slots[..., None] >= 0, outputs, 0), weights, shared)
+
+
+def expert_chunk(
+    x: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, stack: ExpertStack, limit: float, absent: int = 0
+) -> mx.array:
+    """Both halves for a prefill chunk. Sorted by expert, MLX does them as matrix products.
+
+    `absent` must count the slots that are -1. They cost no work.
+    """
+    return weighted_sum(expert_outputs(x, slots, stack, limit, absent), weights, shared)
+
+
+def expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int) -> mx.array:
+    """What `expert_chunk` weights and adds: [rows, k, dim], with zeros where a slot is -1."""
+    order = mx.argsort(slots.flatten())
+    parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
+    for start in range(absent, slots.size, _MOST_GATHERED):
+        part = order[start : start + _MOST_GATHERED]
+        ordered = slots.flatten()[part]
+        hidden = _hidden(x[part // slots.shape[1]][:, None], ordered, stack, limit, ordered=True)
+        parts.append(_gathered(hidden, stack.w2, ordered, ordered=True))
+    return mx.concatenate(parts)[mx.argsort(order)].reshape(*slots.shape, -1)
+
+
+def _hidden(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, ordered: bool) -> mx.array:
+    gate = _gathered(x, stack.w1, slots, ordered)
+    up = _gathered(x, stack.w3, slots, ordered)
+    return activate(gate, up, limit).astype(x.dtype)
+
+
+def _gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool) -> mx.array:
+    x = x.astype(working_dtype(x, x.dtype))
+    if w.form.dtype not in (mx.uint8, x.dtype) and slots.size < w.shape[0]:
+        # MLX would first convert the scales of the whole stack, which may be a pool of thousands of experts.
+        w = w[slots.flatten()]
+        slots = mx.arange(slots.size).reshape(slots.shape)
+    if w.format == DENSE:
+        return mx.gather_mm(x, w.arrays[0].swapaxes(1, 2), rhs_indices=slots, sorted_indices=ordered)
+    return mx.gather_qmm(x, w.arrays[0], **w.packing, rhs_indices=slots, sorted_indices=ordered)
+
+
+def weighted_sum(outputs: mx.array, weights: mx.array, total: mx.array) -> mx.array:
+    for k in range(weights.shape[1]):
+        total = total + weights[:, k : k + 1] * outputs[:, k : k + 1].squeeze(1)
+    return total
+
+
+def _launch_up(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
+    w1, _, w3 = stack
+    return gpu[_plan_up, slots.shape, x.dtype, limit, w1.form, w3.form](inputs=[slots, x, *w1.arrays, *w3.arrays])[0]
+
+
+def _launch_down(
+    gpu: Launcher, hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix
+) -> mx.array:
+    return gpu[_plan_down, slots.shape, hidden.dtype, w2.form](inputs=[slots, weights, shared, hidden, *w2.arrays])[0]
+
+
+def _plan_up(slots: tuple[int, int], dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> LaunchOptions | None:
+    rows, chosen = slots
+    inputs, constants = operands(dtype, 1, 0, (w1, w3))
+    outputs = {"y": ((rows, chosen, w1.rows), dtype)}
+    constants |= {"CHOSEN": chosen, "LIMIT": float(limit)}
+
+    def launch(layout: Layout) -> Launch:
+        grid = rows * chosen, layout.tiles(w1.rows), 1
+        return Launch("swiglu", ["slots", *inputs], outputs, constants | layout.constants, grid, 32 * layout.simds)
+
+    return options(f"expert_up, {chosen} of", (w1, w3), dtype, layouts(w1, chosen * w1.rows), launch, chosen)
+
+
+def _plan_down(slots: tuple[int, int], dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
+    rows, chosen = slots
+    inputs, constants = operands(dtype, 1, 0, (w2,))
+    inputs = ["slots", "weights", "shared", *inputs]
+    outputs = {"y": ((rows, w2.rows), mx.float32)}
+    constants["CHOSEN"] = chosen
+
+    def launch(layout: Layout) -> Launch:
+        grid = rows, layout.tiles(w2.rows), 1
+        return Launch("expert_down", inputs, outputs, constants | layout.constants, grid, 32 * layout.simds)
+
+    among = layouts(w2, w2.rows, simds=min(chosen, 8))
+    return options(f"expert_down, {chosen} of", (w2,), dtype, among, launch, chosen)
+
+
+def _up_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    chosen = config.layers[0].experts_per_token
+    hidden = config.hidden_size
+    w1, w3 = (random_matrix(FP4, (4 * chosen, config.moe_intermediate_size, hidden), seed) for seed in range(2))
+    stack = ExpertStack(w1, w1[:0], w3)  # w2 plays no part
+    yield random_rows((rows, hidden), dtype), random_slots(rows, chosen, 4 * chosen), stack, config.swiglu_limit
+
+
+def _down_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    chosen = config.layers[0].experts_per_token
+    hidden = config.hidden_size
+    inner = config.moe_intermediate_size
+    yield (
+        random_rows((rows, chosen, inner), dtype),
+        random_slots(rows, chosen, 4 * chosen),
+        mx.abs(random_rows((rows, chosen), mx.float32)),
+        random_rows((rows, hidden), mx.float32),
+        random_matrix(FP4, (4 * chosen, hidden, inner)),
+    )
+
+
+EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True)
+EXPERT_DOWN = Op(expert_down, row_args=4, launch=_launch_down, examples=_down_examples, routed=True)

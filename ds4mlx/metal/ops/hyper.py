@@ -1,0 +1,223 @@
+"""Hyper-connections: how a sublayer reads from the n residual streams, [rows, n, dim], and writes back to them.
+
+The coefficients are float32: `pre` and `post` [rows, n], and `comb` [rows, from, to].
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.metal.examples import RandomInputs
+from ds4mlx.metal.grids import spread, threads_for
+from ds4mlx.metal.launch import Constant, Launch, Launcher
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.matvec import linear
+from ds4mlx.quant.matrix import DENSE, Matrix
+
+_Shape = tuple[int, int, int]  # of the streams
+
+
+class Mixer(NamedTuple):
+    """One sublayer's parameters."""
+
+    fn: mx.array  # float32 [2n + n², n * dim]
+    scale: mx.array  # float32 [3]
+    base: mx.array  # float32 [2n + n²]
+    norm: mx.array  # [dim], in the streams' dtype
+    norm_eps: float
+    eps: float
+    iterations: int
+
+
+def hc_input(
+    streams: mx.array,
+    y: mx.array | None,
+    post: mx.array | None,
+    comb: mx.array | None,
+    pre: mx.array | None,
+    mixer: Mixer,
+) -> tuple[mx.array, mx.array, mx.array, mx.array, mx.array]:
+    """All that lies between two sublayers: the write of the last one's output `y`, if any, then the next one's input.
+
+    Returns the streams, the normed input [rows, dim], and the new pre, post and comb. The input is summed with the
+    `pre` that is given (V4.1: the last sublayer's), or else with the new one (V4).
+    """
+    if y is not None:
+        assert post is not None and comb is not None
+        streams = hc_write(streams, y, post, comb)
+    n = streams.shape[1]
+    eps = mixer.eps
+    flat = mx.fast.rms_norm(streams.flatten(1).astype(mx.float32), None, mixer.norm_eps)
+    z = linear(flat, Matrix(DENSE, mixer.fn), mx.float32)
+    parts = zip(z.split((n, 2 * n), axis=1), mixer.scale.split(3), mixer.base.split((n, 2 * n)), strict=True)
+    z_read, z_gain, z_carry = (part * scale + base for part, scale, base in parts)
+    new_pre = mx.sigmoid(z_read) + eps
+    new_gain = 2 * mx.sigmoid(z_gain)
+    new_carry = _sinkhorn(mx.softmax(z_carry.reshape(-1, n, n), axis=2) + eps, eps, mixer.iterations)
+    x = mx.fast.rms_norm(hc_read(streams, new_pre if pre is None else pre), mixer.norm, mixer.norm_eps)
+    return streams, x, new_pre, new_gain, new_carry
+
+
+def hc_write(streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> mx.array:
+    """Stream j becomes post[j] * y plus the sum over i of comb[i, j] * stream i. y is first rounded to their dtype."""
+    total = post[:, :, None] * y.astype(streams.dtype)[:, None]
+    for i in range(streams.shape[1]):
+        total = total + comb[:, i : i + 1].swapaxes(1, 2) * streams[:, i : i + 1]
+    return total.astype(streams.dtype)
+
+
+def hc_read(streams: mx.array, pre: mx.array) -> mx.array:
+    """The streams' weighted sum, [rows, dim], in their dtype."""
+    return (pre[:, :, None] * streams).sum(axis=1).astype(streams.dtype)
+
+
+def _sinkhorn(comb: mx.array, eps: float, iterations: int) -> mx.array:
+    """Normalize columns, then rows and columns in turn, towards a doubly stochastic matrix."""
+    delta = mx.array(eps)
+    for axis in [1] + [2, 1] * (iterations - 1):
+        comb = comb / (comb.sum(axis=axis, keepdims=True) + delta)
+    return comb
+
+
+def _launch_input(
+    gpu: Launcher,
+    streams: mx.array,
+    y: mx.array | None,
+    post: mx.array | None,
+    comb: mx.array | None,
+    pre: mx.array | None,
+    mixer: Mixer,
+) -> tuple[mx.array, mx.array, mx.array, mx.array, mx.array]:
+    fn, scale, base, norm, norm_eps, eps, iterations = mixer
+    shape = streams.shape
+    dtype = streams.dtype
+    if y is None:
+        (shares,) = gpu[_plan_project, shape, dtype, None](inputs=[streams, fn])
+    else:
+        shares, streams = gpu[_plan_project, shape, dtype, y.dtype](inputs=[streams, fn, y, post, comb])
+    inputs = [streams, shares, scale, base, norm] if pre is None else [streams, shares, scale, base, norm, pre]
+    x, pre, post, comb = gpu[_plan_input, shape, dtype, pre is not None, norm_eps, eps, iterations](inputs=inputs)
+    return streams, x, pre, post, comb
+
+
+def _launch_write(gpu: Launcher, streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> mx.array:
+    return gpu[_plan_write, streams.shape, streams.dtype, y.dtype](inputs=[streams, y, post, comb])[0]
+
+
+def _launch_read(gpu: Launcher, streams: mx.array, pre: mx.array) -> mx.array:
+    return gpu[_plan_read, streams.shape, streams.dtype](inputs=[streams, pre])[0]
+
+
+def _slice(shape: _Shape) -> int:
+    """Channels for each threadgroup of the projection. 64 make the release's 80 threadgroups."""
+    _, n, dim = shape
+    return 64 if dim % 64 == 0 and n <= 4 else 32
+
+
+def _sizes(shape: _Shape, dtype: mx.Dtype) -> dict[str, Constant]:
+    _, n, dim = shape
+    return {"T": dtype, "STREAMS": n, "DIM": dim, "MIXES": n * (2 + n), "SLICE": _slice(shape)}
+
+
+def _plan_project(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> Launch | None:
+    rows, n, dim = shape
+    if n > 8:  # a slice of `fn` would not fit in registers
+        return None
+    slices = dim // _slice(shape)
+    writes = y_dtype is not None
+    return Launch(
+        "hc_project",
+        inputs=("streams", "fn", "y", "post", "comb") if writes else ("streams", "fn"),
+        outputs={"shares": ((rows, n * (2 + n) + 1, slices), mx.float32)}
+        | ({"written": (shape, dtype)} if writes else {}),
+        constants={
+            **_sizes(shape, dtype),
+            "Y": y_dtype or dtype,
+            "WRITES": writes,
+            "MAX_DECODE_TOKENS": MAX_DECODE_TOKENS,
+            "THREADS": 256,
+        },
+        threadgroups=(slices, math.ceil(rows / MAX_DECODE_TOKENS), 1),
+        threads=256,
+    )
+
+
+def _plan_input(shape: _Shape, dtype: mx.Dtype, given: bool, norm_eps: float, eps: float, iterations: int) -> Launch:
+    rows, n, dim = shape
+    threads = threads_for(dim // 4)
+    return Launch(
+        "hc_input",
+        inputs=("streams", "shares", "scale", "base", "norm") + ("pre",) * given,
+        outputs={
+            "x": ((rows, dim), dtype),
+            "next_read": ((rows, n), mx.float32),
+            "next_gain": ((rows, n), mx.float32),
+            "next_carry": ((rows, n, n), mx.float32),
+        },
+        constants={
+            **_sizes(shape, dtype),
+            "READ_GIVEN": given,
+            "NORM_EPS": norm_eps,
+            "EPS": eps,
+            "ITERATIONS": iterations,
+            "THREADS": threads,
+        },
+        threadgroups=(2, rows, 1),
+        threads=threads,
+    )
+
+
+def _plan_write(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype) -> Launch:
+    inputs = ("streams", "y", "post", "comb")
+    constants = _sizes(shape, dtype) | {"Y": y_dtype}
+    return Launch("hc_write", inputs, {"written": (shape, dtype)}, constants, *spread(shape[2] // 4, shape[0]))
+
+
+def _plan_read(shape: _Shape, dtype: mx.Dtype) -> Launch:
+    rows, _, dim = shape
+    constants = _sizes(shape, dtype)
+    return Launch("hc_read", ("streams", "pre"), {"x": ((rows, dim), dtype)}, constants, *spread(dim // 4, rows))
+
+
+def _write_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw = RandomInputs()
+    n = config.hc_mult
+    dim = config.hidden_size
+    for y_dtype in dict.fromkeys((dtype, mx.float32)):
+        streams = draw.normal(rows, n, dim, dtype=dtype)
+        y = draw.normal(rows, dim, dtype=y_dtype)
+        yield streams, y, 2 * draw.shares(rows, n), draw.shares(rows, n, n)
+
+
+def _read_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw = RandomInputs()
+    yield draw.normal(rows, config.hc_mult, config.hidden_size, dtype=dtype), draw.shares(rows, config.hc_mult)
+
+
+def _input_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw = RandomInputs(1)
+    n = config.hc_mult
+    dim = config.hidden_size
+    mixer = Mixer(
+        fn=draw.normal(n * (2 + n), n * dim, spread=(n * dim) ** -0.5),
+        scale=0.5 + draw.shares(3),
+        base=draw.normal(n * (2 + n)),
+        norm=draw.normal(dim, dtype=dtype, mean=1, spread=0.2),
+        norm_eps=config.rms_norm_eps,
+        eps=config.hc_eps,
+        iterations=config.hc_sinkhorn_iters,
+    )
+    pre = draw.shares(rows, n) if config.model_type == "deepseek_v41" else None
+    for write in _write_examples(config, rows, dtype):
+        yield *write, pre, mixer
+    yield write[0], None, None, None, pre, mixer
+
+
+HC_INPUT = Op(hc_input, row_args=5, launch=_launch_input, examples=_input_examples, most_rows=math.inf)
+HC_WRITE = Op(hc_write, row_args=4, launch=_launch_write, examples=_write_examples, most_rows=math.inf)
+HC_READ = Op(hc_read, row_args=2, launch=_launch_read, examples=_read_examples, most_rows=math.inf)

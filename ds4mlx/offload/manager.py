@@ -1,0 +1,80 @@
+"""A model's pools, one for each form of expert, and their memory of which experts were in demand."""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from ds4mlx.checkpoint.disk import Meter, ProgressCallback
+from ds4mlx.checkpoint.stored import StoredExpert
+from ds4mlx.files import atomic_write
+from ds4mlx.offload.cache import ExpertCache
+
+VERSION = 1
+
+
+class ExpertCacheManager:
+    """`slots` are divided by the number of experts of each form, with at least `least` for each."""
+
+    def __init__(
+        self, layers: Mapping[str, Sequence[StoredExpert]], slots: int, least: int, record: Path, page_cache: bool
+    ) -> None:
+        kinds: dict[object, dict[str, Sequence[StoredExpert]]] = defaultdict(dict)
+        for name, layer in layers.items():
+            kinds[tuple(matrix.form for matrix in layer[0])][name] = layer
+        total = sum(map(len, layers.values()))
+        self.all = [
+            ExpertCache(kind, max(least, slots * sum(map(len, kind.values())) // total), page_cache)
+            for kind in kinds.values()
+        ]
+        self.of = {name: pool for pool in self.all for name in pool.keys}
+        self._record = record
+        self._recorded: int | None = None  # how many uses the record has seen; while None, it is never written
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        """Hits, misses and bytes read, so far."""
+        hits, misses, read = zip(*((pool.hits, pool.misses, pool.slots.bytes_read) for pool in self.all), strict=True)
+        return sum(hits), sum(misses), sum(read)
+
+    def warm(self, progress: ProgressCallback | None, *, remember: bool) -> None:
+        """Read the experts that earlier runs used most. A record that is damaged or of another version is ignored."""
+        self.rest()
+        for each in self.all:
+            each.uses = [0] * len(each.uses)  # what loading has used says nothing
+        with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
+            document = json.loads(self._record.read_bytes())
+            for name, uses in document["uses"].items() if document["version"] == VERSION else ():
+                if pool := self.of.get(name):
+                    for key, count in zip(pool.keys[name], uses, strict=True):
+                        pool.uses[key] = (int(count) + 1) // 2  # halved, so that new habits can win
+        self._recorded = sum(self.counts[:2]) if remember else None
+        hottest = [pool.hottest() for pool in self.all]
+        if total := sum(len(keys) * pool.experts[0].nbytes for pool, keys in zip(self.all, hottest, strict=True)):
+            meter = Meter("Warming experts", total, progress)
+            for pool, keys in zip(self.all, hottest, strict=True):
+                pool.warm(keys, meter.advance)
+
+    def rest(self) -> None:
+        for pool in self.all:
+            pool.rest()
+
+    def remember(self) -> None:
+        """Write the record, if it has news. It only saves time, so a folder that refuses it is no error."""
+        if self._recorded in (None, needed := sum(self.counts[:2])):
+            return
+        uses = {name: pool.uses[keys.start : keys.stop] for pool in self.all for name, keys in pool.keys.items()}
+        self._recorded = needed
+        with suppress(OSError):
+            self._record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with atomic_write(self._record) as file:
+                file.write(json.dumps({"version": VERSION, "uses": uses}).encode())
+
+    def close(self) -> None:
+        self.rest()
+        self.remember()
+        for pool in self.all:
+            pool.slots.close()

@@ -1,0 +1,54 @@
+"""Errors, in the shape that each API's clients understand."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+
+from starlette.responses import Response
+
+from ds4mlx.errors import ContextError, Error, InputError
+from ds4mlx.server.protocols.writer import server_event
+
+_KINDS = {
+    401: "authentication_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "api_error",
+}
+
+
+@dataclass
+class ApiError(Exception):
+    status: int
+    message: str
+    code: str | None = None
+
+    @classmethod
+    def of(cls, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InputError):
+            return cls(400, str(error), "context_length_exceeded" if isinstance(error, ContextError) else None)
+        return cls(500, str(error) if isinstance(error, Error) else "ds4mlx failed. The server's log has the details.")
+
+    def response(self, path: str) -> Response:
+        headers = {"retry-after": "5"} if self.status == 429 else None
+        return Response(json.dumps(self._document(path)), self.status, headers, "application/json")
+
+    def event(self, path: str) -> str:
+        """For a stream that has already begun."""
+        document = self._document(path)
+        if path.endswith("/responses"):  # the openai client looks for `error`, and Codex for a failed response
+            response = {"object": "response", "status": "failed", "output": [], **document}
+            document |= {"type": "response.failed", "response": response}
+        return server_event(json.dumps(document), document.get("type"))
+
+    def _document(self, path: str) -> dict:
+        error = {"type": _KINDS.get(self.status, "invalid_request_error"), "message": self.message}
+        if path.startswith("/v1/messages"):
+            return {"type": "error", "error": error}
+        return {"error": error | {"param": None, "code": self.code}}

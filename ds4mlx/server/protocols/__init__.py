@@ -1,0 +1,1 @@
+"""The wire formats of the OpenAI and Anthropic APIs."""

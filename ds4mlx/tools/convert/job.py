@@ -1,0 +1,120 @@
+"""Writes the shards that an output lacks, one by one. A shard from the Hub is on disk only while it is needed."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.checkpoint.disk import Meter, ProgressCallback, nearest_folder, require_space
+from ds4mlx.checkpoint.files import Folder
+from ds4mlx.checkpoint.repository import Repository
+from ds4mlx.checkpoint.shard import Shard
+from ds4mlx.checkpoint.writer import writing
+from ds4mlx.tools.convert.calibration import Calibration
+from ds4mlx.tools.convert.layout import OutputShard
+from ds4mlx.tools.convert.output import Output
+from ds4mlx.tools.convert.shard_writer import READ_AHEAD, ShardWriter
+
+_ERRORS = "squared_errors"  # in a shard's metadata, so that a resumed run still knows them
+
+
+class ConversionJob:
+    def __init__(
+        self, catalog: Catalog, output: Output, shards: list[OutputShard], progress: ProgressCallback | None
+    ) -> None:
+        self.shards = shards
+        self._output = output
+        self._progress = progress
+        self._hub = catalog.files if isinstance(catalog.files, Repository) else None
+        self._may_link = True
+
+    def needed_bytes(self) -> int:
+        """The most that the rest of the run adds to the disk at any moment."""
+        peak = added = 0
+        for shard, fetched, spent in self._steps():
+            added += sum(source.size for source in fetched)
+            if not self._output.has(shard):
+                peak = max(peak, added if self._shares(shard) else added + shard.size)
+                added += shard.size if self._hub or not self._shares(shard) else 0
+            added -= sum(source.size for source in spent)
+        return peak
+
+    def require_space(self) -> None:
+        remedy = "name another disk, a smaller recipe or fewer --engram-bits"
+        require_space(self._output.path, self.needed_bytes(), "The conversion", remedy)
+
+    def run(self, calibration: Calibration | None) -> None:
+        steps = list(self._steps())
+        downloads = sum(source.size for _, fetched, _ in steps for source in fetched)
+        downloading = Meter("Downloading", downloads, self._progress if downloads else None)
+        converting = Meter("Converting", sum(shard.source_bytes for shard in self.shards), self._progress)
+        with ThreadPoolExecutor(READ_AHEAD, "ds4mlx-convert") as threads:
+            transcriber = ShardWriter(threads, converting.advance, calibration)
+            for shard, fetched, spent in steps:
+                for source in fetched:
+                    assert self._hub
+                    self._hub.download(source.path.name, downloading.advance, local_dir=self._output.downloads)
+                if self._share(shard):
+                    converting.advance(shard.size)
+                else:
+                    self._write(shard, transcriber)
+                for source in spent:
+                    source.path.unlink(missing_ok=True)
+
+    def _steps(self) -> Iterator[tuple[OutputShard, list[Shard], list[Shard]]]:
+        """Each shard, with the sources to download before it and to delete after it."""
+        uses = Counter(source for shard in self.shards for source in shard.sources)
+        seen = {source for source in uses if source.path.exists()}
+        for shard in self.shards:
+            sources = shard.sources if self._hub else []
+            uses.subtract(sources)
+            yield shard, [s for s in sources if s not in seen], [s for s in sources if not uses[s]]
+            seen.update(sources)
+
+    def _shares(self, shard: OutputShard) -> bool:
+        """Whether the shard can be its verbatim, and so take no space of its own."""
+        if shard.verbatim is None or self._hub:
+            return shard.verbatim is not None
+        return self._may_link and shard.verbatim.path.stat().st_dev == nearest_folder(self._output.path).stat().st_dev
+
+    def _share(self, shard: OutputShard) -> bool:
+        if not (shard.verbatim and self._shares(shard)):
+            return False
+        path = self._output.path / shard.name
+        path.unlink(missing_ok=True)
+        if self._hub:
+            shard.verbatim.path.replace(path)
+            return True
+        try:
+            os.link(shard.verbatim.path.resolve(), path)  # unlike a symbolic link, it outlives the source
+        except OSError:  # exFAT, for one, has no links
+            self._may_link = False
+            self.require_space()
+        return self._may_link
+
+    def _write(self, shard: OutputShard, transcriber: ShardWriter) -> None:
+        with writing(self._output.path / shard.name, self._output.scratch) as write:
+            if shard.verbatim:
+                transcriber.copy(shard.verbatim, write)
+            else:
+                errors = transcriber.fill(shard, write)
+                write(0, shard.header.encode({_ERRORS: json.dumps(errors)}))
+
+
+def measured_errors(output: Output, shards: Sequence[OutputShard]) -> dict[str, float]:
+    """For each part that changed, its squared error as a share of its squared size."""
+    folder = Folder(output.path)
+    squares = Counter[str]()
+    energies = Counter[str]()
+    for shard in shards:
+        if any(piece.format for piece in shard.pieces):
+            length = int.from_bytes(folder.read(shard.name, 0, 8), "little")
+            metadata = json.loads(folder.read(shard.name, 8, length))["__metadata__"]
+            for part, (square, energy) in json.loads(metadata[_ERRORS]).items():
+                squares[part] += square
+                energies[part] += energy
+    return {part: squares[part] / (energies[part] or 1) for part in squares}

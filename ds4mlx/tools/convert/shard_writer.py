@@ -1,0 +1,116 @@
+"""Fills one output file, a band of rows at a time, so that memory does not depend on the size of any tensor."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.checkpoint.shard import PIECE, Shard
+from ds4mlx.checkpoint.stored import Bytes, Tensor, bytes_of, layout
+from ds4mlx.checkpoint.writer import Write
+from ds4mlx.errors import CheckpointError
+from ds4mlx.quant.lowbit import search
+from ds4mlx.quant.matrix import Format, Matrix
+from ds4mlx.tools.convert.calibration import Calibration
+from ds4mlx.tools.convert.layout import OutputShard, Piece
+
+READ_AHEAD = 8
+_BAND = 1 << 22  # weights that are quantized together: enough to fill a GPU, and 16 MB for each float32 temporary
+
+Errors = dict[str, list[float]]
+"""For each part with quantized matrices, their sum of squared errors and their sum of squares."""
+
+
+class _Band(NamedTuple):
+    sources: Sequence[Tensor]
+    offsets: list[int]  # in the output, for each tensor that it becomes
+    piece: Piece | None = None  # None for a plain copy
+
+
+@dataclass
+class ShardWriter:
+    threads: Executor
+    advance: Callable[[int], None]
+    calibration: Calibration | None
+
+    def copy(self, source: Shard, write: Write) -> None:
+        self._run(_copies(Tensor(source, 0, source.size, "U8", (source.size,)), 0), write)
+
+    def fill(self, shard: OutputShard, write: Write) -> Errors:
+        """Writes all but the header."""
+        return self._run(_bands(shard), write)
+
+    def _run(self, bands: Iterable[_Band], write: Write) -> Errors:
+        errors: Errors = {}
+        for band, data in self._read_ahead(bands):
+            if band.piece:
+                data = self._quantize(band.piece, data, errors.setdefault(band.piece.part, [0.0, 0.0]))
+            for offset, buffer in zip(band.offsets, data, strict=True):
+                write(offset, buffer.data)
+            self.advance(sum(tensor.nbytes for tensor in band.sources))
+        mx.clear_cache()
+        return errors
+
+    def _read_ahead(self, bands: Iterable[_Band]) -> Iterator[tuple[_Band, list[Bytes]]]:
+        window: deque[Future[tuple[_Band, list[Bytes]]]] = deque()
+        for band in bands:
+            window.append(self.threads.submit(_read, band))
+            if len(window) > READ_AHEAD:
+                yield window.popleft().result()
+        while window:
+            yield window.popleft().result()
+
+    def _quantize(self, piece: Piece, data: list[Bytes], sums: list[float]) -> list[Bytes]:
+        assert piece.matrix and piece.format
+        arrays = (mx.array(raw).view(dtype) for raw, (_, dtype) in zip(data, layout(piece.matrix.form), strict=True))
+        weights = Matrix(piece.matrix.format, *arrays).dequantize()
+        importance = self.calibration.of(*piece.importance) if self.calibration and piece.importance else None
+        packed = _pack(weights, piece.format, importance)
+        error, energy = (mx.square(x).sum(-1).sum() for x in (packed.dequantize() - weights, weights))
+        mx.eval(packed.arrays, error, energy)
+        if not mx.isfinite(energy):
+            raise CheckpointError(
+                f"{piece.sources[0].shard.path} has values that are not finite in {piece.targets[0].name}. "
+                "Delete it and download it again."
+            )
+        sums[:] = sums[0] + float(error), sums[1] + float(energy)
+        return bytes_of(mx.contiguous(array) for array in packed.arrays)
+
+
+def _pack(weights: mx.array, format: Format, importance: mx.array | None) -> Matrix:
+    if format.mode == "affine":
+        return search(weights, format, importance)
+    return Matrix(format, *mx.quantize(weights, format.group, format.bits, format.mode))
+
+
+def _bands(shard: OutputShard) -> Iterator[_Band]:
+    offsets = shard.header.offsets
+    for piece in shard.pieces:
+        if not piece.matrix:
+            for source, target in zip(piece.sources, piece.targets, strict=True):
+                yield from _copies(source, offsets[target.name])
+            continue
+        rows = piece.matrix.rows
+        step = max(1, _BAND // piece.matrix.columns)
+        for start in range(0, rows, step):
+            sources = [tensor.band(start, min(start + step, rows)) for tensor in piece.sources]
+            yield _Band(sources, [offsets[t.name] + start * (t.nbytes // rows) for t in piece.targets], piece)
+
+
+def _copies(source: Tensor, offset: int) -> Iterator[_Band]:
+    flat = source._replace(shape=(source.nbytes,))
+    for start in range(0, source.nbytes, PIECE):
+        yield _Band([flat.band(start, min(start + PIECE, source.nbytes))], [offset + start])
+
+
+def _read(band: _Band) -> tuple[_Band, list[Bytes]]:
+    data = [np.empty((tensor.shape[0], tensor.row_bytes), np.uint8) for tensor in band.sources]
+    for tensor, buffer in zip(band.sources, data, strict=True):
+        tensor.into(buffer).run(cached=False)
+    return band, data

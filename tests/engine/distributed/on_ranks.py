@@ -1,0 +1,126 @@
+"""What each rank of test_ranks.py runs: `python -m tests.engine.distributed.on_ranks CASE FOLDER...`."""
+
+import json
+import os
+import sys
+import time
+from contextlib import closing, nullcontext
+from itertools import islice
+
+import mlx.core as mx
+import pytest
+
+import ds4mlx
+from ds4mlx.text.events import Text
+from mslsim import Order, Simulator
+from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
+from tests.models.test_v4_goldens import check_logits
+
+GROUP = mx.distributed.init(strict=True)
+
+
+def drafted_equals_plain(engine, ids):
+    """Only rank 0's settings count."""
+    seed = GROUP.rank()
+    replies = [ds4mlx.generate(engine, ids, seed=seed, max_tokens=10, draft=way) for way in (False, True, "auto")]
+    assert replies[0].token_ids == replies[1].token_ids == replies[2].token_ids and replies[1].stats.drafted
+    return replies[0].token_ids
+
+
+def v41(folder):
+    with ds4mlx.load(folder, dtype="float32", kernels="ops", group=GROUP) as engine:
+        assert worst(feed(engine.session(), V41_IDS, [131, 1, 6, 62]), V41["logits"]) <= 1e-4
+        greedy = ds4mlx.generate(engine, V41_IDS, temperature=0, max_tokens=12, draft=True)
+        assert greedy.token_ids == V41["greedy.tokens"].tolist()[:12] and greedy.stats.accepted
+        return drafted_equals_plain(engine, V41_IDS[:12])
+
+
+def v4(folder):
+    with ds4mlx.load(folder, dtype="float32", kernels="ops", group=GROUP) as engine:
+        check_logits(feed(engine.session(), V4_IDS, [126, 5, 169]))
+        return drafted_equals_plain(engine, V4_IDS[:12])
+
+
+def shares(folder):
+    """The routed bytes that a rank holds, its collectives in a step, and that it may stream its share."""
+    stacks, sums, logits = [], [], []
+    experts = ds4mlx.checkpoint.weights.Weights.experts
+    ds4mlx.checkpoint.weights.Weights.experts = lambda *args: stacks.append(experts(*args)) or stacks[-1]
+    for slots in None, 5:
+        with ds4mlx.load(folder, group=GROUP, expert_slots=slots) as engine:
+            logits.append(feed(session := engine.session(), V41_IDS, [11, 1, 6]))
+            engine.ranks.sum = lambda x, total=engine.ranks.sum: sums.append(1) or total(x)
+            sums.clear()
+            session.logits([5])
+            whole = sum(expert.nbytes for layer in engine.checkpoint.experts.values() for expert in layer)
+            assert len(sums) == 2 * len(engine.config.layers)
+    assert mx.array_equal(*logits)
+    return sum(matrix.nbytes for stack in stacks for matrix in stack) / whole
+
+
+def conversation(cache):
+    """Rank 0 cancels, and alone has prefixes on disk. The others consume whatever they are given."""
+    texts = []
+    for _ in "first run", "after a restart":
+        with ds4mlx.load(group=GROUP, cache_dir=f"{cache}/{GROUP.rank()}") as engine:
+            reply = ds4mlx.generate(engine, "What is ds4mlx?", temperature=0, think=False, max_tokens=12)
+            with closing(ds4mlx.stream_generate(engine, "How do I get started?", temperature=0, think=False)) as events:
+                words = (event.text for event in events if isinstance(event, Text))
+                texts.append(
+                    [reply.text, reply.stats.cached_tokens, "".join(islice(words, None if GROUP.rank() else 3))]
+                )
+    return texts
+
+
+def mistakes():
+    """A prompt that only rank 0 finds too long, one that all do, and then a good one."""
+    with ds4mlx.load(group=GROUP, context=64) as engine:
+        for prompt in "x" if GROUP.rank() else "word " * 99, "word " * 99:
+            with pytest.raises(ds4mlx.InputError, match="no room"):
+                ds4mlx.generate(engine, prompt)
+        return ds4mlx.generate(engine, "What is ds4mlx?", temperature=0, think=False, max_tokens=5).text
+
+
+def slow_disk():
+    ds4mlx.engine.distributed.watchdog.IDLE_SECONDS = 1
+    with ds4mlx.load(group=GROUP, expert_slots=4) as engine:
+        preadv, delays = os.preadv, iter([4])
+        os.preadv = lambda *args: time.sleep(next(delays, 0)) or preadv(*args)
+        return ds4mlx.generate(engine, [5], temperature=0, max_tokens=2).token_ids
+
+
+def self_checks(folder):
+    """Rank 0 meets kernel variants that the others never do, as only it samples."""
+    with nullcontext() if mx.metal.is_available() else Simulator(orders=[Order.SHUFFLED]).installed():
+        ds4mlx.metal.launch.available = lambda: True
+        with ds4mlx.load(folder, group=GROUP) as engine:
+            heats = [0, 0 if GROUP.rank() else 1]
+            return [
+                ds4mlx.generate(engine, [5], temperature=t, seed=0, max_tokens=3, draft=True).token_ids for t in heats
+            ]
+
+
+def refusal(*folders):
+    try:
+        ds4mlx.load(folders[GROUP.rank() % len(folders)], group=GROUP)
+    except ds4mlx.Error as error:
+        return str(error)
+
+
+def death(folder):
+    ds4mlx.engine.distributed.watchdog.IDLE_SECONDS = 2
+    with ds4mlx.load(folder, group=GROUP) as engine:
+        advance, calls = type(engine.runner.model).advance, iter(range(40))
+
+        def dying(*args):
+            if next(calls, None) is None and GROUP.rank():
+                os._exit(9)
+            advance(*args)
+
+        type(engine.runner.model).advance = dying
+        return ds4mlx.generate(engine, [5, 6], seed=0, max_tokens=30).token_ids
+
+
+if __name__ == "__main__":
+    assert ds4mlx.load
+    print(json.dumps(globals()[sys.argv[1]](*sys.argv[2:])))

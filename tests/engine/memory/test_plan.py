@@ -1,0 +1,158 @@
+"""The memory plan, at the released sizes and against what a load really takes."""
+
+import gc
+import json
+import logging
+from dataclasses import replace
+
+import mlx.core as mx
+import pytest
+
+import ds4mlx
+from ds4mlx.checkpoint import hub as hub_module
+from ds4mlx.checkpoint.releases import V4_FLASH, V41_FIELDS
+from ds4mlx.cli import main
+from ds4mlx.engine.memory.budget import Budget, parse_size
+from ds4mlx.engine.memory.footprint import Footprint, _state
+from ds4mlx.engine.memory.plan import advice, make_plan
+from ds4mlx.engine.memory.roofline import Ceiling
+from ds4mlx.tools.convert.fit import best_fit
+from make_checkpoint import make_checkpoint
+from synthetic.tokenizer import build_tokenizer
+from tests.checkpoint.hub_mock import MODEL
+from tests.goldens import DATA
+
+
+@pytest.fixture(scope="module")
+def catalog(tmp_path_factory):
+    """All of the release's tensors, as file holes."""
+    config, tokenizer = json.loads((DATA / "deep-narrow.json").read_text()), build_tokenizer(512)
+    config["text_config"] |= V41_FIELDS | {"model_type": "deepseek_v41_text"}
+    tokenizer["model"]["vocab"] |= {f"word{token}": token for token in range(512, V41_FIELDS["vocab_size"])}
+    make_checkpoint(config, folder := tmp_path_factory.mktemp("hollow"), tokenizer=tokenizer, hollow=".")
+    return hub_module.catalog(folder)
+
+
+@pytest.fixture(scope="module")
+def release(catalog):
+    return Footprint.of(catalog)
+
+
+def test_the_released_sizes(release):
+    assert (release.backbone.count, release.backbone.experts) == (15_360, 15_360 * 18_800_640)
+    assert round(release.drafter.total / 1e9, 1) == 7.9 and release.per_token == 890
+    assert round(Ceiling.of(make_plan(release, Budget.of_mac("512GB"))).tokens_per_second) == 62
+    assert round(_state(V4_FLASH)[0]) == 3514
+
+
+def test_each_mac_gets_a_plan_that_uses_its_memory(release):
+    plans = [make_plan(release, Budget.of_mac(f"{size}GB")) for size in (64, 96, 128, 256, 512)]
+    assert [plan.drafter for plan in plans] == ["dropped", "dropped", "streamed", "streamed", "resident"]
+    assert all(0.99 * plan.budget.bytes < plan.total <= plan.budget.bytes and plan.slots > 768 for plan in plans[:-1])
+    assert plans[-1].mode == "resident" and all(plan.context == 1 << 20 for plan in plans)
+
+
+def test_the_drafter_makes_way_for_a_resident_model(release):
+    plan = make_plan(release, Budget.supposed("308GB"))
+    assert (plan.mode, plan.drafter) == ("resident", "dropped")
+
+
+def test_the_default_context_gives_way_only_for_a_layers_experts(release):
+    mac = Budget.of_mac("64GB")
+    assert make_plan(release, mac, slots=make_plan(release, mac).slots) == make_plan(release, mac)
+    tight = make_plan(release, Budget.of_mac("30GB"))
+    assert tight.slots >= 384 and 8192 <= tight.context < 1 << 20
+
+
+def test_the_buffer_cap_bounds_the_pool(release):
+    budget = replace(Budget.of_mac("128GB"), buffer=10**10)
+    assert 0.99e10 < make_plan(release, budget).slots * release.backbone.largest <= 1e10
+    with pytest.raises(ds4mlx.ResourceError, match=r"largest buffer.* expert slots"):
+        make_plan(release, budget, slots=3000)
+
+
+def test_a_refusal_says_what_would_fit_and_is_right(release):
+    small = Budget.of_mac("20GB")
+    with pytest.raises(ds4mlx.ResourceError, match=r"dense 10\.1 GB.*budget is 16\.1 GB") as refusal:
+        make_plan(release, small, 1 << 20)
+    memory, context = str(refusal.value).removesuffix(".").split("a memory of ")[1].split(", or with a context of ")
+    assert make_plan(release, replace(small, bytes=parse_size(memory)), 1 << 20).fits
+    assert make_plan(release, small, int(context.replace(",", ""))).context >= make_plan(release, small).context
+
+
+def test_the_sysctl_is_printed_where_it_helps(catalog, release):
+    assert advice(make_plan(release, Budget.of_mac("128GB"))) is None
+    assert "iogpu.wired_limit_mb=114441" in advice(
+        make_plan(release, replace(Budget.of_mac("128GB"), asked=120 * 10**9))
+    )
+    assert "would be resident" in advice(make_plan(release, Budget.of_mac("320GB")))
+
+
+def test_two_macs_of_256_gb_or_four_of_128_hold_the_release(catalog):
+    for ranks, mac in (2, "256GB"), (4, "128GB"):
+        assert make_plan(Footprint.of(catalog, ranks), Budget.of_mac(mac)).mode == "resident"
+    with pytest.raises(ds4mlx.RankError, match=r"3 ranks .* o_groups is 8.* Use 1 or 2 or 4 or 8"):
+        Footprint.of(catalog, 3)
+
+
+def test_fit_picks_the_best_resident_mix(catalog):
+    assert best_fit(catalog, "512GB", 8).name == "native"
+    recipe = best_fit(catalog, "256GB", 8)
+    plan = make_plan(Footprint.of(catalog, form=recipe.form), Budget.of_mac("256GB"))
+    assert set(recipe.expert_bits) == {2, 3} and plan.drafter == "resident" and plan.budget.bytes - plan.total < 1.8e9
+    with pytest.raises(ds4mlx.ResourceError, match="Even q2"):
+        best_fit(catalog, "128GB", 8)
+
+
+@pytest.mark.parametrize("slots", [None, 40])
+def test_a_load_takes_what_was_planned(v41_tiny, slots):
+    gc.collect()
+    before = mx.get_active_memory()
+    with ds4mlx.load(v41_tiny, expert_slots=slots) as engine:
+        planned = sum(engine.plan.items[name] for name in ("dense", "experts", "drafter"))
+        assert mx.get_active_memory() - before == pytest.approx(planned, rel=0.1)
+
+
+def test_load_follows_a_budget(v41_tiny, caplog):
+    with ds4mlx.load(v41_tiny, context=64) as engine:
+        short = engine.plan.total - engine.plan.items["drafter"] - engine.plan.items["experts"] * 9 // 10
+    with ds4mlx.load(v41_tiny, context=64, memory=short) as engine:
+        assert engine.pools and not engine.can_draft and engine.plan.total <= short
+        assert ds4mlx.generate(engine, [5, 6], max_tokens=2, draft=True).stats.bytes_read
+    with pytest.raises(ds4mlx.ResourceError, match="would fit with a memory of"):
+        ds4mlx.load(v41_tiny, memory="1MB")
+    with caplog.at_level(logging.WARNING), ds4mlx.load(v41_tiny, memory="900TB"):
+        assert "is cut to" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "size"), [("96GB", 96e9), (" 96 gib ", 96 << 30), ("1.5T", 1.5e12), (10**9, 1e9)])
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+@pytest.mark.parametrize("memory", ["", "lots", "96", 96, -1, True, float("nan"), "1,5GB", [1]])
+def test_what_is_no_size_is_refused(memory):
+    with pytest.raises(ds4mlx.InputError, match="GB"):
+        ds4mlx.load(memory=memory)
+
+
+@pytest.mark.parametrize("slots", [0, 1, 2.5, "8", True])
+def test_too_few_slots_are_refused(slots):
+    with pytest.raises(ds4mlx.InputError, match="expert_slots"):
+        ds4mlx.load(expert_slots=slots)
+
+
+def test_the_command(v41_tiny, capsys):
+    assert main(["plan", str(v41_tiny), "--expert-slots", "20", "--context", "1K", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["mode"], report["context"], report["total"]) == ("streamed", 1024, sum(report["memory"].values()))
+    assert main(["plan", str(v41_tiny), "--mac", "64GB", "--ranks", "2"]) == 0
+    assert "resident, on each of 2 ranks" in capsys.readouterr().out
+
+
+def test_a_hub_model_is_planned_and_refused_before_its_download(hub, small, capsys):
+    hub.publish(small)
+    assert main(["plan", MODEL, "--json"]) == 0 and json.loads(capsys.readouterr().out)["mode"] == "resident"
+    with pytest.raises(ds4mlx.ResourceError):
+        ds4mlx.load(MODEL, memory="1MB")
+    assert not hub.downloads

@@ -1,0 +1,228 @@
+"""The dense and the expert matvecs: kernel = reference, a row alone = a row in a step, and the bytes loaded."""
+
+import mmap
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from ds4mlx.metal.dispatch import Ops
+from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
+from ds4mlx.metal.launch import Launcher
+from ds4mlx.metal.layouts import Layout, layouts
+from ds4mlx.metal.op import arrays
+from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_chunk, expert_down, expert_up
+from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
+from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
+from mslsim.runtime import Buffer
+
+BF16, F16, F32 = mx.bfloat16, mx.float16, mx.float32
+slow = pytest.mark.slow
+
+
+def affine(bits, group=64):
+    return Format("affine", bits, group)
+
+
+def check(op, args, launcher=None):
+    """Against the reference on float32 inputs, which is exact: so a bfloat16 result may be off by its one rounding."""
+    got = arrays(op.launch(Launcher() if launcher is None else launcher, *args))
+    exact = [F32 if isinstance(arg, mx.Dtype) else arg for arg in args[1:]]
+    for a, b, reference in zip(
+        got, arrays(op.reference(args[0].astype(F32), *exact)), arrays(op.reference(*args)), strict=True
+    ):
+        assert (a.shape, a.dtype) == (reference.shape, reference.dtype)
+        rounding = 0 if a.dtype == F32 else 2**-8
+        np.testing.assert_allclose(a.astype(F32), b, rtol=rounding, atol=2e-5 * mx.abs(b).max().item())
+
+
+def check_rows(run, op, args):
+    together = arrays(run(*args))
+    for row in range(len(args[0])):
+        alone = run(*(arg[row : row + 1] for arg in args[: op.row_args]), *args[op.row_args :])
+        assert all(mx.array_equal(a[row : row + 1], b) for a, b in zip(together, arrays(alone), strict=True))
+
+
+def arguments(op, rows, dtype, first=FP4, second=FP8, width=192, height=21, chosen=3):
+    """Sizes that fill neither the last tile nor every lane."""
+    x, slots = random_rows((rows, width), dtype), random_slots(rows, chosen, chosen + 2) - 1  # some are -1
+    if op in (EXPERT_UP, EXPERT_DOWN):
+        a, b = (random_matrix(format, (chosen + 1, height, width), i) for i, format in enumerate((first, second)))
+        if op is EXPERT_UP:
+            return x, slots, ExpertStack(a, a, b), 1.0
+        weights, shared = random_rows((rows, chosen), F32, 1), random_rows((rows, height), F32, 2)
+        return random_rows((rows, chosen, width), dtype), slots, weights, shared, a
+    a, b = random_matrix(first, (height, width)), random_matrix(second, (height if op is SWIGLU else 5, width), 1)
+    return {LINEAR: (x, a, dtype), SWIGLU: (x, a, b, 1.0)}.get(op, (x, a, b, dtype))
+
+
+every_op = pytest.mark.parametrize("op", [LINEAR, LINEAR_PAIR, SWIGLU, EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+
+
+@every_op
+@pytest.mark.parametrize(
+    "rows, dtype",
+    [(1, BF16), (6, BF16), *(pytest.param(*case, marks=slow) for case in [(8, BF16), (1, F32), (6, F32), (8, F32)])],
+    ids=str,
+)
+def test_kernel_equals_reference(gpu, op, rows, dtype):
+    check(op, arguments(op, rows, dtype))
+
+
+@every_op
+@pytest.mark.parametrize("kernels", ["metal", "ops"])
+def test_a_row_has_the_same_bits_alone(request, op, kernels):
+    if kernels == "metal":
+        request.getfixturevalue("gpu")
+    check_rows(getattr(Ops(kernels), op.name), op, arguments(op, 8, F32))
+
+
+@pytest.mark.parametrize(
+    "format, dtype",
+    [(DENSE, BF16), (DENSE, F16), (DENSE, F32), (FP8, BF16), (FP4, BF16), (affine(4, 32), F16), (affine(8, 128), F32)]
+    + [(affine(bits), BF16) for bits in (2, 3, 5, 6)],
+    ids=str,
+)
+def test_every_weight_is_decoded_exactly(gpu, format, dtype):
+    w, identity, launcher = random_matrix(format, (32, 128), dtype=dtype), mx.eye(128), Launcher()
+    columns = [LINEAR.launch(launcher, identity[i : i + 1], w, F32) for i in range(0, 128, 3)]  # 3 and 32 are coprime
+    np.testing.assert_allclose(mx.concatenate(columns).T, w.dequantize()[:, ::3], rtol=0, atol=2e-8 * (dtype == F32))
+
+
+@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+@pytest.mark.parametrize("first, second", [(affine(2), affine(3)), pytest.param(DENSE, FP4, marks=slow)], ids=str)
+def test_experts_in_other_formats_and_more_than_simd_groups(gpu, op, first, second):
+    check(op, arguments(op, 2, BF16, first, second, chosen=9))
+
+
+@pytest.mark.parametrize("absent", ["none", "some", "all"])
+def test_a_chunk_equals_the_steps_in_products_of_bounded_rows(monkeypatch, absent):
+    stack = ExpertStack(*(random_matrix(FP4, (4, 32, 32), seed) for seed in range(3)))
+    x, weights, shared = (random_rows((11, width), F32, seed) for seed, width in enumerate((32, 2, 32)))
+    slots = mx.maximum(random_slots(11, 2, 4) - {"none": 0, "some": 1, "all": 4}[absent], -1)
+    expected = expert_down(expert_up(x, slots, stack, 1.0), slots, weights, shared, stack.w2)
+    gathered, product, missing = [], mx.gather_qmm, (slots < 0).sum().item()
+    monkeypatch.setattr(mx, "gather_qmm", lambda x, *a, **k: gathered.append(len(x)) or product(x, *a, **k))
+    monkeypatch.setattr("ds4mlx.metal.ops.experts._MOST_GATHERED", 8)
+    assert mx.allclose(expert_chunk(x, slots, weights, shared, stack, 1.0, missing), expected, atol=1e-6)
+    assert max(gathered, default=0) <= 8 and sum(gathered) == 3 * (slots.size - missing)
+
+
+@pytest.mark.parametrize("format, count", [(DENSE, 1), (affine(3), 256)], ids=["head", "pool"])
+def test_a_reference_converts_no_whole_head_or_pool(monkeypatch, format, count):
+    monkeypatch.setattr("ds4mlx.metal.tiles.TILE_BYTES", 1 << 16)
+    x, w = random_rows((1, 1, 256), F32), random_matrix(format, (count, 32, 256) if count > 1 else (4096, 256))
+    zeros = mx.zeros((1, 1), mx.int32), mx.zeros((1, 1)), mx.zeros((1, 32))
+    mx.eval(x, zeros)
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(expert_down(x, *zeros, w) if count > 1 else LINEAR.reference(x.squeeze(0), w, F32))
+    assert mx.get_peak_memory() - before < w.arrays[-1].nbytes
+
+
+def test_groups_take_their_own_piece(gpu):
+    check(LINEAR, (random_rows((2, 3 * 96), BF16), random_matrix(FP8, (3, 7, 96)), F32))
+
+
+def test_one_output_with_its_scale_in_constant_memory(gpu):
+    check(LINEAR, (random_rows((1, 32), F32), random_matrix(FP8, (1, 32)), F32))
+
+
+@every_op
+@slow
+def test_every_layout(gpu, monkeypatch, op):
+    args = arguments(op, 2, F32, FP8, width=2080, height=19)
+    for layout in Layout(16, 4, 2), Layout(8, 2, 8), Layout(32, 1, 4):
+        monkeypatch.setattr(f"{op.reference.__module__}.layouts", lambda *_, layout=layout, **__: [layout])
+        check(op, args)
+
+
+@pytest.mark.parametrize("w", [(DENSE, (3, 40)), (affine(2, 32), (2, 32))], ids=str)
+def test_a_matrix_without_a_kernel_quietly_takes_the_reference(simulator, monkeypatch, caplog, w):
+    monkeypatch.setattr("ds4mlx.metal.launch.available", lambda: True)
+    ops, odd = Ops("auto"), (random_rows((1, w[1][1]), BF16), random_matrix(*w), F32)
+    with simulator.recording() as launches:
+        assert mx.array_equal(ops.linear(*odd), LINEAR.reference(*odd))
+        assert not launches
+        ops.linear(*arguments(LINEAR, 1, BF16))
+    assert len(launches) == 1 and not ops.dropped and not caplog.records
+
+
+@pytest.mark.parametrize("rows", [1, 6, 8])
+def test_a_step_is_one_launch_that_loads_each_weight_once(simulator, rows):
+    x, a, b = random_rows((rows, 256), BF16), random_matrix(FP8, (32, 256)), random_matrix(DENSE, (16, 256))
+    with simulator.recording() as launches:
+        LINEAR_PAIR.launch(Launcher(), x, a, b, BF16)
+    (launch,) = launches
+    assert (launch.loaded["a"], launch.loaded["b"]) == (a.arrays[0].nbytes, b.nbytes)
+    assert launch.loaded["a_scales"] == 2 * a.arrays[1].nbytes  # two neighbouring lanes share a scale, in one load
+    assert launch.loaded["x"] == x.nbytes * 48 // 2  # each load of x serves two outputs
+
+
+@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+def test_only_chosen_experts_are_loaded_and_rows_are_the_fast_axis(simulator, op):
+    args = arguments(op, 6, BF16, height=32)
+    with simulator.recording() as launches:
+        op.launch(Launcher(), *args)
+    (launch,) = launches
+    assert launch.loaded["a"] == (args[1] >= 0).sum().item() * 32 * 192 // 2
+    assert launch.grid[0] // launch.threadgroup[0] == (18 if op is EXPERT_UP else 6)
+
+
+@pytest.mark.parametrize(
+    "format, height, width",
+    [
+        (FP8, 1792, 5120),
+        (FP8, 32768, 1280),
+        (FP8, 8192, 4096),
+        (FP8, 5120, 8192),
+        (FP8, 5120, 2304),
+        (DENSE, 384, 5120),
+    ],
+)
+def test_the_released_shapes_fill_80_cores(format, height, width):
+    among = layouts(Form(format, height, width, BF16), height)
+    assert among[0].tiles(height) >= 4 * 80 and among[0].tiles(height) * among[0].simds >= 15 * 80
+    assert 3 <= len(among) <= 4 and all(32 * layout.simds <= 256 for layout in among)
+
+
+@slow
+@pytest.mark.parametrize("dtype", [BF16, F32], ids=str)
+@pytest.mark.parametrize("rows", [1, 6, 8])
+@pytest.mark.parametrize(
+    "op, format, outputs, width",
+    [
+        (LINEAR, FP8, 32768, 1280),
+        (LINEAR, FP8, 5120, 8192),
+        (LINEAR, DENSE, 129280, 5120),
+        (LINEAR_PAIR, FP8, 1792, 5120),
+        (SWIGLU, FP8, 2304, 5120),
+        (EXPERT_UP, FP4, 6 * 2304, 5120),
+        (EXPERT_DOWN, FP4, 5120, 2304),
+    ],
+    ids=lambda value: getattr(value, "name", None),
+)
+def test_released_widths(gpu, monkeypatch, op, format, outputs, width, rows, dtype):
+    """In the layout of the whole matrix, but on a few tiles of it."""
+    monkeypatch.setattr(f"{op.reference.__module__}.layouts", lambda form, _, **more: layouts(form, outputs, **more))
+    check(op, arguments(op, rows, dtype, format, format, width, height=32, chosen=6))
+
+
+@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+def test_offsets_past_32_bits(simulator, monkeypatch, op):
+    """The kernel is shown the four experts behind 2^28 others, in address space that has no memory."""
+    skipped, holding, no_reserve = 1 << 28, Buffer.holding, 0x4000
+
+    def far_along(name, values, written=None):
+        if name.partition("_")[0] not in ("a", "b"):
+            return holding(name, values, written)
+        size = values.nbytes + skipped * values.nbytes // 4
+        data = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve), np.uint8)
+        data[-values.nbytes :] = values.view(np.uint8)
+        return Buffer(name, data)
+
+    x, slots, *rest = arguments(op, 1, BF16)
+    near = op.launch(Launcher(), x, mx.abs(slots), *rest)
+    monkeypatch.setattr(Buffer, "holding", far_along)
+    assert mx.array_equal(op.launch(Launcher(), x, mx.abs(slots) + skipped, *rest), near) and near.any()

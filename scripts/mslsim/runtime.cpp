@@ -14,6 +14,7 @@
 #include <span>
 #include <vector>
 
+#include "dispatch.h"
 #include "include/sim/runtime.h"
 
 // Saves the callee-saved registers on this stack and resumes another.
@@ -27,21 +28,6 @@ namespace {
 
 constexpr unsigned LANES = 32, MAX_THREADS = 1024, MAX_BUFFERS = 31;
 constexpr size_t STACK_BYTES = 256 << 10;
-
-// These three are mirrored in runtime.py and source.py.
-enum Order { ASCENDING, DESCENDING, SHUFFLED };
-struct Buffer {
-  const char* name;
-  char* data;
-  size_t size;
-  char* written;  // a flag for each byte; null for an input
-  size_t loaded;
-};
-struct Kernel {
-  void (*entry)(char** buffers, const ThreadIds* ids);
-  char *shared, *shared_end;  // threadgroup memory
-  char *image, *image_end;    // the whole library, with its constant tables
-};
 
 enum State { READY, AT_SIMD_CALL, AT_SIMD_BARRIER, AT_BARRIER, DONE };
 struct Fiber {
@@ -250,7 +236,6 @@ std::vector<unsigned> turns(size_t count, Order order, std::mt19937& random) {
 
 extern "C" {
 
-// Like dispatchThreads, `grid` counts threads. Returns null, or a message and where in the library it arose.
 const char* sim_dispatch(const Kernel* to_run, Buffer* table, int buffer_count, const unsigned* grid,
                          const unsigned* threadgroup, Order order, size_t* address) {
   if (!stacks) allocate_stacks();

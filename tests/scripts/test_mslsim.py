@@ -76,7 +76,7 @@ BUGS = {  # name: (message, (the buggy kernel, its correction))
         "threadgroup memory; Metal",
         edit("threadgroup float t[@]; t[i] = 1; o[i] = t[i];", "8193", "8192"),
     ),
-    "1024 threads": ("1024 threads", vary("group", 1025, 1024)),
+    "1024 threads": ("threads per threadgroup", vary("group", 1025, 1024)),
     "31 buffers": ("Metal has 31", vary("extra", 29, 28, body="o[i] = x_shape[0];")),
     "read past an input": ("out-of-bounds read", edit("o[i] = x[@];", "i + 1", "i")),
     "read before an input": ("out-of-bounds read", edit("o[i] = x[@];", "int(i) - 1", "i")),

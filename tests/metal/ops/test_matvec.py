@@ -1,6 +1,6 @@
 """The dense and the expert matvecs: kernel = reference, a row alone = a row in a step, and the bytes loaded."""
 
-import mmap
+from unittest import mock
 
 import mlx.core as mx
 import numpy as np
@@ -14,7 +14,6 @@ from ds4mlx.metal.op import arrays
 from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_chunk, expert_down, expert_up
 from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
-from mslsim.runtime import Buffer
 
 BF16, F16, F32 = mx.bfloat16, mx.float16, mx.float32
 slow = pytest.mark.slow
@@ -210,19 +209,19 @@ def test_released_widths(gpu, monkeypatch, op, format, outputs, width, rows, dty
 
 
 @pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
-def test_offsets_past_32_bits(simulator, monkeypatch, op):
-    """The kernel is shown the four experts behind 2^28 others, in address space that has no memory."""
-    skipped, holding, no_reserve = 1 << 28, Buffer.holding, 0x4000
+def test_offsets_past_32_bits(simulator, op):
+    """The kernel is shown the four experts behind 2^28 others, by moving its pointers back."""
+    skipped = 1 << 28
 
-    def far_along(name, values, written=None):
-        if name.partition("_")[0] not in ("a", "b"):
-            return holding(name, values, written)
-        size = values.nbytes + skipped * values.nbytes // 4
-        data = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE | no_reserve), np.uint8)
-        data[-values.nbytes :] = values.view(np.uint8)
-        return Buffer(name, data)
+    def far_along(name, names, outputs, source, header):
+        def call(inputs, **launch):
+            stacks = {n: x.size // 4 for n, x in zip(names, inputs, strict=True) if n.partition("_")[0] in ("a", "b")}
+            moves = "".join(f"{n} -= {skipped * size}ul;" for n, size in stacks.items())
+            return simulator.metal_kernel(name, names, outputs, moves + source, header)(inputs=inputs, **launch)
+
+        return call
 
     x, slots, *rest = arguments(op, 1, BF16)
     near = op.launch(Launcher(), x, mx.abs(slots), *rest)
-    monkeypatch.setattr(Buffer, "holding", far_along)
-    assert mx.array_equal(op.launch(Launcher(), x, mx.abs(slots) + skipped, *rest), near) and near.any()
+    with mock.patch.object(mx.fast, "metal_kernel", far_along):
+        assert mx.array_equal(op.launch(Launcher(), x, mx.abs(slots) + skipped, *rest), near) and near.any()

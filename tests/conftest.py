@@ -48,13 +48,19 @@ def v4_tiny():
     return DATA / "v4-tiny"
 
 
+def _require_simulator_tools():
+    import mslsim
+
+    if reason := mslsim.missing_tools():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no Metal here, and {reason}")
+
+
 @pytest.fixture(scope="session")
 def _simulator():
     """One for the whole run, so that each kernel is loaded once."""
     import mslsim
 
-    if reason := mslsim.missing_tools():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no Metal here, and {reason}")
+    _require_simulator_tools()
     return mslsim.Simulator()
 
 
@@ -74,3 +80,18 @@ def gpu(request):
 def simulator(gpu):
     """For what only the simulator can tell, such as the bytes that a kernel loads."""
     return gpu or pytest.skip("needs the simulator; this machine has real Metal")
+
+
+@pytest.fixture
+def mac(request):
+    """A virtual Mac that is switched on. `@pytest.mark.mac("128GB", dry=True)` gives `VirtualMac` its arguments."""
+    import mlx.core as mx
+
+    from virtual_mac import VirtualMac
+
+    if mx.metal.is_available():
+        pytest.skip("needs the virtual Mac; this machine has real Metal")
+    _require_simulator_tools()
+    marker = request.node.get_closest_marker("mac", pytest.mark.mac.mark)
+    with VirtualMac(*marker.args, **marker.kwargs) as mac:
+        yield mac

@@ -1,0 +1,141 @@
+// An allocator with the rules of MLX's Metal back end: its limits, its errors, and when it reuses a buffer.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "mlx/allocator.h"
+#include "mlx/backend/common/buffer_cache.h"
+
+namespace virtual_mac {
+
+namespace mx = mlx::core;
+using mx::allocator::Buffer;
+
+struct Limits {
+  size_t memory, working_set, buffer_length, buffer_count;
+};
+
+// A planted lack of memory. It lets `after` requests of at least `min_bytes` pass, and then refuses `times` of them.
+struct Shortage {
+  size_t min_bytes = 0;
+  long after = 0, times = 0;
+};
+
+// While it is off it passes requests to MLX's own allocator. Each of the two frees what it gave.
+class Allocator : public mx::allocator::Allocator {
+ public:
+  explicit Allocator(mx::allocator::Allocator& host) : host_(host) {}
+
+  void start(Limits limits) {
+    const std::lock_guard lock(mutex);
+    limits_ = limits;
+    memory_limit = cache_limit = std::min(limits.working_set * 3 / 2, limits.memory / 100 * 95);
+    peak = active;
+    new_buffers = 0;
+    shortage = {};
+    on = true;
+  }
+
+  void stop() {
+    const std::lock_guard lock(mutex);
+    on = false;
+    cache.clear();
+  }
+
+  Buffer malloc(size_t size) override {
+    const std::lock_guard lock(mutex);
+    if (!on || !size) return host_.malloc(size);
+    if (size > limits_.buffer_length) {
+      throw std::runtime_error("[metal::malloc] Attempting to allocate " + std::to_string(size) +
+                               " bytes which is greater than the maximum allowed buffer size of " +
+                               std::to_string(limits_.buffer_length) + " bytes.");
+    }
+    if (size > PAGE_BYTES) size += -size % PAGE_BYTES;
+    if (shortage.times && size >= shortage.min_bytes && shortage.after-- <= 0) {
+      shortage.times--;
+      refuse(size);
+    }
+    Block* block = cache.reuse_from_cache(size);
+    if (!block) block = create(size);
+    active += block->size;
+    peak = std::max(peak, active);
+    if (cache.cache_size() > cache_limit) cache.release_cached_buffers(cache.cache_size() - cache_limit);
+    return Buffer(handle(block->data));
+  }
+
+  void free(Buffer buffer) override {
+    const std::lock_guard lock(mutex);
+    const auto found = blocks_.find(buffer.ptr());
+    if (found == blocks_.end()) return host_.free(buffer);
+    Block* block = &found->second;
+    active -= block->size;
+    if (!on || cache.cache_size() >= cache_limit) return destroy(block);
+    if (block->size >= MAPPED_BYTES) madvise(block->data, block->size, MADV_DONTNEED);
+    cache.recycle_to_cache(block);
+  }
+
+  size_t size(Buffer buffer) const override {
+    const std::lock_guard lock(mutex);
+    const auto found = blocks_.find(buffer.ptr());
+    return found == blocks_.end() ? host_.size(buffer) : found->second.size;
+  }
+
+ private:
+  static constexpr size_t PAGE_BYTES = 16384, ALIGNMENT = 256;
+  static constexpr size_t HEAP_BYTES = 256;        // MLX takes smaller buffers from a heap, which costs next to nothing
+  static constexpr size_t MAPPED_BYTES = 4 << 20;  // from here, only the pages in use take this machine's memory
+
+  struct Block {
+    char* data;
+    size_t size;
+  };
+
+  [[noreturn]] static void refuse(size_t size) {
+    throw std::runtime_error("[malloc] Unable to allocate " + std::to_string(size) + " bytes.");
+  }
+
+  // What a Buffer must hold for MLX to find `data` in it. `raw_ptr` adds a fixed distance.
+  static void* handle(char* data) { return data - (static_cast<char*>(Buffer(data).raw_ptr()) - data); }
+
+  Block* create(size_t size) {
+    const size_t needed = active + cache.cache_size() + size;
+    const size_t pressure = std::min(memory_limit, limits_.working_set / 100 * 95);
+    if (needed >= pressure) cache.release_cached_buffers(needed - pressure);
+    if (blocks_.size() >= limits_.buffer_count) cache.clear();
+    if (blocks_.size() >= limits_.buffer_count) {
+      throw std::runtime_error("[metal::malloc] Resource limit (" + std::to_string(limits_.buffer_count) +
+                               ") exceeded.");
+    }
+    if (active + size > limits_.memory) refuse(size);
+    const int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+    void* data = size < MAPPED_BYTES ? std::aligned_alloc(ALIGNMENT, size + -size % ALIGNMENT)
+                                     : mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
+    if (!data || data == MAP_FAILED) refuse(size);
+    new_buffers += size >= HEAP_BYTES;
+    const Block block{static_cast<char*>(data), size};
+    return &(blocks_[handle(block.data)] = block);
+  }
+
+  void destroy(Block* block) {
+    const auto [data, size] = *block;
+    blocks_.erase(handle(data));
+    size < MAPPED_BYTES ? std::free(data) : void(munmap(data, size));
+  }
+
+  mx::allocator::Allocator& host_;
+  Limits limits_{};
+  std::unordered_map<const void*, Block> blocks_;  // live and cached, by handle
+
+ public:
+  mutable std::mutex mutex;  // guards all the members
+  bool on = false;
+  size_t active = 0, peak = 0, memory_limit = 0, cache_limit = 0, new_buffers = 0;
+  Shortage shortage;
+  mx::BufferCache<Block> cache{PAGE_BYTES, [](Block* b) { return b->size; }, [this](Block* b) { destroy(b); }};
+};
+
+}  // namespace virtual_mac

@@ -1,0 +1,30 @@
+"""The limits of a Mac with a given amount of memory."""
+
+import re
+from dataclasses import dataclass
+
+_GIB = 1 << 30
+
+
+@dataclass(frozen=True)
+class Device:
+    """What `mx.device_info()` reports, under the same names."""
+
+    device_name: str
+    architecture: str
+    memory_size: int
+    max_recommended_working_set_size: int
+    max_buffer_length: int
+    resource_limit: int = 499_000
+
+    @classmethod
+    def with_memory(cls, memory: int | str, working_set: int | None = None) -> "Device":
+        """`memory` is in bytes, or as Apple writes it: "64GB" is 64 GiB. The shares are those that owners report."""
+        if isinstance(memory, str):
+            match = re.fullmatch(r"\s*([1-9]\d{0,3})\s*Gi?B?\s*", memory, re.IGNORECASE)
+            if not match:
+                raise ValueError(f"{memory!r} is not a Mac's memory. Write it like 64GB.")
+            memory = int(match[1]) * _GIB
+        chip = ("Apple M4 Max", "applegpu_g16s") if memory <= 128 * _GIB else ("Apple M3 Ultra", "applegpu_g15d")
+        share = 2 / 3 if memory <= 32 * _GIB else 0.75 if memory <= 128 * _GIB else 0.81
+        return cls(*chip, memory, working_set or int(share * memory), int(0.61 * memory))

@@ -1,0 +1,109 @@
+"""Patches `mlx.core` so that it reports a GPU, and computes and allocates as it would on one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from mslsim.extensions import extension
+from mslsim.simulator import gpu_module
+
+from .device import Device
+
+_MEMORY_FUNCTIONS = (
+    *("get_active_memory", "get_cache_memory", "get_peak_memory", "get_memory_limit"),
+    *("reset_peak_memory", "clear_cache", "set_memory_limit", "set_cache_limit"),
+)
+_TAKE_A_DEVICE = (
+    *("default_stream", "new_stream", "new_thread_local_stream", "new_thread_unsafe_stream"),
+    *("stream", "synchronize", "set_default_device", "is_available", "device_count"),
+)
+_SUMMED_IN_THE_INPUT_DTYPE = "quantized_matmul", "gather_qmm", "gather_mm"  # by the CPU back end
+_SKIPPED_WHEN_DRY = (
+    *((mx, name) for name in (*_SUMMED_IN_THE_INPUT_DTYPE, "matmul", "addmm")),
+    (mx.array, "__matmul__"),
+    *((mx.fast, name) for name in ("rms_norm", "scaled_dot_product_attention")),
+)
+
+
+def backend() -> ModuleType:
+    """The extension that backend.cpp defines."""
+    sources = "backend.cpp", "allocator.h", "interpose.h"
+    return extension("virtual_mac_backend", *(Path(__file__).parent / name for name in sources))
+
+
+@contextmanager
+def metal(device: Device, dry: bool) -> Iterator[None]:
+    """Everything of Metal but its custom kernels. If `dry`, MLX's heavy operations give zeros at no cost."""
+    with ExitStack() as patches:
+
+        def patch(owner: Any, name: str, value: Any) -> None:
+            patches.enter_context(mock.patch.object(owner, name, value))
+
+        patch(mx.metal, "is_available", lambda: True)
+        patch(mx, "default_device", lambda: mx.Device(mx.gpu))
+        patch(mx, "device_info", lambda d=None: asdict(device))
+        patch(mx, "set_wired_limit", _WiredLimit(device).set)
+        for name in _MEMORY_FUNCTIONS:
+            patch(mx, name, getattr(backend(), name))
+        for name in _TAKE_A_DEVICE:
+            patch(mx, name, _on_the_cpu(getattr(mx, name)))
+        if dry:
+            for owner, name in _SKIPPED_WHEN_DRY:
+                patch(owner, name, _skipped(getattr(owner, name)))
+        else:
+            for name in _SUMMED_IN_THE_INPUT_DTYPE:
+                patch(mx, name, _summed_in_float32(getattr(mx, name)))
+
+        backend().compile_without_fusing()  # the CPU back end would run g++ for each fused operation
+        patches.callback(mx.enable_compile)
+        working_set = device.max_recommended_working_set_size
+        backend().start(device.memory_size, working_set, device.max_buffer_length, device.resource_limit)
+        patches.callback(backend().stop)
+        yield
+
+
+class _WiredLimit:
+    """The state behind `mx.set_wired_limit`. Nothing is wired."""
+
+    def __init__(self, device: Device) -> None:
+        self._most = device.max_recommended_working_set_size
+        self._limit = 0
+
+    def set(self, limit: int) -> int:
+        if limit > self._most:
+            raise ValueError(
+                "[metal::set_wired_limit] Setting a wired limit larger than the maximum working set size "
+                "is not allowed."
+            )
+        previous = self._limit
+        self._limit = limit
+        return previous
+
+
+def _on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    def moved(value: Any) -> Any:
+        return mx.Device(mx.cpu) if isinstance(value, mx.Device | mx.DeviceType) else value
+
+    return lambda *args, **kwargs: function(*map(moved, args), **{key: moved(kwargs[key]) for key in kwargs})
+
+
+def _summed_in_float32(product: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    def call(x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        dtype = product(x, *args, **kwargs).dtype
+        return product(x.astype(mx.float32), *args, **kwargs).astype(dtype)
+
+    return call
+
+
+def _skipped(operation: Callable[..., mx.array]) -> Callable[..., mx.array]:
+    def call(*args: Any, **kwargs: Any) -> mx.array:
+        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, mx.array)]
+        return gpu_module().skipped(operation(*args, **kwargs), inputs)
+
+    return call

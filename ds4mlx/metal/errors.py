@@ -1,0 +1,45 @@
+"""Failures of the GPU itself, told apart from a kernel's own faults by the messages of MLX's Metal back end."""
+
+from __future__ import annotations
+
+import re
+
+from ds4mlx.errors import ResourceError
+
+_FAILURE = re.compile(
+    r"\[METAL\] Command buffer execution failed"
+    r"|\[(metal::)?malloc\]"
+    r"|\[metal::(load_device|CommandEncoder)\]"
+    r"|Failed to create Metal shared event"
+    r"|Unable to construct residency set"
+    r"|Unable to reach MTLCompilerService"
+)
+_KILLED = re.compile(r"Impacting ?Interactivity|Time ?out|Error ?Hang|GPU Hang|Innocent ?Victim", re.IGNORECASE)
+_OUT_OF_MEMORY = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory")
+
+
+class CommandBufferKilled(ResourceError):
+    """GPU work that macOS stopped because it ran for too long. The same work may succeed in smaller pieces."""
+
+
+def gpu_failure(error: BaseException) -> ResourceError | None:
+    """The error to show if MLX raised `error` because Metal failed, and otherwise None.
+
+    A kernel that does not build, or that asks for too many threads, is at fault itself and gives None.
+    """
+    if not (isinstance(error, RuntimeError) and _FAILURE.search(str(error))):
+        return None
+    detail = " ".join(str(error).split()).rstrip(".")
+    if _OUT_OF_MEMORY.search(detail):
+        return ResourceError(
+            f"The GPU ran out of memory ({detail}). Close other programs, or lower --memory or --context."
+        )
+    if _KILLED.search(detail):
+        return CommandBufferKilled(
+            f"macOS stopped the GPU's work ({detail}). "
+            "Close other programs that use the GPU, or let the display sleep, and try again."
+        )
+    return ResourceError(
+        f"Metal failed ({detail}). Start ds4mlx again. If it fails again, try --kernels ops, "
+        "and report this with the output of `ds4mlx doctor`."
+    )

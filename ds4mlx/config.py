@@ -103,6 +103,7 @@ class Config:
     candidates: CandidateSpec | None
     engram: EngramSpec | None
     draft: DraftSpec | None
+    effort_profile: Literal["preview", "official"] = "official"  # V4's reasoning preambles: before 0731, or from it on
 
     @classmethod
     def from_dict(cls, document: Any, origin: str = "config.json") -> Config:
@@ -205,7 +206,14 @@ def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: _Fiel
         candidates=candidates,
         engram=_engram(text, len(layers)),
         draft=_draft(text, layers, v41),
+        effort_profile=_effort_profile(text),
     )
+
+
+def _effort_profile(text: _Fields) -> Literal["preview", "official"]:
+    """As the config states it, under SGLang's key. Otherwise, one with DSpark's settings is most likely 0731's."""
+    likely = "preview" if text.get("dspark_block_size") is None else "official"
+    return "preview" if text.get("dsv4_reasoning_effort_profile", likely) == "preview" else "official"
 
 
 def _check_v4_rows(text: _Fields) -> None:

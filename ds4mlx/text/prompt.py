@@ -187,6 +187,6 @@ def _v4_effort(config: Config, effort: int | None) -> Literal["low", "high", "ma
     """The library's name for the preamble that V4-Flash wants. Its texts are 0731's, but its default is not."""
     if effort is None or effort <= EFFORTS["low"]:
         return "low"  # no preamble
-    if config.draft is None:  # the original release has one preamble, for max: the one that 0731 gives to high
+    if config.effort_profile == "preview":  # it has one preamble, for max: the one that 0731 gives to high
         return "high" if effort == EFFORTS["max"] else "low"
     return "max" if effort == EFFORTS["max"] else "high"

@@ -68,7 +68,13 @@ def test_any_effort_is_written_once(tokenizer):
     [(True, "", ""), (50, "", ""), (75, "", "Absolute"), (100, "Absolute", "Beyond"), (False, "", "")],
 )
 def test_each_v4_release_gets_its_own_preamble(v4_tiny, think, original, july):
-    for changes, word in ({"dspark_block_size": None}, original), ({}, july):
+    releases = [
+        ({"dspark_block_size": None}, original),
+        ({"dsv4_reasoning_effort_profile": "preview"}, original),  # V4-Flash-DSpark
+        ({}, july),
+        ({"dspark_block_size": 0}, july),  # with its drafter stripped
+    ]
+    for changes, word in releases:
         tokenizer = open_tokenizer(v4_tiny, **changes)
         preamble, turn = tokenizer.decode(encode_prompt(tokenizer, "Hi", think=think).ids[1:]).split("<｜User｜>")
         assert preamble.startswith(f"Reasoning Effort: {word} maximum") if word else not preamble

@@ -22,7 +22,7 @@ LAYERS = [
         "offload",
         "checkpoint",
     ),
-    *("cache", "metal", "quant", "text", "config", "folders", "files", "errors"),
+    *("cache", "metal", "quant", "text", "config", "folders", "files", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ds4mlx.errors import ResourceError
+from ds4mlx.units import format_bytes
 
 ProgressCallback = Callable[[str, int, int], None]
 """Called with a stage's name, its bytes done and its bytes in all."""
@@ -43,6 +44,6 @@ def free_bytes(path: Path) -> int:
 def require_space(path: Path, needed: int, job: str, remedy: str) -> None:
     if needed > (free := free_bytes(path)):
         raise ResourceError(
-            f"{job} needs {needed / 1e9:,.2f} GB more in {path}, and that disk has {free / 1e9:,.2f} GB free. "
-            f"Make room, or {remedy}."
+            f"{job} needs {format_bytes(needed, round_up=True)} more in {path}, and that disk has "
+            f"{format_bytes(free)} free. Make room, or {remedy}."
         )

@@ -9,8 +9,9 @@ from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.disk import free_bytes
 from ds4mlx.cli.files import typed_path
 from ds4mlx.cli.preferences import recall, remember
-from ds4mlx.cli.ui.wording import printable, size
+from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import DownloadError
+from ds4mlx.units import format_bytes
 
 VOLUMES = Path("/Volumes")  # where macOS mounts other disks
 
@@ -57,12 +58,13 @@ def _remember(folder: Path) -> None:
 
 
 def _describe(source: str, download: hub.Download) -> None:
-    amount = size(download.total_bytes)
+    amount = format_bytes(download.total_bytes)
     if download.missing_bytes < download.total_bytes:
-        amount = f"{size(download.missing_bytes)} left of {amount}"
+        amount = f"{format_bytes(download.missing_bytes)} left of {amount}"
     verdict = "" if download.missing_bytes <= download.free_bytes else ", which is too little"
     _say(f"{source} is not on this machine yet.")
-    _say(f"  Download  {amount}\n  Into      {download.destination}\n  Free      {size(download.free_bytes)}{verdict}")
+    _say(f"  Download  {amount}\n  Into      {download.destination}")
+    _say(f"  Free      {format_bytes(download.free_bytes)}{verdict}")
 
 
 def _ask(download: hub.Download) -> Path | None:
@@ -72,7 +74,7 @@ def _ask(download: hub.Download) -> Path | None:
     choices = {str(number): disk / "ds4mlx" for number, disk in enumerate(disks, 1)}
     _say("The model reads from its disk as it runs, so choose a fast SSD.")
     for number, folder in choices.items():
-        _say(f"  {number}  {folder}  ({size(free_bytes(folder))} free)")
+        _say(f"  {number}  {folder}  ({format_bytes(free_bytes(folder))} free)")
     question = f"{'Type y to download, n' if fits else 'Type n'} to stop, or {'a number or ' if disks else ''}"
     while True:
         _say(f"{question}another folder's path: ", end="")

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ds4mlx.cli.options import path as as_path
-from ds4mlx.cli.ui.wording import size
 from ds4mlx.errors import InputError
+from ds4mlx.units import format_bytes
 
 TEXT_LIMIT = 16_000_000
 """Bytes. About four times what the longest context, a million tokens, can hold."""
@@ -50,7 +50,7 @@ def typed_paths(text: str) -> list[Path]:
 def _text(file: BinaryIO, name: str, limit: int) -> str:
     data = file.read(limit + 1)
     if len(data) > limit:
-        raise InputError(f"{name} is too large: the limit is {size(limit)}. Give a part of it.")
+        raise InputError(f"{name} is too large: the limit is {format_bytes(limit)}. Give a part of it.")
     not_text = f"{name} is not UTF-8 text: it is binary, or in another encoding. Save it as plain text in UTF-8."
     if b"\0" in data:
         raise InputError(not_text)

@@ -23,6 +23,7 @@ LOAD_OPTIONS = (
     "memory",
     "context",
     "expert_slots",
+    "prefill_chunk",
     "page_cache",
     "cache_dir",
     "cache_size",
@@ -66,6 +67,12 @@ def add_memory_arguments(add: Callable[..., object]) -> None:
     add("--memory", metavar="SIZE", help="a budget, such as 96GB or 96GiB; default: what the machine can give")
     add("--context", type=tokens, metavar="TOKENS", help="the longest sequence to plan for, such as 8192 or 128K")
     add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N; default: the plan decides")
+    add(
+        "--prefill-chunk",
+        type=tokens,
+        metavar="TOKENS",
+        help="how much of a prompt goes through a layer at once; default: the plan decides, up to 4096",
+    )
 
 
 def add_download_arguments(parser: argparse.ArgumentParser) -> None:

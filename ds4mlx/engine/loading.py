@@ -49,6 +49,7 @@ def load(
     memory: int | str | None = None,
     context: int | None = None,
     expert_slots: int | None = None,
+    prefill_chunk: int | None = None,
     group: Any = None,
     cache_dir: PathLike | None = None,
     cache_size: int | str = DISK_BYTES,
@@ -69,6 +70,7 @@ def load(
         memory: A budget, in bytes or as "96GB" or "96GiB". By default, what the machine can give.
         context: The longest sequence to plan for.
         expert_slots: Stream experts through a pool of this many. By default the plan decides.
+        prefill_chunk: The tokens of a prompt that go through a layer at once. By default the plan decides.
         group: An `mx.distributed` group to shard over.
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
         cache_size: The most that `cache_dir` may hold.
@@ -81,6 +83,13 @@ def load(
     _check_choice("dtype", dtype, "bfloat16", "float32")
     _check_choice("kernels", kernels, "auto", "metal", "ops")
     budget = Budget.here(memory)
+    plan_options: dict[str, Any] = {
+        "context": context,
+        "expert_slots": expert_slots,
+        "prefill_chunk": prefill_chunk,
+        "kernels": kernels,
+        "dtype": dtype,
+    }
     cache_bytes = parse_size(cache_size)
     prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
     with ExitStack() as held, machine.awake():
@@ -89,7 +98,7 @@ def load(
         alone = ranks.each if ranks else nullcontext
 
         def planned(catalog: Catalog) -> Plan:
-            return make_plan(Footprint.of(catalog, ranks.size if ranks else 1), budget, context, expert_slots)
+            return make_plan(Footprint.of(catalog, ranks.size if ranks else 1), budget, **plan_options)
 
         with alone():
             folder = DEMO if source is None else hub.resolve(source, revision, download_dir, progress, planned)
@@ -97,10 +106,8 @@ def load(
             tokenizer = Tokenizer(folder, checkpoint.config)
             plan = planned(checkpoint)
         if ranks:
-            plan = common_plan(
-                ranks, checkpoint, plan, context, expert_slots, dtype=dtype, kernels=kernels, exact=exact
-            )
-        if notice := advice(plan) if budget.asked or memory is None else None:
+            plan = common_plan(ranks, checkpoint, plan, exact, **plan_options)
+        if notice := advice(plan, context is not None) if budget.asked or not plan.slots or memory is None else None:
             logging.getLogger("ds4mlx").warning(notice)
         with alone():
             held.enter_context(machine.wired())
@@ -158,7 +165,8 @@ def _build(
             pools = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
             unfinished.callback(pools.close)
         ctx = BuildContext(config, weights, ops, dtype, pools.of if pools else {})
-        runner = ModelRunner(ctx, token_classes(tokenizer) if config.engram else None, LAYERWISE_TOKENS if pools else 0)
+        classes = token_classes(tokenizer) if config.engram else None
+        runner = ModelRunner(ctx, classes, LAYERWISE_TOKENS if pools else 0, plan.prefill_chunk)
         if ranks:
             shard_model(runner.blocks, config, ranks)
         meter.finish()

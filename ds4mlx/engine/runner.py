@@ -27,7 +27,9 @@ def chunk_rows(config: Config, gpu: bool) -> int:
 
 
 class ModelRunner:
-    def __init__(self, ctx: BuildContext, token_classes: NDArray[np.integer] | None, layerwise: int = 0) -> None:
+    def __init__(
+        self, ctx: BuildContext, token_classes: NDArray[np.integer] | None, layerwise: int = 0, chunk: int | None = None
+    ) -> None:
         """`layerwise` positions, or else one chunk, go through the layers together in prefill."""
         self.config = config = ctx.config
         self.model = Model(ctx, token_classes)
@@ -35,7 +37,7 @@ class ModelRunner:
         self.depth = len(config.layers)
         self.reach = reach(config)
         self.tail = int(max(positions for positions in self.reach if positions < math.inf))
-        self.chunk = chunk_rows(config, mx.default_device() == mx.gpu)
+        self.chunk = chunk or chunk_rows(config, mx.default_device() == mx.gpu)
         self.layerwise = max(layerwise, self.chunk)
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
         self.prefetcher = ExpertPrefetcher(self.model.layers)

@@ -26,13 +26,14 @@ from ds4mlx.engine import loop, machine
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Stats
 from ds4mlx.engine.memory import roofline
-from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.layers.linear import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.sampling import Sampler, SamplingParams
+from ds4mlx.units import format_bytes
 
 FEW_LAYERS = Config.from_dict(
     V41_FIELDS
@@ -101,7 +102,9 @@ def of_random_weights(
         e.name: math.prod(e.shape) * _BYTES_A_WEIGHT[e.released] for e in schema(config).values() if e.kind != "rows"
     }
     if (needed := 1.5 * sum(sizes.values())) > (budget := Budget.here().bytes):
-        raise ResourceError(f"The random weights need {gigabytes(needed)}, and this machine gives {gigabytes(budget)}.")
+        raise ResourceError(
+            f"The random weights need {format_bytes(needed)}, and this machine gives {format_bytes(budget)}."
+        )
     share = config.layers[0].experts_per_token / config.layers[0].experts
     read = (
         n * (share if name.endswith(".experts") else 1)

@@ -14,13 +14,14 @@ import mlx.core as mx
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.engine import machine
-from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Declined, Launcher, Undecided
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, independent, reason
 from ds4mlx.metal.tuning.benchmark import benchmark, winner
 from ds4mlx.metal.tuning.timing import race
+from ds4mlx.units import format_bytes
 
 RELEASES = {"v4.1": V41_FLASH, "v4": V4_FLASH}
 
@@ -46,7 +47,7 @@ def describe() -> dict[str, str]:
         "python": platform.python_version(),
         "system": platform.platform(),
         "chip": budget.chip or f"{platform.machine()}, no Metal",
-        "memory": f"{gigabytes(budget.physical)}, of which a model may take {gigabytes(budget.bytes)}",
+        "memory": f"{format_bytes(budget.physical)}, of which a model may take {format_bytes(budget.bytes)}",
     }
 
 

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.options import add_model_arguments, load_options, named_model, path, tokens
-from ds4mlx.cli.ui.wording import printable, size
+from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import InputError
+from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
     from ds4mlx.tools.bench import Result, Subject
@@ -50,7 +51,8 @@ def run(args: argparse.Namespace) -> None:
         contexts = args.contexts or [n for n in usual if n + count <= subject.context] or usual
         if not args.json:
             print(f"{printable(subject.name)} on {facts['chip']}; ds4mlx {facts['ds4mlx']}, MLX {facts['mlx']}")
-            print(f"A token reads {size(subject.bytes_per_token)}; memory gives {size(bandwidth)}/s ({known}).")
+            read = format_bytes(subject.bytes_per_token)
+            print(f"A token reads {read}; memory gives {format_bytes(bandwidth)}/s ({known}).")
             print("Speeds are tokens a second. The step cost is that of a drafted step, in plain ones.\n")
             print(_ROW.format("context", "prefill", "decode", "of ceiling", "drafted", "kept", "step cost", "peak"))
         for result in bench.measure(subject, contexts, count, bandwidth):
@@ -78,4 +80,6 @@ def _subject(args: argparse.Namespace, held: ExitStack) -> Subject:
 def _row(r: Result) -> str:
     drafts = [f"{r.drafted:,.1f}", f"{r.drafts_kept:.0%}", f"{r.drafted_step_cost:.1f}"] if r.drafted else ["-"] * 3
     cells = f"{r.context:,}", f"{r.prefill:,.1f}", f"{r.decode:,.1f}", f"{r.ceiling_share:.0%}", *drafts
-    return _ROW.format(*cells, size(r.peak_memory)) + ("" if r.hit_rate is None else f"  {r.hit_rate:.0%} expert hits")
+    return _ROW.format(*cells, format_bytes(r.peak_memory)) + (
+        "" if r.hit_rate is None else f"  {r.hit_rate:.0%} expert hits"
+    )

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.options import DEMO, add_download_arguments, path
-from ds4mlx.cli.ui.wording import printable, size
+from ds4mlx.cli.ui.wording import printable
+from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
     from ds4mlx.tools.convert import Conversion
@@ -73,16 +74,17 @@ def _report(conversion: Conversion, dry_run: bool) -> None:
     errors = conversion.errors
     out = printable(shlex.quote(str(conversion.out)))
     rows: list[tuple[str, ...]] = [
-        (PARTS[part], size(before), size(after), f"{errors[part]:.3g}" if part in errors else "")
+        (PARTS[part], format_bytes(before), format_bytes(after), f"{errors[part]:.3g}" if part in errors else "")
         for part, (before, after) in conversion.sizes.items()
     ]
-    rows.append(("Total", *(size(sum(column)) for column in zip(*conversion.sizes.values(), strict=True)), ""))
+    rows.append(("Total", *(format_bytes(sum(column)) for column in zip(*conversion.sizes.values(), strict=True)), ""))
     print(f"Recipe {recipe.name}" + (f": {describe_experts(recipe.expert_bits)}" if recipe.name == "mixed" else ""))
     console().print(table(("", "Source", "Output", "Relative squared error" if errors else ""), rows, right=(1, 2, 3)))
     if not conversion.shards_to_write:
         print(f"{out} has all its shards already.")
     elif dry_run:
         verdict = "" if conversion.needed_bytes <= conversion.free_bytes else ", which is too little"
-        print(f"It needs {size(conversion.needed_bytes)} of disk, and {size(conversion.free_bytes)} is free{verdict}.")
+        needed = format_bytes(conversion.needed_bytes, round_up=True)
+        print(f"It needs {needed} of disk, and {format_bytes(conversion.free_bytes)} is free{verdict}.")
     else:
         print(f"Done. Run it with: ds4mlx chat {out}")

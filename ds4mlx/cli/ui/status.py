@@ -4,8 +4,9 @@ import time
 
 from rich.text import Text
 
-from ds4mlx.cli.ui.wording import counted, duration, size
+from ds4mlx.cli.ui.wording import counted, duration
 from ds4mlx.engine.events import Progress, Reply, Stats
+from ds4mlx.units import format_bytes
 
 BAR_CELLS = 20
 
@@ -41,7 +42,7 @@ def status_line(stats: Stats, context: int) -> str:
         parts.append(f"{stats.hit_rate:.0%} expert hits")
     parts.append(f"context {stats.prompt_tokens + stats.generated_tokens:,} / {context:,}")
     if stats.peak_memory:
-        parts.append(size(stats.peak_memory))
+        parts.append(format_bytes(stats.peak_memory))
     return " · ".join(parts)
 
 
@@ -59,9 +60,11 @@ def details(stats: Stats, context: int) -> list[tuple[str, str]]:
     if stats.drafted:
         rows.append(("Drafts", f"{stats.accepted:,} of {stats.drafted:,} kept"))
     if stats.hit_rate is not None:
-        rows.append(("Experts", f"{stats.hit_rate:.1%} found in memory, {size(stats.bytes_read)} read from disk"))
+        rows.append(
+            ("Experts", f"{stats.hit_rate:.1%} found in memory, {format_bytes(stats.bytes_read)} read from disk")
+        )
     rows.append(("Context", f"{stats.prompt_tokens + stats.generated_tokens:,} of {counted(context, 'token')}"))
-    rows.append(("Memory", f"{size(stats.peak_memory)} at the peak"))
+    rows.append(("Memory", f"{format_bytes(stats.peak_memory)} at the peak"))
     return rows
 
 

@@ -13,14 +13,6 @@ def printable(text: str) -> str:
     return text.translate(_PICTURES)
 
 
-def size(count: float) -> str:
-    """A number of bytes in decimal units, as the Finder and the Hub show them: '7.9 GB', '510 GB'."""
-    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= 0.9995 * scale:
-            return f"{count / scale:.{1 if count < 99.95 * scale else 0}f} {unit}"
-    return f"{count:.0f} B"
-
-
 def counted(count: int, noun: str) -> str:
     """'1 token', '4,096 tokens'."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

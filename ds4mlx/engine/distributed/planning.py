@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.engine.distributed.group import Ranks
@@ -10,14 +11,12 @@ from ds4mlx.engine.memory.plan import Plan, make_plan
 from ds4mlx.errors import RankError
 
 
-def common_plan(
-    ranks: Ranks, checkpoint: Checkpoint, own: Plan, context: int | None, slots: int | None, **settings: object
-) -> Plan:
+def common_plan(ranks: Ranks, checkpoint: Checkpoint, own: Plan, exact: bool, **options: Any) -> Plan:
     """The plan of the smallest budget, as ranks must cut a prompt alike. Refuses ranks that differ in anything else."""
     with ranks.each():
         identity = checkpoint.identity
-    mine = {"weights": identity, "kind of device": own.budget.gpu, "context": context, "expert_slots": slots}
-    facts, limits = zip(*ranks.gather([mine | settings, [own.budget.bytes, own.budget.buffer]]), strict=True)
+    mine = {"weights": identity, "kind of device": own.budget.gpu, "exact": exact}
+    facts, limits = zip(*ranks.gather([mine | options, [own.budget.bytes, own.budget.buffer]]), strict=True)
     for rank, theirs in enumerate(facts):
         if keys := [key for key, value in theirs.items() if value != facts[0][key]]:
             raise RankError(
@@ -25,4 +24,4 @@ def common_plan(
                 "Give every rank a copy of the same model, and the same options."
             )
     memory, buffer = map(min, zip(*limits, strict=True))
-    return make_plan(own.footprint, replace(own.budget, bytes=memory, buffer=buffer), context, slots)
+    return make_plan(own.footprint, replace(own.budget, bytes=memory, buffer=buffer), **options)

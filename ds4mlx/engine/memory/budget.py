@@ -11,6 +11,10 @@ from numbers import Real
 import mlx.core as mx
 
 from ds4mlx.errors import InputError
+from ds4mlx.units import format_bytes
+
+USABLE_SHARE = 0.95
+"""Of the GPU's working set. Above it, MLX empties its buffer cache at every miss, and each token allocates afresh."""
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?)B?|B)?\s*", re.IGNORECASE)
 _LEFT_TO_MACOS = 8 << 30
@@ -19,54 +23,76 @@ _CPU_BUFFER = 1 << 32  # MLX's CPU products index a stack with 31 bits, and no w
 
 @dataclass(frozen=True)
 class Budget:
+    """The memory that a plan may use, and the limits of the machine that gives it."""
+
     bytes: int
     physical: int  # the machine's memory
     buffer: int  # the largest array that it allows
     gpu: bool
     chip: str = ""
     asked: int = 0  # if that was more than can be given
+    working_set: int = 0  # what macOS lets the GPU use
 
     @classmethod
     def here(cls, memory: int | str | None = None) -> Budget:
-        """`memory`, as far as this machine can give it. On a Mac the limit is the GPU's working set."""
+        """`memory`, as far as this machine can give it. On a Mac the limit is 95% of the GPU's working set."""
         if mx.default_device() == mx.gpu:
             info = mx.device_info()
-            limit = int(info["max_recommended_working_set_size"])
-            physical = int(info["memory_size"])
-            most = default = cls(limit, physical, int(info["max_buffer_length"]), True, str(info["device_name"]))
+            working_set = int(info["max_recommended_working_set_size"])
+            default = cls._of_gpu(working_set, int(info["memory_size"]))
+            default = replace(default, buffer=int(info["max_buffer_length"]), chip=str(info["device_name"]))
+            most = default.bytes
         else:
-            physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-            most = cls(physical, physical, _CPU_BUFFER, False)
-            default = replace(most, bytes=physical * 4 // 5)
+            most = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+            default = cls(most * 4 // 5, most, _CPU_BUFFER, gpu=False)
         if memory is None:
             return default
         asked = parse_size(memory)
-        return replace(most, bytes=asked) if asked <= most.bytes else replace(default, asked=asked)
+        return replace(default, bytes=asked) if asked <= most else replace(default, asked=asked)
 
     @classmethod
     def of_mac(cls, size: int | str) -> Budget:
         """The default of a Mac that is sold as having this much memory. Apple's GB are GiB."""
         physical = parse_size(size)
-        physical = physical if physical % 2**30 == 0 else int(physical / 1e9 * 2**30)
-        return cls(int(physical * (0.75 if physical < 200e9 else 0.81)), physical, int(0.61 * physical), True)
+        if physical % 2**30:
+            physical = int(physical / 1e9 * 2**30)
+        return cls._of_gpu(int(physical * (0.75 if physical < 200e9 else 0.81)), physical)
 
     @classmethod
     def supposed(cls, memory: int | str | None = None) -> Budget:
         """Like `here`, but more than this machine has is taken to be the budget of a larger Mac."""
         budget = cls.here(memory)
+        if budget.asked <= budget.physical:
+            return budget
+        working_set = math.ceil(budget.asked / USABLE_SHARE)
+        return replace(cls._of_gpu(working_set, budget.asked), bytes=budget.asked)
+
+    @classmethod
+    def _of_gpu(cls, working_set: int, physical: int) -> Budget:
+        return cls(int(USABLE_SHARE * working_set), physical, int(0.61 * physical), gpu=True, working_set=working_set)
+
+    @property
+    def description(self) -> str:
+        """The budget in words, with the reason where that is the GPU's limit."""
+        if self.bytes != int(USABLE_SHARE * self.working_set):
+            return format_bytes(self.bytes)
         return (
-            cls(budget.asked, budget.asked, int(0.61 * budget.asked), True)
-            if budget.asked > budget.physical
-            else budget
+            f"{format_bytes(self.bytes)}, which is {USABLE_SHARE:.0%} of the GPU's working set of "
+            f"{format_bytes(self.working_set)} (above that, MLX stops reusing its buffers)"
         )
 
     @property
     def raisable(self) -> int:
-        """What the GPU's limit could safely be raised to."""
-        return max(self.bytes, self.physical - max(_LEFT_TO_MACOS, self.physical // 20)) if self.gpu else self.bytes
+        """The budget with the GPU's working set raised as far as is safe."""
+        if not self.gpu:
+            return self.bytes
+        working_set = self.physical - max(_LEFT_TO_MACOS, self.physical // 20)
+        return max(self.bytes, int(USABLE_SHARE * working_set))
 
     def sysctl(self, wanted: int) -> str:
-        return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(min(wanted, self.raisable) / 2**20)}"
+        """The command that raises the budget to `wanted`, or as near to it as is safe."""
+        working_set = min(wanted, self.raisable) / USABLE_SHARE
+        return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(working_set / 2**20)}"
 
 
 def parse_size(size: int | str) -> int:
@@ -81,7 +107,3 @@ def parse_size(size: int | str) -> int:
     if value < 4096:
         raise InputError(f"A memory of {size} would be that many bytes. Add a unit, as in {value:.0f}GB.")
     return round(value)
-
-
-def gigabytes(count: float) -> str:
-    return f"{count / 1e9:,.1f} GB" if count >= 1e9 else f"{count / 1e6:,.1f} MB"

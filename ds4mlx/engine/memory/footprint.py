@@ -14,11 +14,10 @@ from ds4mlx.checkpoint.stored import StoredMatrix, form_bytes
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
 from ds4mlx.engine.distributed.sharding import check_divides, is_divided
-from ds4mlx.engine.runner import ModelRunner, chunk_rows
+from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import SNAPSHOT_BYTES
 from ds4mlx.layers.linear import BuildContext
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.metal.tiles import TILE_BYTES
 from ds4mlx.quant.matrix import Form
 
 # Measured: Python and its libraries; the tokenizer, for each token; the catalog, for each routed expert.
@@ -43,7 +42,7 @@ class Stack:
 
 @dataclass(frozen=True)
 class Footprint:
-    """Of one rank."""
+    """The sizes of a model's parts in bytes, as one rank holds them."""
 
     config: Config
     backbone: Stack
@@ -89,19 +88,6 @@ class Footprint:
     def cache(self, context: int) -> int:
         """One session at its longest, with its snapshots: about one for every hundred tokens of a chat, at most."""
         return int(self.per_token * context) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * (2 + context // 100))
-
-    def scratch(self, context: int, layerwise: int, gpu: bool) -> int:
-        """A prefill's temporaries: one chunk's in one layer, and what `layerwise` tokens carry between layers."""
-        config = self.config
-        rows = min(context, chunk_rows(self.config, gpu))
-        hidden = config.hidden_size
-        streams = config.hidden_size * config.hc_mult
-        routed = config.layers[0].experts_per_token * (3 * hidden + 4 * config.moe_intermediate_size)
-        heads = 3 * config.num_attention_heads * config.head_dim
-        chunk = rows * ((2 if gpu else 4) * max(routed, heads) + 12 * streams)
-        candidates = config.candidates.topk_blocks if config.candidates else 0
-        carried = min(context, layerwise) * (2 * streams + 4 * (hidden + config.index_topk + candidates))
-        return chunk + carried + min(3 * TILE_BYTES, 4 * rows * context * config.index_n_heads)
 
 
 def _state(config: Config) -> tuple[float, int]:

@@ -2,35 +2,48 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Literal
 
 import numpy as np
 
-from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.footprint import Footprint
+from ds4mlx.engine.memory.scratch import Compute, scratch_bytes
+from ds4mlx.engine.runner import chunk_rows
 from ds4mlx.engine.state.prefix_cache import MEMORY_BYTES
 from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.units import format_bytes
 
 LAYERWISE_TOKENS = 36_864
 """Positions that share one reading of each layer's experts: a 32K prompt, with its system prompt."""
 
-# Hit rates that others have published for V4.1-Flash, by the share of its experts that is in the pool.
+LARGEST_CHUNK = 8192
+
+# Hit rates that others have published for V4.1-Flash, by the share of its experts that is in the expert cache.
 _SHARES = (0, 0.133, 0.293, 0.345, 1)
 _HITS = (0, 0.70, 0.865, 0.92, 1)
-_SHORTEST_DEFAULT = 8192
 _DRAFTING_SHARE = 0.25  # below it, a block of drafts misses too many experts to pay
+
+# How far the defaults give way to keep the experts resident.
+_SMALLEST_CHUNK = 1024
+_SHORTEST_CONTEXT = 8192
+_SHORTEST_DRAFTED_CONTEXT = 131_072  # below it, the drafter goes before the context does
 
 
 @dataclass(frozen=True)
 class Plan:
+    """How one model uses one budget: where its experts and its drafter are, and the context that it has room for."""
+
     footprint: Footprint
     budget: Budget
     context: int
+    prefill_chunk: int
     drafter: Literal["resident", "streamed", "dropped", "none"]
-    slots: int = 0  # of the pool; none if the experts are resident
+    slots: int = 0  # of the expert cache; none if the experts are resident
+    compute: Compute = Compute()  # noqa: RUF009 (a tuple)
 
     @property
     def mode(self) -> Literal["resident", "streamed"]:
@@ -38,22 +51,25 @@ class Plan:
 
     @property
     def experts(self) -> tuple[int, int]:
-        """The number and the bytes of the experts that share the pool."""
-        stacks = [self.footprint.backbone, *[self.footprint.drafter] * (self.drafter == "streamed")]
+        """The number and the bytes of the experts that share the expert cache."""
+        stacks = [self.footprint.backbone]
+        if self.drafter == "streamed":
+            stacks.append(self.footprint.drafter)
         return sum(stack.count for stack in stacks), sum(stack.experts for stack in stacks)
 
     @property
     def items(self) -> dict[str, int]:
         """All that takes memory, in bytes."""
         sizes = self.footprint
-        (count, nbytes) = self.experts
+        count, nbytes = self.experts
+        layerwise = LAYERWISE_TOKENS if self.slots else 0
         return {
             "dense": sizes.backbone.dense,
             "experts": nbytes * self.slots // count if self.slots else nbytes,
             "drafter": {"resident": sizes.drafter.total, "streamed": sizes.drafter.dense}.get(self.drafter, 0),
             "cache": sizes.cache(self.context),
             "prefixes": min(MEMORY_BYTES, self.budget.bytes // 50, 2 * sizes.cache(self.context)),
-            "scratch": sizes.scratch(self.context, LAYERWISE_TOKENS if self.slots else 0, self.budget.gpu),
+            "scratch": scratch_bytes(sizes.config, self.context, self.prefill_chunk, layerwise, self.compute),
             "runtime": sizes.runtime,
         }
 
@@ -67,89 +83,161 @@ class Plan:
 
     @property
     def hit_rate(self) -> float:
-        """Projected."""
+        """The projected share of a token's experts that are in memory when it needs them."""
         return float(np.interp(self.slots / self.experts[0], _SHARES, _HITS)) if self.slots else 1.0
 
     def filled(self) -> Plan:
-        """With as many slots as fit, or else the fewest that can run."""
-        (count, nbytes) = self.experts
+        """This plan with as many slots as fit, or else the fewest that can run."""
+        count, nbytes = self.experts
         sizes = self.footprint
         room = self.budget.bytes - sum(size for name, size in replace(self, slots=1).items.items() if name != "experts")
         most = min(count, room * count // nbytes, self.budget.buffer // sizes.backbone.largest)
         return replace(self, slots=max(most, least_slots(sizes)))
 
+    def without_drafter(self) -> Plan:
+        return replace(self, drafter="dropped" if self.footprint.config.draft else "none")
 
-def make_plan(sizes: Footprint, budget: Budget, context: int | None = None, slots: int | None = None) -> Plan:
-    """The fastest plan that fits. Raises ResourceError, saying what would, if there is none.
 
-    The default context is the model's longest, halved as often as it takes to leave room for a layer's experts.
-    """
-    longest = sizes.config.max_position_embeddings
+def full_plan(sizes: Footprint, budget: Budget) -> Plan:
+    """The plan that gives up nothing, whether or not it fits: all is resident, with the longest context."""
+    config = sizes.config
+    drafter: Literal["resident", "none"] = "resident" if config.draft else "none"
+    return Plan(sizes, budget, config.max_position_embeddings, chunk_rows(config, budget.gpu), drafter)
+
+
+def make_plan(
+    sizes: Footprint,
+    budget: Budget,
+    context: int | None = None,
+    expert_slots: int | None = None,
+    *,
+    prefill_chunk: int | None = None,
+    kernels: str = "auto",
+    dtype: str = "bfloat16",
+) -> Plan:
+    """The fastest plan that fits, for `load`'s options. Raises ResourceError, saying what would, if there is none."""
+    full = full_plan(sizes, budget)
+    # A CPU has no kernels, and multiplies in float32.
+    full = replace(full, compute=Compute(kernels == "ops" or not budget.gpu, dtype == "float32" or not budget.gpu))
+    contexts = _halvings(full.context, _SHORTEST_CONTEXT)
     if context is not None:
-        if not (isinstance(context, Integral) and 2 <= context <= longest):
-            raise InputError(f"context must be a whole number from 2 to this model's {longest:,}, not {context!r}.")
-        return _plan_for(sizes, budget, int(context), slots)
-    while longest > _SHORTEST_DEFAULT:
-        with suppress(ResourceError):
-            plan = _plan_for(sizes, budget, longest, slots)
-            if slots or not 0 < plan.slots < sizes.config.layers[0].experts // sizes.ranks:
-                return plan
-        longest //= 2
-    return _plan_for(sizes, budget, longest, slots)
+        contexts = [_whole_number("context", context, 2, full.context, f"from 2 to this model's {full.context:,}")]
+    chunks = _halvings(full.prefill_chunk, _SMALLEST_CHUNK)
+    if prefill_chunk is not None:
+        chunks = [_whole_number("prefill_chunk", prefill_chunk, 1, LARGEST_CHUNK, f"from 1 to {LARGEST_CHUNK:,}")]
+    slots = None
+    if expert_slots is not None:
+        limits = f"from {least_slots(sizes)} up, which is what one token needs in a layer"
+        slots = _whole_number("expert_slots", expert_slots, least_slots(sizes), np.inf, limits)
+    elif resident := next((plan for plan in _resident_plans(full, contexts, chunks) if plan.fits), None):
+        return resident
 
-
-def _plan_for(sizes: Footprint, budget: Budget, context: int, slots: int | None) -> Plan:
-    drafts = sizes.config.draft is not None
-    resident, streamed = (Plan(sizes, budget, context, way if drafts else "none") for way in ("resident", "streamed"))
-    bare = replace(resident, drafter="dropped" if drafts else "none")
-    if slots is not None:
-        if isinstance(slots, bool) or not isinstance(slots, Integral) or slots < least_slots(sizes):
-            raise InputError(
-                f"expert_slots must be a whole number from {least_slots(sizes)} up, which is what one token needs in "
-                f"a layer, not {slots!r}."
-            )
-        plans = [replace(plan, slots=min(int(slots), plan.experts[0])) for plan in (streamed, bare)]
-    else:
-        streamed = streamed.filled()
-        plans = [resident, bare, *[streamed] * (streamed.slots >= _DRAFTING_SHARE * streamed.experts[0]), bare.filled()]
-    if plan := next((plan for plan in plans if plan.fits), None):
-        return plan
-    raise ResourceError(_refusal(plans[-1], asked=slots is not None))
+    # The context gives way only to make room for one layer's experts, which prefill reads together.
+    layer = 0 if slots else sizes.config.layers[0].experts // sizes.ranks
+    plans = [
+        _streamed_plan(replace(full, context=length, prefill_chunk=chunk), slots)
+        for length in contexts
+        for chunk in chunks
+    ]
+    if fitting := [plan for plan in plans if plan.fits]:
+        return next((plan for plan in fitting if plan.slots >= layer), fitting[-1])
+    raise ResourceError(_refusal(plans[-1], slots_asked=slots is not None))
 
 
 def least_slots(sizes: Footprint) -> int:
+    """The experts that one token needs in one layer."""
     stages = sizes.config.draft.stages if sizes.config.draft else ()
     return max(layer.experts_per_token for layer in (*sizes.config.layers, *stages))
 
 
-def advice(plan: Plan) -> str | None:
-    """What raising the GPU's limit would bring, if the user has asked for more or if it makes the model resident."""
-    budget = plan.budget
-    how = "macOS allows the GPU more, until the next restart, after `{}`."
-    if budget.asked:
-        given = (
-            f"The budget of {gigabytes(budget.asked)} is cut to the {gigabytes(budget.bytes)} that this machine gives."
-        )
-        return f"{given} {how.format(budget.sysctl(budget.asked))}" if budget.raisable > budget.bytes else given
-    whole = replace(plan, slots=0, drafter="none", budget=replace(budget, bytes=budget.raisable))
-    if plan.slots and budget.bytes < whole.total <= budget.raisable:
-        return f"With {gigabytes(whole.total)}, all experts would be resident. {how.format(budget.sysctl(whole.total))}"
-    return None
+def _resident_plans(full: Plan, contexts: list[int], chunks: list[int]) -> Iterator[Plan]:
+    """The plans that stream nothing, from the best to the smallest. The chunk shrinks first: it costs only speed."""
+    drafted = [length for length in contexts if length >= min(contexts[0], _SHORTEST_DRAFTED_CONTEXT)]
+    for plan, lengths in (full, drafted), (full.without_drafter(), contexts):
+        for length in lengths:
+            for chunk in chunks:
+                yield replace(plan, context=length, prefill_chunk=chunk)
 
 
-def _refusal(plan: Plan, asked: bool) -> str:
+def _streamed_plan(plan: Plan, slots: int | None) -> Plan:
+    """`plan` with an expert cache of `slots`, or else the largest that fits, and with the drafter if that pays."""
+
+    def sized(plan: Plan) -> Plan:
+        return plan.filled() if slots is None else replace(plan, slots=min(slots, plan.experts[0]))
+
+    if plan.drafter != "none":
+        drafted = sized(replace(plan, drafter="streamed"))
+        if drafted.fits and (slots is not None or drafted.slots >= _DRAFTING_SHARE * drafted.experts[0]):
+            return drafted
+    return sized(plan.without_drafter())
+
+
+def _halvings(largest: int, floor: int) -> list[int]:
+    """`largest`, halved again and again until it is at or under `floor`."""
+    sizes = [largest]
+    while sizes[-1] > floor:
+        sizes.append(sizes[-1] // 2)
+    return sizes
+
+
+def _whole_number(name: str, value: object, least: int, most: float, limits: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
+        raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
+    return int(value)
+
+
+def _refusal(plan: Plan, slots_asked: bool) -> str:
     budget = plan.budget
-    items = ", ".join(f"{name} {gigabytes(size)}" for name, size in plan.items.items() if size)
+    items = ", ".join(f"{name} {format_bytes(size)}" for name, size in plan.items.items() if size)
     larger = replace(plan, budget=replace(budget, bytes=2 * plan.total))  # whose prefix cache is larger too
-    remedies = [f"a memory of {gigabytes(larger.total + 0.05 * (1e9 if larger.total >= 1e9 else 1e6))}"]
-    if asked and (fewer := plan.filled()).fits:
+    remedies = [f"a memory of {format_bytes(larger.total, round_up=True)}"]
+    if slots_asked and (fewer := plan.filled()).fits:
         remedies.append(f"{fewer.slots:,} expert slots")
-    shorter = (replace(plan, context=plan.context >> halvings) for halvings in range(1, plan.context.bit_length() - 8))
-    if fitting := next((other for other in shorter if other.fits), None):
-        remedies.append(f"a context of {fitting.context:,}")
     if plan.total <= budget.bytes:
-        return f"A pool of {plan.slots:,} experts exceeds this machine's largest buffer. It fits {remedies[-1]}."
+        return f"A cache of {plan.slots:,} experts exceeds this machine's largest buffer. It fits {remedies[-1]}."
+    for chunk in _halvings(plan.prefill_chunk, 256):
+        if replace(plan, prefill_chunk=chunk).fits:
+            remedies.append(f"a prefill chunk of {chunk:,}")
+            break
+    for context in _halvings(plan.context, 512):
+        if replace(plan, context=context).fits:
+            remedies.append(f"a context of {context:,}")
+            break
     return (
-        f"With {plan.slots:,} expert slots and a context of {plan.context:,}, this model needs {gigabytes(plan.total)} "
-        f"({items}), and the budget is {gigabytes(budget.bytes)}. It would fit with {', or with '.join(remedies)}."
+        f"With {plan.slots:,} expert slots and a context of {plan.context:,}, this model needs "
+        f"{format_bytes(plan.total, round_up=True)} ({items}), and the budget is {format_bytes(budget.bytes)}. "
+        f"It would fit with {', or with '.join(remedies)}."
     )
+
+
+def advice(plan: Plan, context_asked: bool = False) -> str | None:
+    """What the budget has cost this plan that a user would not expect, and how to get it back. None if nothing."""
+    budget = plan.budget
+    full = replace(full_plan(plan.footprint, replace(budget, bytes=budget.raisable)), compute=plan.compute)
+    if context_asked:
+        full = replace(full, context=plan.context)
+    bare = full.without_drafter()
+    if budget.asked:
+        wanted = budget.asked
+        text = f"The budget of {format_bytes(wanted)} is cut to {budget.description}."
+    elif plan.slots and budget.bytes < (least := _smallest(bare, context_asked).total) <= budget.raisable:
+        wanted = bare.total
+        text = (
+            f"The experts are streamed: to be resident they need {format_bytes(least, round_up=True)} even without "
+            f"the drafter, and a model may take {budget.description}."
+        )
+    elif not plan.slots and plan.context < full.context:
+        wanted = full.total
+        dropped = " and the drafter is left out" if plan.drafter == "dropped" else ""
+        text = f"To keep all experts resident, the context is {plan.context:,} tokens{dropped}."
+    else:
+        return None
+    if budget.raisable > budget.bytes:
+        text += f" macOS allows the GPU more, until the next restart, after `{budget.sysctl(wanted)}`."
+    return text
+
+
+def _smallest(plan: Plan, keep_context: bool) -> Plan:
+    """`plan` with its defaults cut as far as `make_plan` cuts them."""
+    context = plan.context if keep_context else _halvings(plan.context, _SHORTEST_CONTEXT)[-1]
+    return replace(plan, context=context, prefill_chunk=_halvings(plan.prefill_chunk, _SMALLEST_CHUNK)[-1])

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.config import Config
-from ds4mlx.engine.memory.budget import Budget, gigabytes
+from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.footprint import Footprint
-from ds4mlx.engine.memory.plan import Plan
+from ds4mlx.engine.memory.plan import Plan, full_plan
 from ds4mlx.errors import ResourceError
 from ds4mlx.tools.convert.recipe import EXPERT_BITS, Recipe
+from ds4mlx.units import format_bytes
 
 
 def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
@@ -20,21 +21,21 @@ def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
     config = catalog.config
 
     def plan(recipe: Recipe) -> Plan:
-        return Plan(Footprint.of(catalog, form=recipe.form), budget, config.max_position_embeddings, "resident")
+        return full_plan(Footprint.of(catalog, form=recipe.form), budget)
 
     ladder = list(_ladder(config, engram_bits))
     if (first := bisect_left(ladder, True, key=lambda recipe: plan(recipe).fits)) < len(ladder):
         return ladder[first]
     raise ResourceError(
-        f"Even q2 needs {gigabytes(plan(ladder[-1]).total)} to be resident, and a Mac with {mac} gives its GPU "
-        f"{gigabytes(budget.bytes)}. Choose a recipe instead: its experts will be streamed."
+        f"Even q2 needs {format_bytes(plan(ladder[-1]).total)} to be resident, and a Mac with {mac} gives a model "
+        f"{format_bytes(budget.bytes)}. Choose a recipe instead: its experts will be streamed."
     )
 
 
 def weights_fit(catalog: Catalog, mac: int | str, recipe: Recipe) -> bool:
     """Whether a recipe's weights alone fit the working set of a Mac with this much memory."""
     footprint = Footprint.of(catalog, form=recipe.form)
-    return footprint.backbone.total + footprint.drafter.total <= Budget.of_mac(mac).bytes
+    return footprint.backbone.total + footprint.drafter.total <= Budget.of_mac(mac).working_set
 
 
 def _ladder(config: Config, engram_bits: int) -> Iterator[Recipe]:

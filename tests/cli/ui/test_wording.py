@@ -1,6 +1,6 @@
 import unicodedata
 
-from ds4mlx.cli.ui.wording import duration, printable, size
+from ds4mlx.cli.ui.wording import duration, printable
 
 
 def test_only_tabs_and_line_ends_survive_of_the_control_characters():
@@ -10,5 +10,4 @@ def test_only_tabs_and_line_ends_survive_of_the_control_characters():
 
 
 def test_figures():
-    assert [size(n) for n in (0, 999, 999_999, 7.9e9, 510e9)] == ["0 B", "999 B", "1.0 MB", "7.9 GB", "510 GB"]
     assert [duration(n) for n in (40, 720, 3 * 3600, 5 * 86400)] == ["40 s", "12 min", "3 h", "5 days"]

@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import re
 from dataclasses import replace
 
 import mlx.core as mx
@@ -12,11 +13,12 @@ import ds4mlx
 from ds4mlx.checkpoint import hub as hub_module
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FIELDS
 from ds4mlx.cli import main
+from ds4mlx.cli.options import tokens
 from ds4mlx.engine.memory.budget import Budget, parse_size
 from ds4mlx.engine.memory.footprint import Footprint, _state
 from ds4mlx.engine.memory.plan import advice, make_plan
 from ds4mlx.engine.memory.roofline import Ceiling
-from ds4mlx.tools.convert.fit import best_fit
+from ds4mlx.tools.convert.fit import _ladder, best_fit
 from make_checkpoint import make_checkpoint
 from synthetic.tokenizer import build_tokenizer
 from tests.checkpoint.hub_mock import MODEL
@@ -49,6 +51,7 @@ def test_each_mac_gets_a_plan_that_uses_its_memory(release):
     plans = [make_plan(release, Budget.of_mac(f"{size}GB")) for size in (64, 96, 128, 256, 512)]
     assert [plan.drafter for plan in plans] == ["dropped", "dropped", "streamed", "streamed", "resident"]
     assert all(0.99 * plan.budget.bytes < plan.total <= plan.budget.bytes and plan.slots > 768 for plan in plans[:-1])
+    assert all(0.88 <= plan.total / plan.budget.working_set <= 0.95 for plan in plans[:-1])
     assert plans[-1].mode == "resident" and all(plan.context == 1 << 20 for plan in plans)
 
 
@@ -59,7 +62,7 @@ def test_the_drafter_makes_way_for_a_resident_model(release):
 
 def test_the_default_context_gives_way_only_for_a_layers_experts(release):
     mac = Budget.of_mac("64GB")
-    assert make_plan(release, mac, slots=make_plan(release, mac).slots) == make_plan(release, mac)
+    assert make_plan(release, mac, expert_slots=make_plan(release, mac).slots) == make_plan(release, mac)
     tight = make_plan(release, Budget.of_mac("30GB"))
     assert tight.slots >= 384 and 8192 <= tight.context < 1 << 20
 
@@ -68,24 +71,69 @@ def test_the_buffer_cap_bounds_the_pool(release):
     budget = replace(Budget.of_mac("128GB"), buffer=10**10)
     assert 0.99e10 < make_plan(release, budget).slots * release.backbone.largest <= 1e10
     with pytest.raises(ds4mlx.ResourceError, match=r"largest buffer.* expert slots"):
-        make_plan(release, budget, slots=3000)
+        make_plan(release, budget, expert_slots=3000)
 
 
 def test_a_refusal_says_what_would_fit_and_is_right(release):
-    small = Budget.of_mac("20GB")
+    small = Budget.of_mac("21GB")
     with pytest.raises(ds4mlx.ResourceError, match=r"dense 10\.1 GB.*budget is 16\.1 GB") as refusal:
-        make_plan(release, small, 1 << 20)
-    memory, context = str(refusal.value).removesuffix(".").split("a memory of ")[1].split(", or with a context of ")
-    assert make_plan(release, replace(small, bytes=parse_size(memory)), 1 << 20).fits
-    assert make_plan(release, small, int(context.replace(",", ""))).context >= make_plan(release, small).context
+        make_plan(release, small, 1 << 20, prefill_chunk=4096)
+    pattern = r"a memory of (.*), or with a prefill chunk of (.*), or with a context of (.*)\.$"
+    memory, chunk, context = re.search(pattern, str(refusal.value)).groups()
+    assert make_plan(release, replace(small, bytes=parse_size(memory)), 1 << 20, prefill_chunk=4096).fits
+    assert make_plan(release, small, 1 << 20, prefill_chunk=tokens(chunk)).fits
+    assert make_plan(release, small, tokens(context), prefill_chunk=4096).fits
+
+
+def test_what_0_1_converted_for_256_gb_stays_resident_and_is_told_the_cost(catalog):
+    recipe = next(recipe for recipe in _ladder(catalog.config, 8) if recipe.expert_bits.count(2) == 23)
+    sizes = Footprint.of(catalog, form=recipe.form)
+    plan = make_plan(sizes, Budget.of_mac("256GB"))
+    assert (plan.mode, plan.drafter) == ("resident", "dropped") and plan.context >= 131_072
+    assert f"the context is {plan.context:,} tokens and the drafter is left out" in advice(plan)
+
+    working_set = int(re.search(r"wired_limit_mb=(\d+)", advice(plan))[1]) << 20
+    raised = make_plan(sizes, replace(plan.budget, bytes=int(0.95 * working_set)))
+    assert (raised.drafter, raised.context, advice(raised)) == ("resident", 1 << 20, None)
+
+    asked = make_plan(sizes, Budget.of_mac("256GB"), context=1 << 20, prefill_chunk=4096)
+    assert asked.mode == "streamed" and "95% of the GPU's working set" in advice(asked, context_asked=True)
+
+
+def test_a_smaller_prefill_chunk_leaves_room_for_more_experts(release):
+    usual, small = (make_plan(release, Budget.of_mac("64GB"), prefill_chunk=chunk) for chunk in (None, 512))
+    assert (usual.prefill_chunk, small.prefill_chunk) == (4096, 512) and small.slots > usual.slots + 100
+
+
+@pytest.mark.mac("64GB", dry=True)
+def test_no_budget_reaches_the_share_at_which_mlx_stops_reusing_buffers(mac, caplog):
+    working_set = mac.device.max_recommended_working_set_size
+    with ds4mlx.load(memory=working_set, kernels="metal") as engine:
+        assert engine.plan.budget.bytes == int(0.95 * working_set)
+    assert "MLX stops reusing its buffers" in caplog.text
+
+
+@pytest.mark.parametrize("chunk", [0, 8193, 2.5, "512", True])
+def test_a_bad_prefill_chunk_is_refused(chunk):
+    with pytest.raises(ds4mlx.InputError, match="prefill_chunk must be a whole number from 1 to 8,192"):
+        ds4mlx.load(prefill_chunk=chunk)
+
+
+def test_the_prefill_chunk_sets_how_often_a_prompt_reports():
+    def reports(chunk):
+        with ds4mlx.load(prefill_chunk=chunk) as engine:
+            events = ds4mlx.stream_generate(engine, list(range(5, 205)), max_tokens=1)
+            return sum(isinstance(event, ds4mlx.Progress) for event in events)
+
+    assert reports(20) > 3 * reports(None)
 
 
 def test_the_sysctl_is_printed_where_it_helps(catalog, release):
     assert advice(make_plan(release, Budget.of_mac("128GB"))) is None
-    assert "iogpu.wired_limit_mb=114441" in advice(
+    assert "iogpu.wired_limit_mb=120465" in advice(
         make_plan(release, replace(Budget.of_mac("128GB"), asked=120 * 10**9))
     )
-    assert "would be resident" in advice(make_plan(release, Budget.of_mac("320GB")))
+    assert "streamed: to be resident they need 302 GB" in advice(make_plan(release, Budget.of_mac("340GB")))
 
 
 def test_two_macs_of_256_gb_or_four_of_128_hold_the_release(catalog):
@@ -100,6 +148,7 @@ def test_fit_picks_the_best_resident_mix(catalog):
     recipe = best_fit(catalog, "256GB", 8)
     plan = make_plan(Footprint.of(catalog, form=recipe.form), Budget.of_mac("256GB"))
     assert set(recipe.expert_bits) == {2, 3} and plan.drafter == "resident" and plan.budget.bytes - plan.total < 1.8e9
+    assert (plan.context, plan.prefill_chunk, advice(plan)) == (1 << 20, 4096, None)
     with pytest.raises(ds4mlx.ResourceError, match="Even q2"):
         best_fit(catalog, "128GB", 8)
 

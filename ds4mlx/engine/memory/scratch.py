@@ -1,0 +1,60 @@
+"""The memory that a forward pass needs for its temporaries.
+
+MLX allocates an operation's output when it queues the operation, and frees the inputs only when the GPU has finished
+with them. The host runs far ahead of the GPU, so everything between two waits counts as alive at once: one layer of one
+chunk in prefill, and every layer in a decode step. Tests hold these sums to traced peaks.
+"""
+
+from typing import NamedTuple
+
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.metal.tiles import TILE_BYTES
+
+_TILES = 3  # temporaries of a tile's size that are alive together
+_SAMPLING_COPIES = 16  # of a step's logits, with every filter and penalty on
+
+
+class Compute(NamedTuple):
+    """How a model is computed, as far as that decides the size of its temporaries."""
+
+    plain_ops: bool = False  # in place of the kernels
+    float32: bool = False  # activations, in place of bfloat16
+
+
+def scratch_bytes(config: Config, context: int, chunk: int, layerwise: int, compute: Compute) -> int:
+    """The larger of a prefill's temporaries and a decode step's. `layerwise` tokens pass each layer together."""
+    per_token = _layer_bytes(config, compute)
+    chunk = min(context, chunk)
+    prefill = chunk * per_token + min(context, layerwise) * _carried_bytes(config, compute)
+    decode = MAX_DECODE_TOKENS * (len(config.layers) * per_token + _SAMPLING_COPIES * 4 * config.vocab_size)
+    return max(prefill, decode) + _tile_bytes(config, context, max(chunk, MAX_DECODE_TOKENS), compute)
+
+
+def _layer_bytes(config: Config, compute: Compute) -> int:
+    """What one token makes in one layer."""
+    hidden = config.hidden_size
+    inner = config.moe_intermediate_size
+    experts = config.layers[0].experts_per_token
+    streams = hidden * config.hc_mult
+    activations = experts * (3 * hidden + 4 * inner) + 2 * config.num_attention_heads * config.head_dim + 4 * streams
+    sums = experts * (2 * hidden + 3 * inner)  # in float32, whatever the activations are
+    if compute.plain_ops:
+        sums += 6 * streams  # the hyper-connections, a term at a time
+    return (4 if compute.float32 else 2) * activations + 4 * sums
+
+
+def _carried_bytes(config: Config, compute: Compute) -> int:
+    """What one token takes from a layer to the next: its streams, a sublayer's output and the indexer's choices."""
+    candidates = config.candidates.topk_blocks if config.candidates else 0
+    streams = (4 if compute.float32 else 2) * config.hidden_size * config.hc_mult
+    return streams + 4 * (config.hidden_size + config.index_topk + candidates)
+
+
+def _tile_bytes(config: Config, context: int, tokens: int, compute: Compute) -> int:
+    """The temporaries that grow with the context, which are made for a few of the tokens at a time."""
+    per_token = 4 * context * config.index_n_heads  # the indexer's scores
+    if not compute.plain_ops:
+        return min(_TILES * TILE_BYTES, tokens * per_token)
+    per_token = max(per_token, 4 * (config.sliding_window + config.index_topk) * config.head_dim)  # or unpacked keys
+    tile = min(TILE_BYTES, tokens * per_token)
+    return max(_TILES * tile, 2 * MAX_DECODE_TOKENS * per_token)  # a tile is never smaller than a step

@@ -23,7 +23,7 @@ COMMANDS = {
     "convert": "make a smaller copy of a model",
     "eval": "measure a model's quality",
     "bench": "measure this machine's speed",
-    "doctor": "check the installation and the kernels",
+    "doctor": "check the installation, the kernels or a model",
 }
 SHARED_BY_RANKS = ("chat", "generate", "serve", "bench")
 

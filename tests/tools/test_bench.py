@@ -1,4 +1,4 @@
-"""`bench` and `doctor`."""
+"""`ds4mlx bench`."""
 
 import json
 
@@ -6,8 +6,7 @@ import pytest
 
 from ds4mlx.cli import main
 from ds4mlx.config import Config
-from ds4mlx.metal import launch
-from ds4mlx.tools import bench, doctor
+from ds4mlx.tools import bench
 
 
 def report(capsys, *arguments, status=0):
@@ -31,21 +30,3 @@ def test_random_weights(capsys, monkeypatch, small):
 @pytest.mark.parametrize("arguments", [["--memory", "9GB"], ["demo", "--contexts", "9M"], ["demo", "--tokens", "0"]])
 def test_what_cannot_be_measured_is_refused(capsys, arguments):
     assert main(["bench", *arguments]) == 1 and "ds4mlx: error" in capsys.readouterr().err
-
-
-def test_doctor_without_metal(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "can_run_kernels", lambda: False)
-    assert main(["doctor"]) == 0 and "no kernel was checked" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-def test_doctor_names_the_one_kernel_that_is_wrong(gpu, capsys, monkeypatch):
-    read = launch._read
-    monkeypatch.setattr(
-        launch, "_read", lambda name: read(name).replace("SCALE", "2 * SCALE" if "route" in name else "SCALE")
-    )
-    found = report(capsys, "doctor", "--sizes", "demo", status=1)
-    assert [kernel["kernel"] for kernel in found["kernels"] if kernel["fault"] or not kernel["independent"]] == [
-        "route"
-    ]
-    assert len(found["kernels"]) > 12 and found["no_exact_speedup"] >= 0.97

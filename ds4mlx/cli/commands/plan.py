@@ -13,6 +13,7 @@ from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
+    from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.plan import Plan
 
 
@@ -28,23 +29,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the plan as JSON, with sizes in bytes")
 
 
-def run(args: argparse.Namespace) -> None:
+def plan_of(name: str, args: argparse.Namespace, budget: Budget, ranks: int = 1, **compute: str) -> Plan:
+    """The plan for a model as a command line names it, from its headers. `compute` is `kernels` and `dtype`."""
     from ds4mlx.checkpoint import hub
     from ds4mlx.cli.downloads import download_folder
+    from ds4mlx.engine.memory.footprint import Footprint
+    from ds4mlx.engine.memory.plan import make_plan
+
+    catalog = hub.catalog(hub.DEMO) if name == DEMO else hub.catalog(name, args.revision, download_folder(name, args))
+    sizes = Footprint.of(catalog, ranks)
+    return make_plan(sizes, budget, args.context, args.expert_slots, prefill_chunk=args.prefill_chunk, **compute)
+
+
+def run(args: argparse.Namespace) -> None:
     from ds4mlx.cli.ui.display import print_json
     from ds4mlx.engine.memory.budget import Budget
-    from ds4mlx.engine.memory.footprint import Footprint
-    from ds4mlx.engine.memory.plan import advice, make_plan
+    from ds4mlx.engine.memory.plan import advice
     from ds4mlx.engine.memory.roofline import Ceiling
 
     if args.mac and args.memory:
         raise InputError("--mac sets the budget itself. Leave out either it or --memory.")
     budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(args.memory)
     name = named_model(args) or RELEASE
-    catalog = hub.catalog(hub.DEMO) if name == DEMO else hub.catalog(name, args.revision, download_folder(name, args))
-    plan = make_plan(
-        Footprint.of(catalog, args.ranks), budget, args.context, args.expert_slots, prefill_chunk=args.prefill_chunk
-    )
+    plan = plan_of(name, args, budget, args.ranks)
     notice = advice(plan, args.context is not None)
     if args.memory and budget.bytes > (given := Budget.here(args.memory).bytes):
         print(f"ds4mlx: This plan is for a larger Mac. This machine would give {format_bytes(given)}.", file=sys.stderr)

@@ -1,58 +1,46 @@
-"""What a bug report needs: the machine, and how each kernel behaves on it. No weights are needed."""
+"""How each kernel behaves on this machine at a release's sizes: right, batch-invariant, and how fast."""
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
 
+from ds4mlx.checkpoint import hub
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
-from ds4mlx.config import MAX_DECODE_TOKENS, Config
-from ds4mlx.engine import machine
-from ds4mlx.engine.memory.budget import Budget
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Declined, Launcher, Undecided
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, independent, reason
 from ds4mlx.metal.tuning.benchmark import benchmark, winner
 from ds4mlx.metal.tuning.timing import race
-from ds4mlx.units import format_bytes
 
-RELEASES = {"v4.1": V41_FLASH, "v4": V4_FLASH}
+_RELEASES = {"v4.1": V41_FLASH, "v4": V4_FLASH}
 
 
 @dataclass
 class Finding:
-    """About one kernel. Times are in seconds, for one row, and summed over the shapes at which a step uses it."""
+    """The results for one kernel. Times are in seconds for one token, summed over the shapes that a step uses."""
 
     kernel: str
     fault: str | None = None
-    independent: bool = True
+    independent: bool = True  # batch-invariant
     seconds: float = 0.0
-    twin_seconds: float = 0.0
+    twin_seconds: float = 0.0  # the reference's; `doctor --json` fixes the name
     tuned_seconds: float = 0.0  # these two are for kernels that have layouts to choose among
     inexact_seconds: float = 0.0
 
-
-def describe() -> dict[str, str]:
-    machine.configure_mlx()
-    budget = Budget.here()
-    return {
-        **{name: version(name) for name in ("ds4mlx", "mlx")},
-        "python": platform.python_version(),
-        "system": platform.platform(),
-        "chip": budget.chip or f"{platform.machine()}, no Metal",
-        "memory": f"{format_bytes(budget.physical)}, of which a model may take {format_bytes(budget.bytes)}",
-    }
+    @property
+    def failed(self) -> bool:
+        return bool(self.fault) or not self.independent
 
 
 def can_run_kernels() -> bool:
-    """Found by trying one, so that a simulator may stand in for Metal."""
+    """Whether a trial kernel runs. It is tried, so that a simulator may stand in for Metal."""
     try:
         kernel: Any = mx.fast.metal_kernel("probe", ["x"], ["y"], "y[0] = x[0];")
         one = (1, 1, 1)
@@ -64,7 +52,9 @@ def can_run_kernels() -> bool:
     return True
 
 
-def examine(config: Config) -> Iterator[Finding]:
+def examine(sizes: str) -> Iterator[Finding]:
+    """A finding for each kernel, at the sizes of "v4.1", "v4" or the "demo"."""
+    config = _RELEASES.get(sizes) or hub.catalog(hub.DEMO).config
     for op in Ops("ops").all:
         finding = Finding(op.name)
         try:

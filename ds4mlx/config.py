@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from ds4mlx.errors import CheckpointError
+from ds4mlx.generations import GENERATIONS, Generation
 
 MAX_DECODE_TOKENS = 8
-"""A step is 1 to this many rows, each of whose bits do not depend on the others. Anything longer is a prefill chunk."""
+"""A decode step has 1 to this many tokens, and is batch-invariant. Anything longer is a prefill chunk."""
 
 BLOCK = 32
 """Channels that share one scale in FP8 and FP4 weights."""
 
 
 class Yarn(NamedTuple):
+    """The settings of YaRN, which stretches RoPE to a longer context."""
+
     factor: float
     beta_fast: float
     beta_slow: float
@@ -24,6 +27,8 @@ class Yarn(NamedTuple):
 
 
 class RopeSpec(NamedTuple):
+    """One layer's RoPE, which rotates the last `dims` channels of each head."""
+
     dims: int
     theta: float
     yarn: Yarn | None = None
@@ -37,7 +42,7 @@ class LayerSpec:
     rope: RopeSpec
     experts: int
     experts_per_token: int
-    ratio: int = 0  # positions in each compressed row that it attends to; 0 for the window alone
+    ratio: int = 0  # tokens in each compressed row that it attends to; 0 for the window alone
     compresses: bool = False  # makes compressed rows, for itself and the layers up to the next that does
     indexes: bool = False  # selects among them, likewise
     candidates: Literal["makes", "uses"] | None = None
@@ -46,12 +51,16 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class CandidateSpec:
+    """The blocks of compressed rows that one indexer keeps as candidates for those above it."""
+
     block_size: int
     topk_blocks: int
 
 
 @dataclass(frozen=True)
 class EngramSpec:
+    """The sizes of the Engram n-gram tables, and the layers that have one."""
+
     layer_ids: tuple[int, ...]
     num_embeddings: tuple[int, ...]
     max_ngram_size: int
@@ -69,6 +78,8 @@ class EngramSpec:
 
 @dataclass(frozen=True)
 class DraftSpec:
+    """The DSpark drafter's layers and sizes."""
+
     stages: tuple[LayerSpec, ...]
     block_size: int
     noise_token_id: int
@@ -78,7 +89,10 @@ class DraftSpec:
 
 @dataclass(frozen=True)
 class Config:
-    model_type: Literal["deepseek_v41", "deepseek_v4"]
+    """A model's hyperparameters. Code that depends on the generation reads `generation`, never `model_type`."""
+
+    model_type: str
+    generation: Generation
     vocab_size: int
     hidden_size: int
     moe_intermediate_size: int
@@ -109,7 +123,7 @@ class Config:
     def from_dict(cls, document: Any, origin: str = "config.json") -> Config:
         """Raises CheckpointError, naming `origin`, for a config that is not a usable V4.1 or V4 one."""
         model_type = document.get("model_type") if isinstance(document, Mapping) else None
-        if model_type not in ("deepseek_v41", "deepseek_v4"):
+        if not isinstance(model_type, str) or model_type not in GENERATIONS:
             raise CheckpointError(
                 f"{origin} describes a model of type {model_type!r}. ds4mlx runs DeepSeek-V4.1-Flash and "
                 "DeepSeek-V4-Flash; try mlx-lm for other models."
@@ -165,23 +179,23 @@ def _require(condition: bool, complaint: str) -> None:
         raise ValueError(complaint)
 
 
-def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: _Fields) -> Config:
+def _resolve(model_type: str, document: _Fields) -> Config:
     text = document.section("text_config") if document.get("text_config") else document
-    v41 = model_type == "deepseek_v41"
+    generation = GENERATIONS[model_type]
     for key, only in ("scoring_func", "sqrtsoftplus"), ("n_shared_experts", 1), ("norm_topk_prob", True):
         _require(text.get(key, only) == only, f"{key} must be {only!r}")
     heads = text.count("num_attention_heads")
     groups = text.count("o_groups")
     _require(heads % groups == 0, "o_groups must divide num_attention_heads")
-    layers = _layers(text, v41)
+    layers = _layers(text, generation)
     candidates = None
     if any(layer.candidates == "makes" for layer in layers):
         candidates = CandidateSpec(text.count("candidate_block_size"), text.count("candidate_topk_blocks"))
-    tile = document.section("quantization_config").counts("weight_block_size") or [BLOCK if v41 else 128]
-    if not v41:
-        _check_v4_rows(text)
+    tile = document.section("quantization_config").counts("weight_block_size") or [generation.scale_tile]
+    _check_cache_rows(text, generation)
     return Config(
         model_type=model_type,
+        generation=generation,
         vocab_size=text.count("vocab_size"),
         hidden_size=text.count("hidden_size", multiple=BLOCK),
         moe_intermediate_size=text.count("moe_intermediate_size", multiple=BLOCK),
@@ -205,7 +219,7 @@ def _resolve(model_type: Literal["deepseek_v41", "deepseek_v4"], document: _Fiel
         layers=layers,
         candidates=candidates,
         engram=_engram(text, len(layers)),
-        draft=_draft(text, layers, v41),
+        draft=_draft(text, layers, generation),
         effort_profile=_effort_profile(text),
     )
 
@@ -216,11 +230,12 @@ def _effort_profile(text: _Fields) -> Literal["preview", "official"]:
     return "preview" if text.get("dsv4_reasoning_effort_profile", likely) == "preview" else "official"
 
 
-def _check_v4_rows(text: _Fields) -> None:
-    coded = text.count("head_dim") - text.count("qk_rope_head_dim")
-    key = text.count("index_head_dim")
-    _require(coded > 0 and coded % 64 == 0, "head_dim must exceed qk_rope_head_dim by a multiple of 64")
-    _require(key.bit_count() == 1, "index_head_dim must be a power of two")  # for the Hadamard transform
+def _check_cache_rows(text: _Fields, generation: Generation) -> None:
+    if generation.kv_format == "fp8 with bf16 rope":
+        coded = text.count("head_dim") - text.count("qk_rope_head_dim")
+        _require(coded > 0 and coded % 64 == 0, "head_dim must exceed qk_rope_head_dim by a multiple of 64")
+    if generation.index_hadamard:
+        _require(text.count("index_head_dim").bit_count() == 1, "index_head_dim must be a power of two")
 
 
 def _rope(text: _Fields, ratio: int) -> RopeSpec:
@@ -234,12 +249,12 @@ def _rope(text: _Fields, ratio: int) -> RopeSpec:
     return RopeSpec(dims, text.real("compress_rope_theta"), yarn)
 
 
-def _layers(text: _Fields, v41: bool) -> tuple[LayerSpec, ...]:
+def _layers(text: _Fields, generation: Generation) -> tuple[LayerSpec, ...]:
     count = text.count("num_hidden_layers")
     per_token = text.count("num_experts_per_tok")
     ratios = text.counts("compress_ratios")[:count]
     _require(len(ratios) == count, "compress_ratios needs an entry for each layer")
-    if v41:
+    if generation.kv_sources == "listed":
         sources = text.counts("kv_source_layer_ids", count)
         indexers = text.counts("index_source_layer_ids", count)
         _require(set(sources) <= set(indexers), "every KV source must also be an index source")
@@ -293,7 +308,7 @@ def _engram(text: _Fields, layers: int) -> EngramSpec | None:
     )
 
 
-def _draft(text: _Fields, layers: tuple[LayerSpec, ...], v41: bool) -> DraftSpec | None:
+def _draft(text: _Fields, layers: tuple[LayerSpec, ...], generation: Generation) -> DraftSpec | None:
     # V4's num_nextn_predict_layers says 1 for three stages; in both generations each stage has a surplus ratio.
     stages = len(text.counts("compress_ratios")) - len(layers)
     if not (stages and text.get("dspark_block_size")):
@@ -307,5 +322,5 @@ def _draft(text: _Fields, layers: tuple[LayerSpec, ...], v41: bool) -> DraftSpec
         block_size=text.count("dspark_block_size"),
         noise_token_id=text.token("dspark_noise_token_id"),
         markov_rank=text.count("dspark_markov_rank"),
-        taps=tuple(sorted(layer if v41 else layer + 1 for layer in targets)),  # V4.1 reads inputs, V4 outputs
+        taps=tuple(sorted(layer if generation.draft_taps == "inputs" else layer + 1 for layer in targets)),
     )

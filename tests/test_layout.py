@@ -9,20 +9,8 @@ import ds4mlx
 
 ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
-    *(
-        "__main__",
-        "cli",
-        "server",
-        "tools",
-        "engine",
-        "dspark",
-        "sampling",
-        "models",
-        "layers",
-        "offload",
-        "checkpoint",
-    ),
-    *("cache", "metal", "quant", "text", "config", "folders", "files", "units", "errors"),
+    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "offload", "models", "layers"),
+    *("checkpoint", "cache", "metal", "quant", "text", "config", "generations", "folders", "files", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 

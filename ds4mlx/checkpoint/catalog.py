@@ -99,7 +99,7 @@ def _read_headers(files: Files, config: Config) -> dict[str, Tensor]:
                         "Keep one model's files in a folder."
                     )
                 tensors[name] = tensor
-    renamed = from_mlx_vlm(tensors) if config.model_type == "deepseek_v41" else tensors
+    renamed = from_mlx_vlm(tensors) if config.generation.reads_mlx_vlm_names else tensors
     if not any(name.startswith("layers.") for name in renamed):
         raise CheckpointError(
             f"{files.origin} is in another program's layout, with tensors such as {min(tensors, default='')!r}. "

@@ -96,7 +96,7 @@ def _attention(config: Config, layer: LayerSpec, name: str) -> Iterator[Entry]:
     yield _norm(f"{name}.kv_norm", config.head_dim)
     if layer.compresses:
         yield from _compressor(config, f"{name}.compressor", layer.ratio, config.head_dim)
-        if config.model_type == "deepseek_v41":
+        if config.generation.index_keys == "projected":
             yield _bf16(f"{name}.indexer.wk", config.index_head_dim, config.head_dim)
             yield _norm(f"{name}.indexer.k_norm", config.index_head_dim)
         elif layer.indexes:
@@ -110,12 +110,12 @@ def _attention(config: Config, layer: LayerSpec, name: str) -> Iterator[Entry]:
 
 
 def _compressor(config: Config, name: str, ratio: int, width: int) -> Iterator[Entry]:
-    v4 = config.model_type == "deepseek_v4"
-    projected = 2 * width if v4 and ratio == 4 else width  # overlapping groups take half each
+    positional = config.generation.compressor == "positional"
+    projected = 2 * width if positional and ratio == 4 else width  # overlapping groups take half each
     yield _bf16(f"{name}.wkv", projected, config.hidden_size)
-    if v4 or ratio > 1:
+    if positional or ratio > 1:
         yield _bf16(f"{name}.wgate", projected, config.hidden_size)
-    if v4:
+    if positional:
         yield _f32(f"{name}.ape", ratio, projected)
     yield _norm(f"{name}.norm", width)
 
@@ -135,7 +135,7 @@ def _moe(config: Config, layer: LayerSpec, name: str) -> Iterator[Entry]:
 
 
 def _exit(config: Config, prefix: str) -> Iterator[Entry]:
-    if config.model_type == "deepseek_v4":
+    if config.generation.learned_collapse:
         yield from _mixer(config, f"{prefix}hc_head", config.hc_mult, 1)
     yield _norm(f"{prefix}norm", config.hidden_size)
 
@@ -149,6 +149,6 @@ def _drafter(config: Config, draft: DraftSpec) -> Iterator[Entry]:
     for stage in draft.stages:
         yield from _block(config, stage)
     yield from _exit(config, f"{last}.")
-    for table in ("embed", "head") if config.model_type == "deepseek_v41" else ("markov_w1", "markov_w2"):
+    for table in config.generation.markov_tables:
         yield _bf16(f"{last}.markov_head.{table}", config.vocab_size, draft.markov_rank)
     yield _bf16(f"{last}.confidence_head.proj", 1, hidden + draft.markov_rank)

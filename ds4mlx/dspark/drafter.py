@@ -1,80 +1,94 @@
-"""DSpark's drafter: a few window-only layers that guess a whole block of tokens in one pass."""
+"""DSpark's drafter: a few sliding-window layers that draft a whole block of tokens in one pass."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
-import mlx.nn as nn
 
 from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import DraftSpec
-from ds4mlx.layers.attention import Attention
+from ds4mlx.layers.attention import Attention, SparseAttention
+from ds4mlx.layers.batch import Batch, Span
+from ds4mlx.layers.context import BuildContext
+from ds4mlx.layers.hyper import make_collapse
 from ds4mlx.layers.indexer import SharedKV
-from ds4mlx.layers.linear import BuildContext, Linear, RMSNorm
-from ds4mlx.layers.span import Span
+from ds4mlx.layers.linear import Linear, RMSNorm
+from ds4mlx.layers.module import Module, compiled_for_decode
 from ds4mlx.metal.ops.markov import MarkovHead
-from ds4mlx.models.block import Block, ForwardState
-from ds4mlx.models.model import Model, architecture
+from ds4mlx.models.block import Block
+from ds4mlx.models.model import Model
 from ds4mlx.quant.matrix import DENSE, Matrix
-from ds4mlx.quant.rows import RowFormat
+from ds4mlx.quant.rows import attention_formats
 
 
 class Draft(NamedTuple):
+    """One block of draft tokens."""
+
     tokens: mx.array  # int32 [block]
     logits: mx.array  # float32 [block, vocab]
-    confidence: mx.array  # float32 [block]: the logit of the chance that a draft is kept if all before it are
+    confidence: mx.array  # float32 [block]: the logit of the chance that a draft is accepted if all before it are
 
 
 class DraftAttention(Attention):
-    """Its window holds the backbone's view of the context. Each slot of the block sees that and the whole block."""
+    """The drafter's attention. Each token of the block sees the context's window and the whole block, with no mask."""
 
-    def recall(
-        self, x: mx.array, query: mx.array, rows: mx.array, span: Span, cache: LayerCache, shared: SharedKV, keep: int
-    ) -> tuple[mx.array | None, ...]:
-        everything = mx.array([list(range(keep))] * keep)
-        return query, span.cos_sin(self.spec.rope), cache.window.data, span.preceding(self.window), rows, everything
+    def __call__(
+        self, x: mx.array, batch: Batch, caches: Sequence[LayerCache], shared: Sequence[SharedKV], keep: int
+    ) -> mx.array:
+        (span,) = batch.spans
+        cos_sin = batch.cos_sin(self.spec.rope)
+        _, q, block_kv = self._project_in(x, cos_sin)
+        window = caches[0].window.data
+        window_indices = span.preceding_indices(self.window)
+        block_indices = mx.array([list(range(len(x)))] * len(x))
+        heads = self.attend(q, cos_sin, self.attn_sink, window, window_indices, block_kv, block_indices)
+        return self._project_out(heads)
 
-    @property
-    def table_format(self) -> RowFormat:
-        return self.kind.window_format
 
+class Drafter(Module):
+    """The draft model. It shares the backbone's embedding and head, and makes its KV cache from the backbone's taps."""
 
-class Drafter(nn.Module):
     def __init__(self, ctx: BuildContext, spec: DraftSpec) -> None:
-        super().__init__()
-        self.ops = ctx.ops
+        super().__init__(ctx.ops)
         self.spec = spec
-        arch = architecture(ctx.config)
         first = ctx.under(spec.stages[0].name)
         last = ctx.under(spec.stages[-1].name)
         self.main_proj = Linear(first, "main_proj")
         self.main_norm = RMSNorm(first, "main_norm")
-        self.stages = [Block(ctx.under(stage.name), stage, arch, DraftAttention) for stage in spec.stages]
-        self.collapse = arch.collapse(last)
+        attend = SparseAttention(ctx, attention_formats(ctx.config).window)  # the block's rows are window rows
+        self.stages = [Block(ctx.under(stage.name), stage, attend, DraftAttention) for stage in spec.stages]
+        self.collapse = make_collapse(last)
         self.norm = RMSNorm(last, "norm")
-        names = [*(f"markov_head.{table}" for table in arch.markov_tables), "confidence_head.proj"]
+        names = [*(f"markov_head.{table}" for table in ctx.config.generation.markov_tables), "confidence_head.proj"]
         self.markov = MarkovHead(*(_dense(last.weights.matrix(name)) for name in names))
         mx.eval(self.markov)
 
-    def observe(self, taps: list[mx.array], end: int, caches: list[LayerCache]) -> None:
-        """Add the positions just before `end` to the context, from the backbone's taps, each [rows, dim]."""
-        context = self.main_norm(self.main_proj(mx.concatenate(taps, axis=1)))
-        span = Span([self.spec.noise_token_id] * len(context), end - len(context))  # only its positions matter
-        for stage, cache in zip(self.stages, caches, strict=True):
-            cache.window.write(stage.attn.window_rows(stage.attn.wkv(context), span), span.start)
-
     def __call__(
-        self, model: Model, token: int, position: int, caches: list[LayerCache], noise: mx.array | None = None
+        self, model: Model, token: int, position: int, caches: Sequence[LayerCache], noise: mx.array | None = None
     ) -> Draft:
-        """Guess what follows `token`, which is at `position` and which the backbone has not run. No state changes."""
+        """Draft what follows `token`, which is at `position` and which the backbone has not run. No cache changes."""
         size = self.spec.block_size
-        state: ForwardState = model.begin((), [token] + [self.spec.noise_token_id] * (size - 1), position)
+        block = Span([token] + [self.spec.noise_token_id] * (size - 1), position)
+        state = model.begin(Batch([block]))
         for stage, cache in zip(self.stages, caches, strict=True):
-            stage(state, cache, size)
+            stage(state, [cache], keep=size)
         hidden = self.collapse(state.streams)
         logits = model.head(self.norm(hidden))
         return Draft(*self.ops.markov_chain(logits, hidden, noise, mx.array([token]), self.markov))
+
+    def observe(self, taps: list[mx.array], batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> None:
+        """Add a batch to the context, from the backbone's taps, each [tokens, dim]. `caches` is [sequence][stage]."""
+        rows = self._context_kv(mx.concatenate(taps, axis=1), batch.cos_sin(self.spec.stages[0].rope))
+        for index, stage in enumerate(self.stages):
+            stage.attn.write_window(rows[index], batch, [stages[index] for stages in caches])
+
+    @compiled_for_decode
+    def _context_kv(self, taps: mx.array, cos_sin: mx.array) -> list[mx.array]:
+        """Each stage's quantized KV rows. The stages have one RoPE."""
+        context = self.main_norm(self.main_proj(taps))
+        return [stage.attn.quantize_kv(stage.attn.wkv(context), cos_sin) for stage in self.stages]
 
 
 def _dense(matrix: Matrix) -> mx.array:

@@ -20,7 +20,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine import machine
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.distributed.planning import common_plan
-from ds4mlx.engine.distributed.sharding import ShardedWeights, shard_model
+from ds4mlx.engine.distributed.sharding import ShardedWeights, tensor_parallel
 from ds4mlx.engine.engine import DEMO_NAME, Engine
 from ds4mlx.engine.memory.budget import Budget, parse_size
 from ds4mlx.engine.memory.footprint import Footprint
@@ -30,7 +30,7 @@ from ds4mlx.engine.state.prefix_cache import DISK_BYTES, DiskPrefixCache
 from ds4mlx.errors import InputError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.folders import cache_folder
-from ds4mlx.layers.linear import BuildContext
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.text.engram_vocab import token_classes
@@ -164,11 +164,16 @@ def _build(
             record = cache_folder() / "experts" / f"{checkpoint.identity_v1}{share}.json"
             pools = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
             unfinished.callback(pools.close)
-        ctx = BuildContext(config, weights, ops, dtype, pools.of if pools else {})
+        ctx = BuildContext(
+            config,
+            weights,
+            ops,
+            dtype,
+            tensor_parallel=tensor_parallel(config, ranks) if ranks else None,
+            streamed_experts=pools.streamed_experts if pools else None,
+        )
         classes = token_classes(tokenizer) if config.engram else None
         runner = ModelRunner(ctx, classes, LAYERWISE_TOKENS if pools else 0, plan.prefill_chunk)
-        if ranks:
-            shard_model(runner.blocks, config, ranks)
         meter.finish()
         unfinished.pop_all()
     return runner, pools

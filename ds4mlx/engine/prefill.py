@@ -10,24 +10,28 @@ import mlx.core as mx
 
 from ds4mlx.cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.layers.batch import Batch
 
 
 class Chunk(NamedTuple):
+    """The tokens of a prompt that one forward pass takes, by position."""
+
     start: int
     end: int
-    horizon: int | None  # the next length at which the state must be whole; None keeps every position in every layer
+    horizon: int | None  # the next length at which the state must be whole; None keeps every token in every layer
 
     def kept(self, reach: float) -> int:
-        """How many of its positions a layer must output, if it must output the `reach` before the horizon."""
+        """How many of its tokens a layer must output, if it must output the `reach` before the horizon."""
         first = -math.inf if self.horizon is None else self.horizon - reach
         return int(max(0, self.end - max(self.start, first)))
 
 
 class LayerwisePrefill:
-    """It works on branches of the layers' caches, and changes the cache only once it is through.
+    """A prefill that takes all of its chunks through one layer before it starts on the next.
 
-    So it may be dropped at any point, or interrupted and run again from where it was. With resident experts a sweep is
-    one chunk. With streamed ones it is many, which share one reading of each layer's experts.
+    With resident experts it has one chunk. With streamed ones it has many, which share one reading of each layer's
+    experts. It works on copies of the layers' ring buffers, and changes the cache only in `commit`. So it may be
+    dropped at any point, or interrupted and run again from where it was.
     """
 
     def __init__(self, runner: ModelRunner, cache: Cache, chunks: list[Chunk]) -> None:
@@ -36,7 +40,8 @@ class LayerwisePrefill:
         self.chunks = chunks
         self.start = chunks[0].start
         self.end = chunks[-1].end
-        self.states = [runner.model.begin(cache.tokens, cache.tokens[start:end], start) for start, end, _ in chunks]
+        spans = [runner.model.span(cache.tokens, cache.tokens[start:end], start) for start, end, _ in chunks]
+        self.states = [runner.model.begin(Batch([span])) for span in spans]
         self.following: LayerwisePrefill | None = None  # whose Engram rows to read ahead
         self._after: list[list[LayerCache]] = [[] for _ in chunks]  # each layer's cache as each chunk left it
         self._work = [sum(chunk.kept(reach) for chunk in chunks) for reach in runner.reach]
@@ -54,15 +59,15 @@ class LayerwisePrefill:
             if layer >= len(self._after[0]):
                 self.runner.model.prefetch(layer, self.states[0])
         for layer in range(len(self._after[-1]), self.runner.depth + 1):
-            for coming, rows in list(enumerate(self._work))[layer : layer + 2]:
-                self.runner.prefetcher.expect(coming, rows)
+            for coming, tokens in list(enumerate(self._work))[layer : layer + 2]:
+                self.runner.prefetcher.expect(coming, tokens)
             for index, after in enumerate(self._after):
                 if len(after) <= layer:
                     self._advance(layer, index)
                     yield
 
     def commit(self) -> list[Snapshot]:
-        """Bring the cache to the sweep's end. Returns the state at the end of each chunk."""
+        """Bring the cache to the last chunk's end. Returns the state at the end of each chunk."""
         snapshots = [
             Snapshot.of(after, end, end if horizon is None else min(horizon, end + self.runner.tail))
             for after, (_, end, horizon) in zip(self._after, self.chunks, strict=True)
@@ -77,13 +82,14 @@ class LayerwisePrefill:
         before = self._after[index - 1] if index else self.cache.layers
         caches = [cache.branch() for cache in before[layer : layer + 1 if layer < runner.depth else None]]
         if layer == runner.depth:
-            runner.observe(state, caches)
-        elif len(state.span):
+            runner.observe_chunk(state, caches)
+        elif len(state.batch):
             upcoming = [*self.states[index + 1 :], *(self.following.states if self.following else ())]
             for ahead in state, *upcoming[:1]:
                 runner.model.prefetch(layer, ahead)
-            runner.model.advance(layer, state, caches[0], self.chunks[index].kept(runner.reach[layer]))
+            runner.model.advance(layer, state, caches, self.chunks[index].kept(runner.reach[layer]))
         stored = [cache.arrays for cache in caches]
-        mx.eval(state.streams, state.shared.selection, state.shared.candidates, state.taps, stored)
+        (shared,) = state.shared
+        mx.eval(state.streams, shared.topk_indices, shared.candidates, state.taps, stored)
         self.states[index] = state
         self._after[index] += caches

@@ -1,9 +1,10 @@
-"""The backbone and the drafter as one stack of stages over a cache."""
+"""The model runner: decode steps and drafts of the backbone and the drafter, over sequences' KV caches."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -12,76 +13,98 @@ from numpy.typing import NDArray
 from ds4mlx.cache.state import Cache, LayerCache
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
-from ds4mlx.engine.prefetcher import ExpertPrefetcher
-from ds4mlx.layers.linear import BuildContext
+from ds4mlx.layers.batch import Batch, Span
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model, reach
+from ds4mlx.offload.prefetcher import ExpertPrefetcher
 
 _GATHER_ROWS = 32768  # above this, sorted gather_qmm has overflowed on some GPUs
-_LAYERS_PER_FLUSH = 4
 
 
 def chunk_rows(config: Config, gpu: bool) -> int:
-    """A GPU reads nearly every expert for each chunk of a prompt, so its chunks are large. A CPU gains nothing."""
+    """The tokens in a prefill chunk. A GPU reads nearly every expert for each chunk, so its chunks are large."""
     return min(4096 if gpu else 512, _GATHER_ROWS // config.layers[0].experts_per_token)
 
 
+class Segment(NamedTuple):
+    """One sequence's part of a decode step: the tokens to run at the end of its cache."""
+
+    cache: Cache
+    ids: Sequence[int]
+
+
 class ModelRunner:
+    """The backbone and its drafter, with the sizes in which prefill feeds them. It holds no sequence's state."""
+
     def __init__(
         self, ctx: BuildContext, token_classes: NDArray[np.integer] | None, layerwise: int = 0, chunk: int | None = None
     ) -> None:
-        """`layerwise` positions, or else one chunk, go through the layers together in prefill."""
-        self.config = config = ctx.config
+        """`layerwise` tokens, or else one chunk, go through the layers together in prefill."""
+        config = ctx.config
+        self.config = config
         self.model = Model(ctx, token_classes)
         self.drafter = Drafter(ctx, config.draft) if config.draft else None
         self.depth = len(config.layers)
         self.reach = reach(config)
-        self.tail = int(max(positions for positions in self.reach if positions < math.inf))
+        self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))
         self.chunk = chunk or chunk_rows(config, mx.default_device() == mx.gpu)
         self.layerwise = max(layerwise, self.chunk)
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
-        self.prefetcher = ExpertPrefetcher(self.model.layers)
+        self.prefetcher = ExpertPrefetcher(block.ffn for block in self.model.layers)
 
     def new_cache(self, context: int) -> Cache:
+        """An empty KV cache for one sequence of up to `context` tokens: the backbone's layers, then the drafter's."""
         return Cache([block.attn.new_cache() for block in self.blocks], context)
 
-    def step(self, cache: Cache, ids: Sequence[int]) -> mx.array:
-        """The lazy logits of 1 to 8 tokens. Their rows are written past the cache's length: `cache.move` keeps them."""
-        model = self.model
-        rows = len(ids)
-        cache.begin_step(rows)
-        self.prefetcher.begin_step(ids)
-        state = model.begin(cache.tokens, ids, cache.length)
-        for layer in model.engrams:
-            model.prefetch(layer, state)
-        for layer, layer_cache in enumerate(cache.layers[: self.depth]):
-            # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.
-            if layer and (layer % _LAYERS_PER_FLUSH == 0 or layer in state.engram_rows):
-                mx.async_eval(state.streams)
-            model.advance(layer, state, layer_cache, rows)
-        self.observe(state, cache.layers[self.depth :])
-        return model.logits(state)
+    def step(self, segments: Sequence[Segment]) -> mx.array:
+        """One decode step over 1 to 8 tokens in all: their lazy logits in order, float32 [tokens, vocab].
+
+        A token's logits and KV rows have the same bits whatever else is in the step. The rows are written past each
+        cache's length, and `Cache.move` keeps them.
+        """
+        _check(segments)
+        caches = [segment.cache for segment in segments]
+        batch = Batch([self.model.span(cache.tokens, ids, cache.length) for cache, ids in segments])
+        for cache, ids in segments:
+            cache.begin_step(len(ids))
+        self.prefetcher.begin_step(batch.ids)
+        logits, state = self.model(batch, caches)
+        if self.drafter is not None:
+            self.drafter.observe(state.taps, batch, [cache.layers[self.depth :] for cache in caches])
+        return logits
+
+    def draft(self, cache: Cache, noise: mx.array | None = None) -> Draft:
+        """The drafter's lazy block after the first token that the cache has not run."""
+        assert self.drafter is not None
+        self.prefetcher.begin_step()
+        return self.drafter(self.model, cache.tokens[cache.length], cache.length, cache.layers[self.depth :], noise)
+
+    def observe_chunk(self, state: ForwardState, caches: list[LayerCache]) -> None:
+        """Give the drafter the end of a prefill chunk as context, if the chunk reached the backbone's last tap."""
+        if self.drafter is not None and len(state.taps) == len(self.drafter.spec.taps):
+            count = min(len(caches[0].window.data), *map(len, state.taps))
+            end = state.batch.spans[0].end
+            span = Span([self.drafter.spec.noise_token_id] * count, end - count)  # only its positions matter
+            self.drafter.observe([tap[-count:] for tap in state.taps], Batch([span]), [caches])
 
     def warm_up(self) -> Iterator[int]:
         """Take a step of each length, and yield it. Kernels are built, checked and tuned when they are first met."""
         cache = self.new_cache(MAX_DECODE_TOKENS**2)
-        for rows in range(MAX_DECODE_TOKENS, 0, -1):
-            cache.tokens += (ids := [(cache.length + row) % self.config.vocab_size for row in range(rows)])
-            mx.eval(self.step(cache, ids), cache.arrays)
+        for count in range(MAX_DECODE_TOKENS, 0, -1):
+            ids = [(cache.length + index) % self.config.vocab_size for index in range(count)]
+            cache.tokens += ids
+            mx.eval(self.step([Segment(cache, ids)]), cache.arrays)
             cache.move(len(cache.tokens))
-            yield rows
+            yield count
         if self.drafter is not None:
             cache.tokens.append(0)
             mx.eval(self.draft(cache))
 
-    def observe(self, state: ForwardState, caches: list[LayerCache]) -> None:
-        """Give the drafter its context for a flow that has been through the backbone, if it reached the last tap."""
-        if self.drafter is not None and len(state.taps) == len(self.drafter.spec.taps):
-            rows = min(len(caches[0].window.data), *map(len, state.taps))
-            self.drafter.observe([tap[-rows:] for tap in state.taps], state.span.end, caches)
 
-    def draft(self, cache: Cache, noise: mx.array | None = None) -> Draft:
-        """The drafter's lazy guess at what follows the first token that the cache has not run."""
-        assert self.drafter is not None
-        self.prefetcher.begin_step()
-        return self.drafter(self.model, cache.tokens[cache.length], cache.length, cache.layers[self.depth :], noise)
+def _check(segments: Sequence[Segment]) -> None:
+    counts = [len(segment.ids) for segment in segments]
+    if not counts or 0 in counts or sum(counts) > MAX_DECODE_TOKENS:
+        raise ValueError(f"A step takes 1 to {MAX_DECODE_TOKENS} tokens, some from each segment, not {counts}.")
+    if len({id(segment.cache) for segment in segments}) < len(segments):
+        raise ValueError("Two segments of a step have the same cache.")

@@ -1,1 +1,1 @@
-"""The model's formulas as MLX modules. Activations are [rows, channels]: one sequence, no batch axis."""
+"""The formulas of docs/model.md as MLX modules. Activations are [tokens, channels], with no batch axis."""

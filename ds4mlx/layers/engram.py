@@ -10,15 +10,18 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ds4mlx.checkpoint.rows import PendingRows
 from ds4mlx.config import EngramSpec
 from ds4mlx.errors import CheckpointError
+from ds4mlx.layers.batch import Batch
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.hyper import Streams
-from ds4mlx.layers.linear import BuildContext, Linear
-from ds4mlx.layers.module import Module
+from ds4mlx.layers.linear import Linear
+from ds4mlx.layers.module import Module, compiled_for_decode
 
 
 class NgramHash:
-    """The row numbers for one layer's table. Each column hashes an n-gram modulo a prime, and owns that many rows."""
+    """The hash from n-grams to rows of one layer's table. Each column works modulo a prime, and owns that many rows."""
 
     def __init__(self, spec: EngramSpec, layer: int, classes: NDArray[np.integer]) -> None:
         self.spec = spec
@@ -51,9 +54,10 @@ class NgramHash:
 
 
 class Engram(Module):
+    """The n-gram memory of one layer. It adds a value from its table to each stream, gated by a key from the table."""
+
     def __init__(self, ctx: BuildContext, hash: NgramHash) -> None:
-        super().__init__()
-        self.ops = ctx.ops
+        super().__init__(ctx.ops)
         self.dtype = ctx.dtype
         self.eps = ctx.config.rms_norm_eps
         self.hash = hash
@@ -63,9 +67,17 @@ class Engram(Module):
         mx.eval(self.weight)
 
     def __call__(self, streams: Streams, rows: NDArray[np.float32]) -> Streams:
-        """`rows` is [positions, columns, width], as `embed` read them. The `pre` vector passes unchanged."""
-        projected = self.wkv(mx.array(rows.reshape(len(rows), -1), self.dtype))
-        return Streams(self.ops.engram_gate(streams.settled(self.ops), projected, self.weight, self.eps), streams.pre)
+        """`rows` is [tokens, columns, width], the result of `read`. The streams' `pre` passes unchanged."""
+        embedded = mx.array(rows.reshape(len(rows), -1), self.dtype)
+        return Streams(self._update(embedded, streams), streams.pre)
+
+    def read(self, batch: Batch) -> PendingRows:
+        """Start reading the batch's rows of the table from disk. No n-gram crosses from one sequence to another."""
+        return self.embed.read(np.concatenate([self.hash(span.before, span.ids) for span in batch.spans]))
+
+    @compiled_for_decode
+    def _update(self, embedded: mx.array, streams: Streams) -> mx.array:
+        return self.ops.engram_gate(streams.materialize(self.ops), self.wkv(embedded), self.weight, self.eps)
 
 
 def _is_prime(n: int) -> bool:

@@ -1,7 +1,9 @@
-"""The indexer chooses which compressed rows each position attends to."""
+"""The indexer scores the compressed rows cheaply, and selects the top k for each token to attend to."""
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -9,112 +11,143 @@ import mlx.core as mx
 from ds4mlx.cache.buffers import TABLE_UNIT, CompressedCache, RingBuffer, round_up
 from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import LayerSpec
-from ds4mlx.layers.compressor import PositionalCompressor
-from ds4mlx.layers.linear import BuildContext, Linear, RMSNorm
+from ds4mlx.layers.batch import Batch, Span
+from ds4mlx.layers.compressor import make_compressor
+from ds4mlx.layers.context import BuildContext
+from ds4mlx.layers.linear import Linear, RMSNorm
 from ds4mlx.layers.module import Module, compiled_for_decode
-from ds4mlx.layers.span import Span
+from ds4mlx.layers.quantizer import RopeQuantizer
 from ds4mlx.metal.tiles import tiled
 from ds4mlx.quant.rows import q4p
 
 
 @dataclass(slots=True)
 class SharedKV:
-    """What the latest source layers have made for the layers above them. Row lists are int32, padded with -1."""
+    """One sequence's compressed caches and selection, as the latest source layers left them for the layers above."""
 
     rows: CompressedCache | None = None
     keys: CompressedCache | None = None
-    selection: mx.array | None = None  # [positions, ·]: compressed rows
-    candidates: mx.array | None = None  # [positions, ·]: blocks of them; None while all are candidates
+    topk_indices: mx.array | None = None  # int32 [tokens, k]: compressed rows, padded with -1
+    candidates: mx.array | None = None  # likewise, blocks of rows; None while every block is a candidate
 
-    def keep(self, count: int) -> None:
-        """Drop all but the last `count` positions."""
-        self.selection, self.candidates = (a if a is None else a[-count:] for a in (self.selection, self.candidates))
+    def keep_last(self, count: int) -> None:
+        """Drop the selections of all but the last `count` tokens."""
+        if self.topk_indices is not None:
+            self.topk_indices = self.topk_indices[-count:]
+        if self.candidates is not None:
+            self.candidates = self.candidates[-count:]
 
 
-class Indexer(Module):
-    """V4.1's. Its keys derive from the compressor's latents, so only a layer that compresses makes any."""
-
-    hadamard = False
+class Indexer(Module, ABC):
+    """The top-k selection over a cache of FP4 index keys. Subclasses say where the keys come from."""
 
     def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
-        super().__init__()
-        self.ops = ctx.ops
+        super().__init__(ctx.ops)
+        config = ctx.config
         self.spec = spec
-        self.config = ctx.config
-        self.format = q4p(ctx.config.index_head_dim)
+        self.heads = config.index_n_heads
+        self.topk = config.index_topk
+        self.candidates = config.candidates if spec.candidates else None
+        self.format = q4p(config.index_head_dim)
         self.wq_b = Linear(ctx, "wq_b")
-        self.weights_proj = Linear(ctx, "weights_proj", mx.float32)
-        if spec.compresses:
-            self._add_keys(ctx)
+        self.weights_proj = Linear(ctx, "weights_proj", dtype=mx.float32)
+        self.quantize = RopeQuantizer(ctx, self.format, hadamard=config.generation.index_hadamard)
 
-    def _add_keys(self, ctx: BuildContext) -> None:
-        self.wk = Linear(ctx, "wk")
-        self.k_norm = RMSNorm(ctx, "k_norm")
+    def __call__(self, x: mx.array, q_latent: mx.array, batch: Batch, shared: Sequence[SharedKV]) -> None:
+        """Set each sequence's `topk_indices`, and its `candidates` if this layer makes them."""
+        queries = None
+        for index, (span, source) in enumerate(zip(batch.spans, shared, strict=True)):
+            if span.end // self.spec.ratio <= self.topk and not self._prunes_blocks(span):
+                source.topk_indices = span.visible_indices(self.spec.ratio, self.topk)
+                continue
+            if queries is None:  # once for the whole batch, and only if some sequence has rows to choose among
+                q, weights = self._project(x, q_latent, batch.cos_sin(self.spec.rope))
+                queries = list(zip(batch.split(q), batch.split(weights), strict=True))
+            self._select(*queries[index], span, source)
+
+    @abstractmethod
+    def write_keys(self, x: mx.array, latents: mx.array | None, batch: Batch, caches: Sequence[LayerCache]) -> None:
+        """Store a key for each group that the batch completes. `latents` are the attention compressor's."""
 
     def new_group(self) -> list[RingBuffer]:
+        """The buffers in which one sequence keeps the tokens of an incomplete group."""
         return []
 
-    def write_keys(self, x: mx.array, latents: mx.array | None, span: Span, cache: LayerCache) -> None:
-        if latents is not None:
-            self._store(self.wk(latents), self.k_norm.weight, span, cache)
+    @compiled_for_decode
+    def _project(self, x: mx.array, q_latent: mx.array, cos_sin: mx.array) -> tuple[mx.array, mx.array]:
+        """Each head's query, quantized like the keys, and its weight."""
+        return self.quantize(self.wq_b(q_latent), cos_sin), self.weights_proj(x)
 
-    def __call__(self, x: mx.array, query: mx.array, span: Span, shared: SharedKV) -> None:
-        """Set `shared.selection`, and the candidates if this layer makes them. `query` is attention's query latent."""
-        spec = self.spec
-        topk = self.config.index_topk
-        limits = self.config.candidates
-        rows = span.end // spec.ratio
-        size, most = (limits.block_size, limits.topk_blocks) if limits and spec.candidates else (1, rows)
-        pruned = rows > size * most
-        if rows <= topk and not pruned:
-            shared.selection = span.everything(spec.ratio, topk)
-            return
-        assert shared.keys
+    def _prunes_blocks(self, span: Span) -> bool:
+        """Whether the span sees more rows than the candidate blocks hold."""
+        limits = self.candidates
+        return limits is not None and span.end // self.spec.ratio > limits.block_size * limits.topk_blocks
+
+    def _select(self, q: mx.array, weights: mx.array, span: Span, source: SharedKV) -> None:
+        assert source.keys
         ops = self.ops
-        keys = shared.keys.rows
-        blocks = shared.candidates if pruned and spec.candidates == "uses" else None
-        count = round_up(rows, TABLE_UNIT) if blocks is None else size * most
-        nominates = pruned and spec.candidates == "makes"
+        keys = source.keys.rows
+        block_size = self.candidates.block_size if self.candidates else 1
+        topk_blocks = self.candidates.topk_blocks if self.candidates else 0
+        role = self.spec.candidates if self._prunes_blocks(span) else None
+        blocks = source.candidates if role == "uses" else None
+        scored = round_up(span.end // self.spec.ratio, TABLE_UNIT) if blocks is None else block_size * topk_blocks
 
         def select(q: mx.array, weights: mx.array, visible: mx.array, blocks: mx.array | None) -> tuple[mx.array, ...]:
-            scores = ops.index_scores(q, weights, visible, blocks, keys, count, size)
-            selection = ops.top_k(scores, blocks, topk, size)
-            if not nominates:
-                return (selection,)
-            return selection, ops.top_k(ops.block_scores(scores, visible, size), None, most, 1)
+            scores = ops.index_scores(q, weights, visible, blocks, keys, scored, block_size)
+            topk_indices = ops.top_k(scores, blocks, self.topk, block_size)
+            if role != "makes":
+                return (topk_indices,)
+            block_scores = ops.block_scores(scores, visible, block_size)
+            return topk_indices, ops.top_k(block_scores, None, topk_blocks, 1)
 
-        q, weights = self._queries(x, query, span.cos_sin(spec.rope))
-        per_key = self.config.index_n_heads + (0 if blocks is None else self.format.width)
-        chosen = tiled(select, 4 * count * per_key, q, weights, span.visible(spec.ratio), blocks)
-        shared.selection = chosen[0]
-        if nominates:
-            shared.candidates = chosen[1]
+        floats_per_key = self.heads + (0 if blocks is None else self.format.width)
+        selected = tiled(select, 4 * scored * floats_per_key, q, weights, span.visible_counts(self.spec.ratio), blocks)
+        source.topk_indices = selected[0]
+        if role == "makes":
+            source.candidates = selected[1]
+
+
+class ProjectingIndexer(Indexer):
+    """V4.1's indexer, whose keys are a projection of the compressor's latents. Only a KV source layer makes any."""
+
+    def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
+        super().__init__(ctx, spec)
+        if spec.compresses:
+            self.wk = Linear(ctx, "wk")
+            norm = RMSNorm(ctx, "k_norm")
+            self.quantize_keys = RopeQuantizer(ctx, self.format, norm=norm, hadamard=self.quantize.hadamard)
+
+    def write_keys(self, x: mx.array, latents: mx.array | None, batch: Batch, caches: Sequence[LayerCache]) -> None:
+        if latents is not None:
+            keys = self._keys(latents, batch.group_cos_sin(self.spec.rope, self.spec.ratio))
+            batch.write_groups(keys, [cache.keys for cache in caches], self.spec.ratio)
 
     @compiled_for_decode
-    def _queries(self, x: mx.array, query: mx.array, cos_sin: mx.array) -> tuple[mx.array, mx.array]:
-        """Each head's query, rounded like the keys, and its weight."""
-        return self.ops.pack_rows(self.wq_b(query), cos_sin, None, 0.0, self.hadamard, self.format), self.weights_proj(
-            x
-        )
-
-    def _store(self, keys: mx.array, norm: mx.array | None, span: Span, cache: LayerCache) -> None:
-        assert cache.keys
-        cos_sin = span.group_cos_sin(self.spec.rope, self.spec.ratio)
-        eps = self.config.rms_norm_eps
-        cache.keys.write(self.ops.pack_rows(keys, cos_sin, norm, eps, self.hadamard, self.format), span.start)
+    def _keys(self, latents: mx.array, cos_sin: mx.array) -> mx.array:
+        return self.quantize_keys(self.wk(latents), cos_sin)
 
 
 class CompressingIndexer(Indexer):
-    """V4's. It pools keys from the layer's input, and spreads keys and queries over the channels before rounding."""
+    """V4's indexer, which pools its keys from the layer's input with a compressor of its own."""
 
-    hadamard = True
+    def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
+        super().__init__(ctx, spec)
+        self.compressor = make_compressor(ctx.under("compressor"), spec.ratio)
+        self.quantize_keys = RopeQuantizer(ctx, self.format, hadamard=self.quantize.hadamard)
 
-    def _add_keys(self, ctx: BuildContext) -> None:
-        self.compressor = PositionalCompressor(ctx.under("compressor"), self.spec.ratio)
+    def write_keys(self, x: mx.array, latents: mx.array | None, batch: Batch, caches: Sequence[LayerCache]) -> None:
+        pooled = self.compressor(x, batch, [cache.key_group for cache in caches])
+        if pooled is not None:
+            keys = self.quantize_keys(pooled, batch.group_cos_sin(self.spec.rope, self.spec.ratio))
+            batch.write_groups(keys, [cache.keys for cache in caches], self.spec.ratio)
 
     def new_group(self) -> list[RingBuffer]:
         return self.compressor.new_group()
 
-    def write_keys(self, x: mx.array, latents: mx.array | None, span: Span, cache: LayerCache) -> None:
-        if (keys := self.compressor(x, span, cache.key_group)) is not None:
-            self._store(keys, None, span, cache)
+
+def make_indexer(ctx: BuildContext, spec: LayerSpec) -> Indexer:
+    """The indexer of the model's generation."""
+    if ctx.config.generation.index_keys == "projected":
+        return ProjectingIndexer(ctx, spec)
+    return CompressingIndexer(ctx, spec)

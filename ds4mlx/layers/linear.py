@@ -1,52 +1,27 @@
-"""The layers that are one tensor, and what every layer is built from."""
+"""The layers that are one tensor: linear, embedding and RMS norm."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-
 import mlx.core as mx
-import mlx.nn as nn
 
-from ds4mlx.checkpoint.weights import Weights
-from ds4mlx.config import Config
-from ds4mlx.metal.dispatch import Ops
-from ds4mlx.offload.cache import ExpertCache
+from ds4mlx.layers.context import BuildContext
+from ds4mlx.layers.module import Module
 from ds4mlx.quant.matrix import Matrix
 
 
-@dataclass(frozen=True)
-class BuildContext:
-    """A layer's surroundings. Tensor names are relative to the layer; their shapes are checked already."""
+class Linear(Module):
+    """A linear layer without bias, whose matrix stays quantized as it is stored.
 
-    config: Config
-    weights: Weights
-    ops: Ops
-    dtype: mx.Dtype  # of activations
-    pools: Mapping[str, ExpertCache] = field(
-        default_factory=dict
-    )  # for the experts that are streamed, by their full name
-
-    def under(self, name: str) -> BuildContext:
-        return replace(self, weights=self.weights.under(name))
-
-    def array(self, name: str, dtype: mx.Dtype = mx.float32) -> mx.array:
-        array = self.weights.array(name).astype(dtype)
-        mx.eval(array)
-        return array
-
-
-class Linear(nn.Module):
-    """A matrix, left packed. `dtype` is that of the product. With `groups`, each band reads its own piece of x."""
+    `dtype` is that of the output. With `groups`, each band of the matrix's rows reads its own slice of x.
+    """
 
     def __init__(self, ctx: BuildContext, name: str, dtype: mx.Dtype | None = None, groups: int = 0) -> None:
-        super().__init__()
+        super().__init__(ctx.ops)
         matrix = ctx.weights.matrix(name)
         self.matrix: Matrix = matrix.split(groups) if groups else matrix
-        self.ops = ctx.ops
         self.dtype = dtype or ctx.dtype
         for key, array in zip(("weight", "scales", "biases"), self.matrix.arrays, strict=False):
-            self[key] = array
+            setattr(self, key, array)  # for `parameters()`
         mx.eval(self.matrix.arrays)
 
     def __call__(self, x: mx.array) -> mx.array:
@@ -54,13 +29,17 @@ class Linear(nn.Module):
 
 
 class Embedding(Linear):
+    """The token embedding: a lookup of rows of the matrix."""
+
     def __call__(self, ids: mx.array) -> mx.array:
         return self.matrix[ids].dequantize(self.dtype)
 
 
-class RMSNorm(nn.Module):
+class RMSNorm(Module):
+    """RMS normalization with a learned weight."""
+
     def __init__(self, ctx: BuildContext, name: str) -> None:
-        super().__init__()
+        super().__init__(ctx.ops)
         self.weight = ctx.array(f"{name}.weight", ctx.dtype)
         self.eps = ctx.config.rms_norm_eps
 

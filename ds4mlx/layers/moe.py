@@ -1,85 +1,89 @@
-"""The mixture of experts: one shared expert, and a few of many routed ones for each position."""
+"""The mixture of experts: one shared expert, and the top k of many routed ones for each token."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 import numpy as np
 
 from ds4mlx.config import LayerSpec
-from ds4mlx.layers.experts import ResidentExperts, StreamedExperts
-from ds4mlx.layers.linear import BuildContext, Linear
+from ds4mlx.layers.context import BuildContext
+from ds4mlx.layers.experts import Experts, ResidentExperts
+from ds4mlx.layers.linear import Linear
 from ds4mlx.layers.module import Module, compiled_for_decode
-from ds4mlx.layers.span import Span
+
+RoutingHook = Callable[[mx.array, mx.array, mx.array], None]
+"""Called with the experts' input [tokens, dim], and the router's choices and weights [tokens, k]."""
 
 
 class Router(Module):
-    """Chooses by score."""
+    """The gate that chooses each token's experts: by score plus bias or, in V4's first layers, by token id."""
 
     def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
-        super().__init__()
-        self.ops = ctx.ops
+        super().__init__(ctx.ops)
         self.k = spec.experts_per_token
+        self.count = spec.experts
         self.scale = ctx.config.routed_scaling_factor
-        self.projection = Linear(ctx, "gate", mx.float32)
-        self._add_choice(ctx.under("gate"))
-
-    def _add_choice(self, ctx: BuildContext) -> None:
-        self.bias: mx.array | None = ctx.array("bias")
-
-    def given(self, span: Span) -> mx.array | None:
-        """The experts, if the tokens alone decide them."""
-        return None
+        self.projection = Linear(ctx, "gate", dtype=mx.float32)
+        self.bias = None if spec.hashed else ctx.array("gate.bias")
+        self.tid2eid = np.array(ctx.array("gate.tid2eid", mx.int32)) if spec.hashed else None
 
     @compiled_for_decode
-    def choose(self, x: mx.array, given: mx.array | None = None) -> tuple[mx.array, mx.array]:
-        """Each row's experts, int32 [rows, k], and their float32 weights."""
-        return self.ops.route(self.projection(x), given, self.bias, self.k, self.scale)
+    def __call__(self, x: mx.array, hashed: mx.array | None) -> tuple[mx.array, mx.array]:
+        """Each token's experts, int32 [tokens, k], and their float32 weights. The scores always give the weights."""
+        return self.ops.route(self.projection(x), hashed, self.bias, self.k, self.scale)
 
-
-class HashRouter(Router):
-    """Chooses by token id, in V4's first layers. The scores still give the weights."""
-
-    def _add_choice(self, ctx: BuildContext) -> None:
-        self.tid2eid = np.array(ctx.array("tid2eid", mx.int32))
-        self.bias = None
-
-    def given(self, span: Span) -> mx.array:
-        return mx.array(self.tid2eid[span.ids])
+    def hashed_experts(self, ids: Sequence[int]) -> mx.array | None:
+        """Each token's experts, int32 [tokens, k], if this layer routes by token id."""
+        return None if self.tid2eid is None else mx.array(self.tid2eid[list(ids)])
 
 
 class SharedExpert(Module):
+    """The SwiGLU feed-forward network that every token goes through. Its output is float32."""
+
     def __init__(self, ctx: BuildContext) -> None:
-        super().__init__()
-        self.ops = ctx.ops
+        super().__init__(ctx.ops)
         self.limit = ctx.config.swiglu_limit
         self.w1 = Linear(ctx, "w1")
         self.w3 = Linear(ctx, "w3")
-        self.w2 = Linear(ctx, "w2", mx.float32)
-
-    def __call__(self, x: mx.array) -> mx.array:
-        return self._output(x)
+        self.w2 = Linear(ctx, "w2", dtype=mx.float32)
 
     @compiled_for_decode
-    def _output(self, x: mx.array) -> mx.array:
+    def __call__(self, x: mx.array) -> mx.array:
         return self.w2(self.ops.swiglu(x, self.w1.matrix, self.w3.matrix, self.limit))
 
 
 class MoE(Module):
-    def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
-        super().__init__()
-        self.gate = (HashRouter if spec.hashed else Router)(ctx, spec)
-        self.shared_experts = SharedExpert(ctx.under("shared_experts"))
-        name = f"{ctx.weights.prefix}experts"
-        held = ctx.weights.held(spec.experts)
-        self.experts: Callable[[mx.array, mx.array, mx.array, mx.array], mx.array]
-        if pool := ctx.pools.get(name):
-            self.experts = StreamedExperts(ctx, pool, pool.keys[name], held)
-        else:
-            self.experts = ResidentExperts(ctx, spec.experts, held)
+    """The feed-forward sublayer. Whatever is in `routing_hooks` sees each routing decision, as calibration does."""
 
-    def __call__(self, x: mx.array, given: mx.array | None) -> mx.array:
-        """x [rows, dim] to float32 [rows, dim]. `given` is what the gate's method of that name says."""
-        chosen, weights = self.gate.choose(x, given)
-        return self.experts(x, chosen, weights, self.shared_experts(x))
+    def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
+        super().__init__(ctx.ops)
+        self.gate = Router(ctx, spec)
+        self.shared_experts = SharedExpert(ctx.under("shared_experts"))
+        self.adds_shared_expert = ctx.tensor_parallel is None or ctx.tensor_parallel.adds_shared_expert
+        self.experts = _make_experts(ctx, spec.experts)
+        self.routing_hooks: list[RoutingHook] = []
+
+    def __call__(self, x: mx.array, ids: Sequence[int]) -> mx.array:
+        """x [tokens, dim], whose token ids are `ids`, to float32 [tokens, dim]."""
+        forward = self._forward if self.experts.needs_host or self.routing_hooks else self._compiled_forward
+        return forward(x, self.gate.hashed_experts(ids))
+
+    def _forward(self, x: mx.array, hashed: mx.array | None) -> mx.array:
+        chosen, weights = self.gate(x, hashed)
+        for hook in self.routing_hooks:
+            hook(x, chosen, weights)
+        shared = self.shared_experts(x)
+        if not self.adds_shared_expert:  # it runs all the same, so that every rank meets the same kernels
+            shared = shared * 0
+        return self.experts(x, chosen, weights, shared)
+
+    _compiled_forward = compiled_for_decode(_forward)
+
+
+def _make_experts(ctx: BuildContext, count: int) -> Experts:
+    held = ctx.weights.held(count)
+    if ctx.streamed_experts is not None:
+        return ctx.streamed_experts(ctx, held)
+    return ResidentExperts(ctx.ops, ctx.config.swiglu_limit, held, ctx.weights.experts("experts", held), count)

@@ -24,11 +24,13 @@ def _frequencies(rope: RopeSpec) -> NDArray[np.float32]:
     frequencies = theta ** (-2 * pairs / dims)
     if yarn:  # slow pairs are stretched by the factor, fast ones are left, and a ramp joins them
 
-        def pair_turning(times: float) -> float:
-            return dims * math.log(yarn.original_max_position_embeddings / (2 * math.pi * times)) / math.log(theta**2)
+        def pair_with(rotations: float) -> float:
+            """The pair that completes this many rotations over the original context."""
+            context = yarn.original_max_position_embeddings
+            return dims * math.log(context / (2 * math.pi * rotations)) / math.log(theta**2)
 
-        low = max(math.floor(pair_turning(yarn.beta_fast)), 0)
-        high = min(math.ceil(pair_turning(yarn.beta_slow)), dims - 1)
+        low = max(math.floor(pair_with(yarn.beta_fast)), 0)
+        high = min(math.ceil(pair_with(yarn.beta_slow)), dims - 1)
         ramp = np.clip((pairs - low) / max(high - low, 0.001), 0, 1)
         frequencies *= 1 - ramp + ramp / yarn.factor
     return frequencies.astype(np.float32)

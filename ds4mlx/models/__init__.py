@@ -1,1 +1,1 @@
-"""The two generations: blocks and their wiring."""
+"""The backbone, which both generations share: its blocks and the model that stacks them."""

@@ -1,89 +1,68 @@
-"""One layer, and what flows from each layer to the next."""
+"""One transformer block, and the state that passes from each block to the next."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import mlx.core as mx
 
 from ds4mlx.cache.state import LayerCache
 from ds4mlx.checkpoint.rows import PendingRows
 from ds4mlx.config import LayerSpec
-from ds4mlx.layers.attention import Attention, AttentionKind
-from ds4mlx.layers.experts import ResidentExperts
-from ds4mlx.layers.hyper import Collapse, HyperConnection, Streams
+from ds4mlx.layers.attention import Attention, SparseAttention
+from ds4mlx.layers.batch import Batch
+from ds4mlx.layers.context import BuildContext
+from ds4mlx.layers.hyper import HyperConnection, Streams
 from ds4mlx.layers.indexer import SharedKV
-from ds4mlx.layers.linear import BuildContext
-from ds4mlx.layers.module import Module, compiled_for_decode
+from ds4mlx.layers.module import Module
 from ds4mlx.layers.moe import MoE
-from ds4mlx.layers.span import Span
-
-
-@dataclass(frozen=True)
-class Architecture:
-    """A generation of the model: which layer goes in each place where the two differ."""
-
-    attention: AttentionKind
-    hyper_connection: type[HyperConnection]
-    collapse: type[Collapse]
-    markov_tables: tuple[str, str]  # the names of the drafter's look-up and output tables
 
 
 @dataclass(slots=True)
 class ForwardState:
-    """Some positions on their way up through the layers. In prefill the span shrinks towards its end, or to nothing."""
+    """A batch on its way through the layers. In prefill it shrinks towards its last token, or to nothing."""
 
-    span: Span
+    batch: Batch
     streams: Streams
-    before: Sequence[int] = ()  # the last few tokens ahead of the span
-    shared: SharedKV = field(default_factory=SharedKV)
-    engram_rows: dict[int, PendingRows] = field(default_factory=dict)  # reads under way, by layer
-    taps: list[mx.array] = field(default_factory=list)  # the streams' means that the drafter reads
+    shared: list[SharedKV]  # one for each sequence
+    engram_rows: dict[int, PendingRows] = field(default_factory=dict)  # disk reads under way, by layer
+    taps: list[mx.array] = field(default_factory=list)  # the hidden states that the drafter reads, [tokens, dim] each
 
     def copy(self) -> ForwardState:
-        return replace(self, shared=replace(self.shared), engram_rows=dict(self.engram_rows), taps=list(self.taps))
+        """A state that can be advanced without changing this one."""
+        shared = [replace(source) for source in self.shared]
+        return replace(self, shared=shared, engram_rows=dict(self.engram_rows), taps=list(self.taps))
 
 
 class Block(Module):
+    """Attention and then a mixture of experts, each between a read of the residual streams and a write to them."""
+
     def __init__(
-        self, ctx: BuildContext, spec: LayerSpec, architecture: Architecture, attention: type[Attention] = Attention
+        self, ctx: BuildContext, spec: LayerSpec, attend: SparseAttention, attention: type[Attention] = Attention
     ) -> None:
-        super().__init__()
-        self.ops = ctx.ops
-        self.hc_attn = architecture.hyper_connection(ctx, "attn")
-        self.attn = attention(ctx.under("attn"), spec, architecture.attention)
-        self.hc_ffn = architecture.hyper_connection(ctx, "ffn")
+        super().__init__(ctx.ops)
+        self.hc_attn = HyperConnection(ctx, "attn")
+        self.attn = attention(ctx.under("attn"), spec, attend)
+        self.hc_ffn = HyperConnection(ctx, "ffn")
         self.ffn = MoE(ctx.under("ffn"), spec)
+        self.all_reduce = ctx.tensor_parallel.all_reduce if ctx.tensor_parallel else None
 
-    def __call__(self, state: ForwardState, cache: LayerCache, keep: int) -> None:
-        """Add all of the flow's positions to the cache, and carry the last `keep` of them through the layer.
-
-        The cache is touched between two pure functions of arrays, which a GPU's step replays without Python.
-        """
-        x, query, rows, streams = self._enter(state.span.cos_sin(self.attn.spec.rope), state.streams)
-        if not (memory := self.attn.recall(x, query, rows, state.span, cache, state.shared, keep)):
-            state.span = Span((), state.span.end)
-            return
-        if keep < len(x):
-            state.before = [*state.before, *state.span.ids[:-keep]]
-            state.span = state.span.tail(keep)
+    def __call__(self, state: ForwardState, caches: Sequence[LayerCache], keep: int) -> None:
+        """Write all of the state's tokens to their sequences' caches, and take the last `keep` through the block."""
+        x, streams = self.hc_attn(state.streams)
+        y = self.attn(x, state.batch, caches, state.shared, keep)
+        if keep < len(x):  # a prefill chunk, whose earlier tokens no later layer needs
+            state.batch = state.batch.tail(keep)
             streams = streams.tail(keep)
-        # Experts that are streamed, or shared with other ranks, need the host in the middle of the layer.
-        leave = self._leave_replayed if isinstance(self.ffn.experts, ResidentExperts) else self._leave
-        state.streams = leave(*memory, streams, self.ffn.gate.given(state.span))
+            if keep == 0:
+                return
+        if self.all_reduce:
+            y = self.all_reduce(y).astype(x.dtype)
+        streams = streams.add(y)
 
-    @compiled_for_decode
-    def _enter(self, cos_sin: mx.array, streams: Streams) -> tuple[mx.array, mx.array, mx.array, Streams]:
-        x, streams = self.hc_attn(streams)
-        return x, *self.attn.project(x, cos_sin), streams
-
-    def _leave(self, *arguments: Any) -> Streams:
-        *memory, streams, given = arguments
-        x, streams = self.hc_ffn(streams.write(self.attn.attend(*memory)))
-        return streams.write(self.ffn(x, given))
-
-    @compiled_for_decode
-    def _leave_replayed(self, *arguments: Any) -> Streams:
-        return self._leave(*arguments)
+        x, streams = self.hc_ffn(streams)
+        y = self.ffn(x, state.batch.ids)
+        if self.all_reduce:
+            y = self.all_reduce(y)
+        state.streams = streams.add(y)

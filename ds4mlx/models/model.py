@@ -1,4 +1,4 @@
-"""The backbone: embedding, layers, head."""
+"""The backbone: embedding, blocks and head."""
 
 from __future__ import annotations
 
@@ -9,29 +9,32 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.cache.state import LayerCache
+from ds4mlx.cache.state import Cache, LayerCache
 from ds4mlx.config import Config
+from ds4mlx.layers.attention import SparseAttention
+from ds4mlx.layers.batch import Batch, Span
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.engram import Engram, NgramHash
-from ds4mlx.layers.hyper import Streams
-from ds4mlx.layers.linear import BuildContext, Embedding, Linear, RMSNorm
+from ds4mlx.layers.hyper import StreamMean, Streams, make_collapse
+from ds4mlx.layers.indexer import SharedKV
+from ds4mlx.layers.linear import Embedding, Linear, RMSNorm
 from ds4mlx.layers.module import Module
-from ds4mlx.layers.span import Span
-from ds4mlx.models import v4, v41
-from ds4mlx.models.block import Architecture, Block, ForwardState
+from ds4mlx.models.block import Block, ForwardState
+from ds4mlx.quant.rows import attention_formats
 
-
-def architecture(config: Config) -> Architecture:
-    return {"deepseek_v41": v41, "deepseek_v4": v4}[config.model_type].architecture(config)
+_LAYERS_PER_FLUSH = 4
 
 
 class Model(Module):
-    """Callers drive it a layer at a time: `begin`, `advance` for each layer, then `logits` if they want any."""
+    """The language model of either generation, without its drafter.
+
+    A decode step calls it. Prefill takes the same steps itself, one layer at a time: `begin`, `advance` and `logits`.
+    """
 
     def __init__(self, ctx: BuildContext, token_classes: NDArray[np.integer] | None) -> None:
-        super().__init__()
-        self.config = config = ctx.config
-        self.ops = ctx.ops
-        self.architecture = arch = architecture(config)
+        super().__init__(ctx.ops)
+        config = ctx.config
+        self.config = config
         self.embed = Embedding(ctx, "embed")
         self.engrams: dict[int, Engram] = {}
         if config.engram:
@@ -39,50 +42,70 @@ class Model(Module):
             for layer in config.engram.layer_ids:
                 hash = NgramHash(config.engram, layer, token_classes)
                 self.engrams[layer] = Engram(ctx.under(f"layers.{layer}.engram"), hash)
-        self.layers = [Block(ctx.under(spec.name), spec, arch) for spec in config.layers]
-        self.collapse = arch.collapse(ctx)
+        self.taps = {depth: StreamMean(ctx.ops) for depth in config.draft.taps} if config.draft else {}
+        compressed_format = attention_formats(config).compressed
+        attend = {spec.ratio: SparseAttention(ctx, compressed_format) for spec in config.layers}
+        self.layers = [Block(ctx.under(spec.name), spec, attend[spec.ratio]) for spec in config.layers]
+        self.collapse = make_collapse(ctx)
         self.norm = RMSNorm(ctx, "norm")
-        self.head = Linear(ctx, "head", mx.float32)
+        self.head = Linear(ctx, "head", dtype=mx.float32)
 
-    def begin(self, tokens: Sequence[int], ids: Sequence[int], start: int) -> ForwardState:
-        """The flow of `ids` at position `start`, in a sequence that begins with `tokens`."""
-        streams = Streams.start(self.embed(mx.array([*ids])), self.config.hc_mult)
-        history = self.config.engram.max_ngram_size if self.config.engram else 0
-        return ForwardState(Span(ids, start), streams, tokens[max(0, start - history) : start])
+    def __call__(self, batch: Batch, caches: Sequence[Cache]) -> tuple[mx.array, ForwardState]:
+        """The lazy logits of a batch, float32 [tokens, vocab], and its final state, which has the drafter's taps."""
+        state = self.begin(batch)
+        for layer in self.engrams:
+            self.prefetch(layer, state)
+        for layer in range(len(self.layers)):
+            # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.
+            if layer and (layer % _LAYERS_PER_FLUSH == 0 or layer in self.engrams):
+                mx.async_eval(state.streams)
+            self.advance(layer, state, [cache.layers[layer] for cache in caches], len(batch))
+        return self.logits(state), state
+
+    def span(self, tokens: Sequence[int], ids: Sequence[int], start: int) -> Span:
+        """The span of `ids` at position `start` of a sequence that begins with `tokens`, with its n-gram context."""
+        context = self.config.engram.max_ngram_size if self.config.engram else 0
+        return Span(ids, start, before=tokens[max(0, start - context) : start])
+
+    def begin(self, batch: Batch) -> ForwardState:
+        """Embed the batch: the state before the first layer."""
+        streams = Streams.start(self.embed(mx.array(batch.ids)), self.config.hc_mult)
+        return ForwardState(batch, streams, [SharedKV() for _ in batch.spans])
 
     def prefetch(self, layer: int, state: ForwardState) -> None:
-        """Start reading the flow's Engram rows for a layer, if it has any."""
+        """Start reading the batch's Engram rows for a layer, if it has any. `advance` waits for them."""
         if layer in self.engrams and layer not in state.engram_rows:
-            engram = self.engrams[layer]
-            state.engram_rows[layer] = engram.embed.read(engram.hash(state.before, state.span.ids))
+            state.engram_rows[layer] = self.engrams[layer].read(state.batch)
 
-    def advance(self, layer: int, state: ForwardState, cache: LayerCache, keep: int) -> None:
-        """Take the flow through one layer, keeping its last `keep` positions."""
-        if layer in state.engram_rows:
+    def advance(self, layer: int, state: ForwardState, caches: Sequence[LayerCache], keep: int) -> None:
+        """Take the state through one layer, given each sequence's cache of it. The last `keep` tokens go on."""
+        if layer in self.engrams:
             rows = state.engram_rows.pop(layer).result()
-            state.streams = self.engrams[layer](state.streams, rows[-len(state.span) :])
-        self._tap(layer, state)
-        self.layers[layer](state, cache, keep)
-        if keep and layer + 1 == len(self.layers):
+            state.streams = self.engrams[layer](state.streams, rows[-len(state.batch) :])
+        if layer in self.taps:
+            self._tap(layer, state)
+        self.layers[layer](state, caches, keep)
+        if keep and layer + 1 == len(self.layers) and layer + 1 in self.taps:
             self._tap(layer + 1, state)
 
+    def hidden_states(self, state: ForwardState) -> mx.array:
+        """The head's input for a state that has been through every layer: [tokens, dim]."""
+        return self.norm(self.collapse(state.streams))
+
     def logits(self, state: ForwardState) -> mx.array:
-        """float32 [rows, vocab]."""
-        return self.head(self.norm(self.collapse(state.streams)))
+        """float32 [tokens, vocab]."""
+        return self.head(self.hidden_states(state))
 
     def _tap(self, depth: int, state: ForwardState) -> None:
-        if self.config.draft and depth in self.config.draft.taps:
-            values = state.streams.settled(self.ops)
-            pre = state.streams.pre
-            state.streams = Streams(values, pre)
-            state.taps.append(self.ops.hc_read(values, mx.array(np.full(pre.shape, 1 / pre.shape[1], np.float32))))
+        mean, state.streams = self.taps[depth](state.streams)
+        state.taps.append(mean)
 
 
 def reach(config: Config) -> list[float]:
-    """For each layer, how many of a prompt's last positions it must output for the state at its end to be exact.
+    """For each layer, how many of a prompt's last tokens it must output for the KV cache at its end to be exact.
 
-    A layer that compresses needs every position as input. Any other needs only a window more than it outputs, so above
-    the last source the need shrinks by a window a layer: half of V4.1-Flash runs on 2,414 positions or fewer.
+    A layer that compresses needs every token as input. Any other needs only a window more than it outputs, so above
+    the last KV source the need shrinks by a window a layer: half of V4.1-Flash runs on 2,414 tokens or fewer.
     """
     window = config.sliding_window
     needed: float = window if config.draft and len(config.layers) in config.draft.taps else 1

@@ -1,4 +1,4 @@
-"""A model's pools, one for each form of expert, and their memory of which experts were in demand."""
+"""A model's expert caches, and the file in which they remember which experts were in demand."""
 
 from __future__ import annotations
 
@@ -11,13 +11,18 @@ from pathlib import Path
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.checkpoint.stored import StoredExpert
 from ds4mlx.files import atomic_write
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.offload.cache import ExpertCache
+from ds4mlx.offload.experts import StreamedExperts
 
 VERSION = 1
 
 
 class ExpertCacheManager:
-    """`slots` are divided by the number of experts of each form, with at least `least` for each."""
+    """The owner of a model's expert caches, one for each shape and format of expert.
+
+    `slots` are divided among them by their numbers of experts, with at least `least` for each.
+    """
 
     def __init__(
         self, layers: Mapping[str, Sequence[StoredExpert]], slots: int, least: int, record: Path, page_cache: bool
@@ -30,15 +35,23 @@ class ExpertCacheManager:
             ExpertCache(kind, max(least, slots * sum(map(len, kind.values())) // total), page_cache)
             for kind in kinds.values()
         ]
-        self.of = {name: pool for pool in self.all for name in pool.keys}
+        self.of = {name: cache for cache in self.all for name in cache.keys}
         self._record = record
         self._recorded: int | None = None  # how many uses the record has seen; while None, it is never written
 
     @property
     def counts(self) -> tuple[int, int, int]:
         """Hits, misses and bytes read, so far."""
-        hits, misses, read = zip(*((pool.hits, pool.misses, pool.slots.bytes_read) for pool in self.all), strict=True)
+        hits, misses, read = zip(
+            *((cache.hits, cache.misses, cache.slots.bytes_read) for cache in self.all), strict=True
+        )
         return sum(hits), sum(misses), sum(read)
+
+    def streamed_experts(self, ctx: BuildContext, held: range) -> StreamedExperts:
+        """The routed experts of the MoE layer that `ctx` builds. This is the hook of that name in `BuildContext`."""
+        name = f"{ctx.weights.prefix}experts"
+        cache = self.of[name]
+        return StreamedExperts(ctx, held, cache, cache.keys[name])
 
     def warm(self, progress: ProgressCallback | None, *, remember: bool) -> None:
         """Read the experts that earlier runs used most. A record that is damaged or of another version is ignored."""
@@ -48,25 +61,25 @@ class ExpertCacheManager:
         with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
             document = json.loads(self._record.read_bytes())
             for name, uses in document["uses"].items() if document["version"] == VERSION else ():
-                if pool := self.of.get(name):
-                    for key, count in zip(pool.keys[name], uses, strict=True):
-                        pool.uses[key] = (int(count) + 1) // 2  # halved, so that new habits can win
+                if cache := self.of.get(name):
+                    for key, count in zip(cache.keys[name], uses, strict=True):
+                        cache.uses[key] = (int(count) + 1) // 2  # halved, so that new habits can win
         self._recorded = sum(self.counts[:2]) if remember else None
-        hottest = [pool.hottest() for pool in self.all]
-        if total := sum(len(keys) * pool.experts[0].nbytes for pool, keys in zip(self.all, hottest, strict=True)):
+        hottest = [cache.hottest() for cache in self.all]
+        if total := sum(len(keys) * cache.experts[0].nbytes for cache, keys in zip(self.all, hottest, strict=True)):
             meter = Meter("Warming experts", total, progress)
-            for pool, keys in zip(self.all, hottest, strict=True):
-                pool.warm(keys, meter.advance)
+            for cache, keys in zip(self.all, hottest, strict=True):
+                cache.warm(keys, meter.advance)
 
     def rest(self) -> None:
-        for pool in self.all:
-            pool.rest()
+        for cache in self.all:
+            cache.rest()
 
     def remember(self) -> None:
         """Write the record, if it has news. It only saves time, so a folder that refuses it is no error."""
         if self._recorded in (None, needed := sum(self.counts[:2])):
             return
-        uses = {name: pool.uses[keys.start : keys.stop] for pool in self.all for name, keys in pool.keys.items()}
+        uses = {name: cache.uses[keys.start : keys.stop] for cache in self.all for name, keys in cache.keys.items()}
         self._recorded = needed
         with suppress(OSError):
             self._record.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -76,5 +89,5 @@ class ExpertCacheManager:
     def close(self) -> None:
         self.rest()
         self.remember()
-        for pool in self.all:
-            pool.slots.close()
+        for cache in self.all:
+            cache.slots.close()

@@ -9,6 +9,8 @@ from typing import Literal, NamedTuple
 
 import mlx.core as mx
 
+from ds4mlx.config import Config
+
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 
@@ -53,6 +55,20 @@ def q4p(width: int) -> RowFormat:
 
 def q4e(width: int) -> RowFormat:
     return RowFormat(width, 4, 16, "e4m3", E2M1_MAX * 2.0**-9)
+
+
+class AttentionFormats(NamedTuple):
+    """The formats of a model's sliding-window rows and of its compressed rows."""
+
+    window: RowFormat
+    compressed: RowFormat
+
+
+def attention_formats(config: Config) -> AttentionFormats:
+    if config.generation.kv_format == "fp8 window, fp4 compressed":
+        return AttentionFormats(q8(config.head_dim), q4e(config.head_dim))
+    both = q8(config.head_dim, block=64, tail=config.layers[0].rope.dims)
+    return AttentionFormats(both, both)
 
 
 class Rows(NamedTuple):

@@ -118,7 +118,7 @@ def serialized(body: Mapping[str, Any]) -> bytes:
 
 def conversion_options(config: Config, model: str) -> recipe.ConversionOptions:
     """Options under which `model`, whatever it is, names the loaded model."""
-    v41 = config.model_type == "deepseek_v41"
+    v41 = config.generation.prompt_encoding == "v41"
     version = recipe.ModelVersion.DeepseekV41Flash if v41 else recipe.ModelVersion.DeepseekV4Pro
     most = 2**31 - 1  # a reply's limit is cut to the room in the context, not refused
     options = recipe.ConversionOptions(thinking_max_tokens_upper_bound=most, non_thinking_max_tokens_upper_bound=most)
@@ -169,7 +169,7 @@ def encode_conversation(tokenizer: Tokenizer, conversation: recipe.Conversation,
 
 def _render(config: Config, conversation: recipe.Conversation, effort: int | None) -> tuple[list[str], list[str]]:
     """The prompt's control tokens, and the plain text before, between and after them."""
-    v41 = config.model_type == "deepseek_v41"
+    v41 = config.generation.prompt_encoding == "v41"
     conversation = revised(conversation, reasoning_effort="high" if v41 else _v4_effort(config, effort))
     rendered = (recipe.DeepseekV41Encoding() if v41 else recipe.DeepseekV4Encoding()).render_conversation(conversation)
     text = rendered.prompt

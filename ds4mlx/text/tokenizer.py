@@ -50,7 +50,9 @@ class Tokenizer:
         self.assistant_id = self.control("<｜Assistant｜>")
         self.think_id = self.control("<think>")
         self.dsml_id = self.control("｜DSML｜")
-        if config.model_type == "deepseek_v41":  # V4's tokenizer differs in little else, and would fail much later
+        if (
+            config.generation.prompt_encoding == "v41"
+        ):  # V4's tokenizer differs in little else, and would fail much later
             self.control("<｜System｜>")
 
     def control(self, spelling: str) -> int:

@@ -30,7 +30,7 @@ from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.errors import InputError, ResourceError
-from ds4mlx.layers.linear import BuildContext
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.units import format_bytes

@@ -16,6 +16,7 @@ import mlx.nn as nn
 import ds4mlx
 from costs.graphs import one_node
 from costs.traced import cache_at
+from ds4mlx.engine.runner import Segment
 
 
 class Ours:
@@ -40,7 +41,8 @@ class Ours:
 
     def step(self, rows: int) -> Any:
         """The lazy logits, and all that the step has written."""
-        logits = self.engine.runner.step(self.cache, ids := [5] * rows)
+        ids = [5] * rows
+        logits = self.engine.runner.step([Segment(self.cache, ids)])
         self.cache.tokens += ids
         self.cache.move(len(self.cache.tokens))
         return logits, self.cache.arrays

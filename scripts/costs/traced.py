@@ -10,7 +10,7 @@ from ds4mlx.cache.state import Cache
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
 from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.layers.linear import BuildContext
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
 
 

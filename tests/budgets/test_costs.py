@@ -6,6 +6,7 @@ import pytest
 from costs.graphs import as_on_metal, graph
 from costs.traced import cache_at, flops, hollow_runner
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
+from ds4mlx.engine.runner import Segment
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.sampling import Sampler, SamplingParams
 
@@ -24,7 +25,7 @@ def runner(metal):
 def step(runner, length, rows=1):
     """With sampling, and with all that it writes to the cache."""
     cache, sampler = cache_at(runner, length), Sampler(SamplingParams(seed=0), runner.config.vocab_size, ())
-    return graph(lambda: (sampler.choose(runner.step(cache, [5] * rows)), cache.arrays))
+    return graph(lambda: (sampler.choose(runner.step([Segment(cache, [5] * rows)])), cache.arrays))
 
 
 def prefill(runner, start, end):

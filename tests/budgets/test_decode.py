@@ -10,6 +10,7 @@ import pytest
 import ds4mlx
 from costs.traced import cache_at
 from ds4mlx.engine.events import Stats
+from ds4mlx.engine.runner import Segment
 from ds4mlx.sampling import SamplingParams
 
 
@@ -61,7 +62,7 @@ def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_nar
 
         cache = cache_at(engine.runner, 3001)
         before = addresses()
-        mx.eval(engine.runner.step(cache, [5]), cache.arrays)
+        mx.eval(engine.runner.step([Segment(cache, [5])]), cache.arrays)
         assert addresses() == before
 
 

@@ -10,7 +10,7 @@ import pytest
 import ds4mlx
 from ds4mlx.engine import loading, machine
 from ds4mlx.engine.memory.budget import Budget
-from ds4mlx.layers.module import _replaying
+from ds4mlx.layers.module import _compiled
 
 
 def test_memory_stays_wired_until_the_last_engine_closes(monkeypatch):
@@ -28,11 +28,11 @@ def test_memory_stays_wired_until_the_last_engine_closes(monkeypatch):
     assert limits == [0, 99, 0]
 
 
-def test_a_recording_is_replayed_without_python_and_made_again_after_a_drop():
+def test_a_trace_runs_without_python_and_made_again_after_a_drop():
     calls, ops = [], SimpleNamespace(dropped={})
-    replay = _replaying(lambda x: calls.append(len(x)) or mx.cumsum(x), ops)
+    replay = _compiled(lambda x: calls.append(len(x)) or mx.cumsum(x), ops)
     assert [replay(mx.array([1, n])).tolist() for n in range(3)] == [[1, 1], [1, 2], [1, 3]]
-    assert calls == [2, 2]  # once for the self-checks, and once to be recorded
+    assert calls == [2, 2]  # once for the self-checks, and once to be traced
     ops.dropped["route"] = "wrong"
     for rows in 2, 2, 9, 9:
         replay(mx.ones(rows, mx.int32))

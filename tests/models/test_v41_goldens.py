@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import ds4mlx
-from ds4mlx.quant.rows import unpack
+from ds4mlx.quant.rows import attention_formats, unpack
 from tests.goldens import DATA, V41, V41_IDS, feed, worst
 
 
@@ -43,7 +43,7 @@ def test_cache_contents(engine):
         for table, name in (layers[layer].rows, "compressed_kv"), (layers[layer].keys, "index_k"):
             expected = V41[f"{name}.{layer}"]
             assert worst(unpack(table.data[: len(expected)], table.format), expected) <= 1e-4
-    format = engine.runner.model.architecture.attention.window_format
+    format = attention_formats(engine.config).window
     for cache, expected in zip(layers, [*V41["window_kv"], *V41["dspark.context_kv"]], strict=True):
         places = mx.arange(200 - window, 200) % len(cache.window.data)
         assert worst(unpack(cache.window.data[places], format), expected[-window:]) <= 3e-4

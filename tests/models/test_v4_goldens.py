@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import ds4mlx
+from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.indexer import SharedKV
-from ds4mlx.layers.span import Span
 from ds4mlx.quant.rows import unpack
 from tests.goldens import V4, V4_IDS, feed, golden, relative, stop_rounding, worst
 
@@ -64,21 +64,21 @@ def test_attention(engine, layer):
     cache = engine.runner.new_cache(engine.context)
     cache.reserve(300)
     state, shared = cache.layers[layer], SharedKV()
-    attn, x, span = engine.runner.model.layers[layer].attn, expected["attn_in"], Span(V4_IDS, 0)
-    output = attn.attend(*attn.recall(x, *attn.project(x, span.turn(attn.spec.rope)), span, state, shared, 300))
+    attn = engine.runner.model.layers[layer].attn
+    output = attn(expected["attn_in"], Batch([Span(V4_IDS, 0)]), [state], [shared], keep=300)
     errors = relative(output, expected["attn_out"])
     assert mx.median(errors) <= 3e-3
     assert errors.max() <= 2e-2
     for table, name in zip(state.tables, ("compressed_rows", "index_keys"), strict=False):
         assert mx.median(relative(unpack(table.data[: 300 // table.ratio], table.format), expected[name])) <= 3e-3
     if "index_picks" in expected:
-        assert mx.array_equal(shared.selection, expected["index_picks"])
+        assert mx.array_equal(shared.topk_indices, expected["index_picks"])
 
 
 @pytest.mark.parametrize("layer", [0, 3], ids=["by token id", "by score"])
 def test_experts(engine, layer):
     ffn = engine.runner.model.layers[layer].ffn
-    output = ffn(LAYERS[f"layers.{layer}.ffn_in"], ffn.gate.given(Span(V4_IDS[:40], 0)))
+    output = ffn(LAYERS[f"layers.{layer}.ffn_in"], V4_IDS[:40])
     assert relative(output, LAYERS[f"layers.{layer}.ffn_out"]).max() <= 1e-4
 
 
@@ -88,7 +88,8 @@ def check_drafts(engine, count=17):
     cache.tokens = DSPARK["input_ids"].tolist()
     for i, position in enumerate(DSPARK["positions"].tolist()[:count]):
         taps = mx.split(DSPARK["target_hidden"][cache.length : position + 1], 3, axis=1)
-        runner.drafter.observe(taps, position + 1, cache.layers[runner.depth :])
+        batch = Batch([Span(cache.tokens[cache.length : position + 1], cache.length)])
+        runner.drafter.observe(taps, batch, [cache.layers[runner.depth :]])
         cache.move(position + 1)
         draft = runner.draft(cache)
         assert draft.tokens.tolist() == DSPARK["draft_ids"][i].tolist()

@@ -1,15 +1,14 @@
-"""Tensor parallelism, applied from outside the layers.
+"""Tensor parallelism: each rank's shard of the weights, and the hook that sums the ranks' results.
 
 A rank holds some of attention's output groups with their heads, a band of the shared expert's hidden layer, and a run
-of the routed experts. So each of a layer's two sublayers ends in one sum over the ranks. All else, the cache included,
+of the routed experts. So each of a layer's two sublayers ends in one all-reduce. All else, the KV cache included,
 is the same on every rank.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 
 import mlx.core as mx
 
@@ -18,7 +17,7 @@ from ds4mlx.checkpoint.weights import ALL, Weights
 from ds4mlx.config import Config
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.errors import RankError
-from ds4mlx.models.block import Block
+from ds4mlx.layers.context import TensorParallel
 from ds4mlx.quant.matrix import Matrix
 
 _BY_ROWS = (".attn.wq_b", ".attn.wo_a", ".attn.attn_sink", ".shared_experts.w1", ".shared_experts.w3")
@@ -89,19 +88,7 @@ class ShardedWeights(Weights):
         return slice(self._rank * count // self._size, (self._rank + 1) * count // self._size)
 
 
-def shard_model(blocks: Iterable[Block], config: Config, ranks: Ranks) -> None:
-    """Make blocks that were built from `ShardedWeights` add up their partial results, in float32."""
-    # A shared expert too narrow to divide is run by all, so that all meet the same kernels, and is counted once.
-    counted = ranks.rank == 0 or _divides_shared(config, ranks.size)
-
-    def attention(attend: Callable[..., mx.array], query: mx.array, *rest: mx.array) -> mx.array:
-        return ranks.sum(attend(query, *rest)).astype(query.dtype)
-
-    def experts(own: Callable[..., mx.array], *args: mx.array) -> mx.array:
-        *routed, shared = args
-        return ranks.sum(own(*routed, shared if counted else shared * 0))
-
-    for block in blocks:
-        block.attn.wo_b.dtype = mx.float32
-        block.attn.attend = partial(attention, block.attn.attend)  # type: ignore[method-assign]
-        block.ffn.experts = partial(experts, block.ffn.experts)
+def tensor_parallel(config: Config, ranks: Ranks) -> TensorParallel:
+    """The hook with which layers that are built from `ShardedWeights` add up their partial results."""
+    # A shared expert that is too narrow to shard is whole on every rank, and only the first adds it.
+    return TensorParallel(ranks.sum, adds_shared_expert=ranks.rank == 0 or _divides_shared(config, ranks.size))

@@ -16,7 +16,7 @@ from ds4mlx.config import Config
 from ds4mlx.engine.distributed.sharding import check_divides, is_divided
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import SNAPSHOT_BYTES
-from ds4mlx.layers.linear import BuildContext
+from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.quant.matrix import Form
 

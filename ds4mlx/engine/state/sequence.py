@@ -15,7 +15,7 @@ from ds4mlx.cache.sequence_state import SequenceState, StateInfo, thinned
 from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.prefill import Chunk, LayerwisePrefill
-from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.engine.runner import ModelRunner, Segment
 
 SNAPSHOT_BYTES = 256 << 20
 """What one sequence's snapshots may take: some 75 of V4.1-Flash's."""
@@ -142,7 +142,7 @@ class Sequence:
     def step(self, ids: abc.Sequence[int]) -> mx.array:
         """As `ModelRunner.step`."""
         self.paused = None
-        return self.runner.step(self.cache, ids)
+        return self.runner.step([Segment(self.cache, ids)])
 
     def mark(self) -> None:
         """Keep a snapshot of the state as it is."""

@@ -13,9 +13,9 @@ from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import MOST_THREADS, spread
 from ds4mlx.metal.launch import Constant, Launch, Launcher
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.ops.packing import attention_formats, format_constants, rotate
+from ds4mlx.metal.ops.packing import format_constants, rotate
 from ds4mlx.metal.tiles import tiled
-from ds4mlx.quant.rows import RowFormat, Rows, unpack
+from ds4mlx.quant.rows import RowFormat, Rows, attention_formats, unpack
 
 SELECTION_UNIT = 512
 """A selection whose width follows the context is padded to a multiple of this. Whole units of padding change no bit."""
@@ -166,7 +166,7 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
     cos_sin = draw.cos_sin(rows, config.layers[0].rope.dims)
     window_indices = draw.ids(rows, config.sliding_window, len(window.data))
     sink = draw.normal(heads, mean=2)
-    query_eps = config.rms_norm_eps if config.model_type == "deepseek_v4" else None
+    query_eps = config.rms_norm_eps if config.generation.query_norm else None
     yield q, cos_sin, window_indices, None, window, None, sink, query_eps
     yield q, cos_sin, window_indices, draw.ids(rows, k, 2 * k), window, table, sink, query_eps
     if config.draft:

@@ -212,7 +212,7 @@ def _input_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argu
         eps=config.hc_eps,
         iterations=config.hc_sinkhorn_iters,
     )
-    pre = draw.shares(rows, n) if config.model_type == "deepseek_v41" else None
+    pre = draw.shares(rows, n) if config.generation.stream_read == "previous" else None
     for write in _write_examples(config, rows, dtype):
         yield *write, pre, mixer
     yield write[0], None, None, None, pre, mixer

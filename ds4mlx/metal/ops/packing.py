@@ -12,7 +12,7 @@ from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import spread
 from ds4mlx.metal.launch import Constant, Launch, Launcher
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.quant.rows import E2M1_MAX, E4M3_MAX, RowFormat, pack, q4e, q4p, q8, unpack
+from ds4mlx.quant.rows import E2M1_MAX, E4M3_MAX, RowFormat, attention_formats, pack, q4p, unpack
 
 
 def pack_rows(
@@ -49,14 +49,6 @@ def format_constants(name: str, format: RowFormat) -> dict[str, Constant]:
         f"{name}_SCALE_OFFSET": format.scale_offset,
         f"{name}_BYTES": format.nbytes,
     }
-
-
-def attention_formats(config: Config) -> tuple[RowFormat, RowFormat]:
-    """The formats of window rows and of compressed rows."""
-    if config.model_type == "deepseek_v41":
-        return q8(config.head_dim), q4e(config.head_dim)
-    both = q8(config.head_dim, 64, tail=config.layers[0].rope.dims)
-    return both, both
 
 
 def _launch(
@@ -97,15 +89,15 @@ def _agrees(got: mx.array, expected: mx.array, args: Arguments) -> bool:
 def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
     draw = RandomInputs()
     eps = config.rms_norm_eps
-    v4 = config.model_type == "deepseek_v4"
+    generation = config.generation
     cos_sin = draw.cos_sin(rows, config.layers[0].rope.dims)
     (window, compressed) = attention_formats(config)
     key = q4p(config.index_head_dim)
     for format, pieces, normed, hadamard in (
         (window, 1, True, False),
         (compressed, 1, False, False),
-        (key, 1, not v4, v4),
-        (key, config.index_n_heads, False, v4),
+        (key, 1, generation.index_keys == "projected", generation.index_hadamard),
+        (key, config.index_n_heads, False, generation.index_hadamard),
     ):
         norm = draw.normal(format.width, dtype=dtype, mean=1, spread=0.2) if normed else None
         yield draw.normal(rows, pieces * format.width, dtype=dtype), cos_sin, norm, eps, hadamard, format

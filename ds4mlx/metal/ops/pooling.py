@@ -65,15 +65,15 @@ def _plan(shape: tuple[int, int], stride: int, period: int, width: int, dtype: m
 
 def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
     draw = RandomInputs()
-    v4 = config.model_type == "deepseek_v4"
+    positional = config.generation.compressor == "positional"
     for ratio, indexes in sorted({(layer.ratio, layer.indexes) for layer in config.layers if layer.compresses}):
         if ratio == 1:
             continue
-        overlap = 2 if v4 and indexes else 1
+        overlap = 2 if positional and indexes else 1
         for width in (config.head_dim, config.index_head_dim)[:overlap]:
             members = draw.ids(rows, overlap * ratio, 3 * ratio)
             values, gates = (draw.normal(3 * ratio, overlap * width) for _ in range(2))
-            ape = draw.normal(ratio, overlap * width) if v4 else None
+            ape = draw.normal(ratio, overlap * width) if positional else None
             yield members, values, gates, ape, draw.normal(width, dtype=dtype, mean=1, spread=0.2), config.rms_norm_eps
 
 

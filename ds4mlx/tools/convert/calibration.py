@@ -68,7 +68,8 @@ def importance(folder: Path, text: str, progress: ProgressCallback | None = None
         observers = {}
         for spec, block in zip(engine.config.layers, engine.runner.model.layers, strict=True):
             entry = engine.checkpoint.schema[f"{spec.name}.ffn.experts"]
-            block.ffn.experts = observers[entry.name] = _Observer(block.ffn.experts, entry, weights, limit)
+            observers[entry.name] = _Observer(entry, weights, limit)
+            block.ffn.routing_hooks.append(observers[entry.name])
         every = passages(engine.tokenizer, text, min(PASSAGE_TOKENS, engine.context))
         count = min(len(every), MOST_PASSAGES)
         for _ in final_states(engine, [every[i * len(every) // count] for i in range(count)], "Calibrating", progress):
@@ -77,21 +78,20 @@ def importance(folder: Path, text: str, progress: ProgressCallback | None = None
 
 
 class _Observer:
-    """Stands in for a layer's routed experts, and passes each call on.
+    """A routing hook that sums the squares of each expert's inputs in one layer.
 
     What w2 reads never leaves the experts' own code, so it is computed again here, from the files and a few experts at
     a time. That works alike whether the engine holds its experts or streams them.
     """
 
-    def __init__(self, experts: Callable[..., mx.array], entry: Entry, weights: Weights, limit: float) -> None:
-        self._experts = experts
+    def __init__(self, entry: Entry, weights: Weights, limit: float) -> None:
         self._name = entry.name
         self._weights = weights
         self._limit = limit
         count, inner, hidden = entry.shape
         self.sums = {"w1": np.zeros((count, hidden), np.float32), "w2": np.zeros((count, inner), np.float32)}
 
-    def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
+    def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> None:
         choices = np.array(chosen)
         shares = np.square(np.array(weights))
         used = np.unique(choices).tolist()
@@ -108,4 +108,3 @@ class _Observer:
             mx.eval(list(totals.values()))
             for (key, expert), total in totals.items():
                 self.sums[key][expert] += np.array(total)
-        return self._experts(x, chosen, weights, shared)

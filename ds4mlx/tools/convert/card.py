@@ -39,7 +39,7 @@ def model_config(catalog: Catalog, stamp: Mapping[str, Any]) -> dict[str, Any]:
 def mlx_lm_files(catalog: Catalog) -> dict[str, str]:
     """The module that it imports, and a chat template, which the releases lack."""
     template = resources.files(__package__).joinpath(_TEMPLATE_FILE).read_text(encoding="utf-8")
-    generation = f"{{%- set v41 = {catalog.config.model_type == 'deepseek_v41'} -%}}\n"
+    generation = f"{{%- set v41 = {catalog.config.generation.prompt_encoding == 'v41'} -%}}\n"
     return {_SHIM_FILE: _SHIM} | (
         {} if _TEMPLATE_FILE in catalog.files.names else {_TEMPLATE_FILE: generation + template}
     )
@@ -69,7 +69,7 @@ def model_card(
     catalog: Catalog, stamp: Mapping[str, Any], sizes: Mapping[str, tuple[int, int]], errors: Mapping[str, float]
 ) -> str:
     hub_id, _, commit = stamp["source"].rpartition("@")
-    family = "DeepSeek-V4.1" if catalog.config.model_type == "deepseek_v41" else "DeepSeek-V4"
+    family = catalog.config.generation.name
     rows = (
         f"| {PARTS[part]} | {before:,} | {after:,} | {f'{errors[part]:.3g}' if part in errors else 'none: copied'} |"
         for part, (before, after) in sizes.items()

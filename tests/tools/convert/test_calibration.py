@@ -15,11 +15,10 @@ def test_the_sums_are_those_of_each_experts_own_inputs(small, monkeypatch):
     measured, calls = importance(small, TEXT, dtype="float32"), []
     with ds4mlx.load(small, dtype="float32", kernels="ops") as engine:
         ffn, ids = engine.runner.model.layers[-1].ffn, engine.tokenizer.encode(TEXT)
-        experts = ffn.experts
-        ffn.experts = lambda *call: calls.append(call) or experts(*call)
+        ffn.routing_hooks.append(lambda *call: calls.append(call))
         engine.session().logits([engine.tokenizer.bos_id, *ids[:-1]])
         w1, _, w3 = (np.array(m.dequantize()) for m in Weights(engine.checkpoint).experts("layers.2.ffn.experts"))
-    ((x, chosen, weights, _),) = calls
+    ((x, chosen, weights),) = calls
     expected = np.zeros((2, 4, 64))
     for row, choices, shares in zip(np.array(x), chosen.tolist(), weights.tolist(), strict=True):
         for expert, share in zip(choices, shares, strict=True):

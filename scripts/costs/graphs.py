@@ -13,6 +13,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -31,6 +32,8 @@ _metal_kernel = mx.fast.metal_kernel  # before a simulator can take its place
 
 
 class Value(NamedTuple):
+    """An array in a graph."""
+
     name: str
     shape: tuple[int, ...]
     dtype: mx.Dtype
@@ -41,6 +44,8 @@ class Value(NamedTuple):
 
 
 class Node(NamedTuple):
+    """A primitive in a graph."""
+
     name: str  # of the primitive or, for a custom kernel, of its source
     inputs: list[Value]
     outputs: list[Value]
@@ -56,10 +61,11 @@ class Node(NamedTuple):
 
 @dataclass
 class Graph:
-    """`mx.compile` is off in it, so nothing is fused, but MLX has merged primitives that repeat each other."""
+    """The work that some code asks for. Nothing is fused, but MLX has merged primitives that repeat each other."""
 
     nodes: list[Node] = field(default_factory=list)
     waits: int = 0  # calls of mx.eval
+    evaluations: list[list[str]] = field(default_factory=list)  # the arrays of each eval, then those returned
 
     def named(self, *names: str) -> list[Node]:
         return [node for node in self.nodes if node.name in names]
@@ -82,9 +88,13 @@ class Graph:
 def graph(build: Callable[[], Any]) -> Graph:
     """All that lies behind the arrays which `build` returns or evaluates."""
     result = Graph()
+    sizes: list[int] = []
+    names: list[str] = []
 
     def record(entry: dict[str, Any]) -> None:
-        if entry["type"] == "primitive":
+        if entry["type"] == "outputs":
+            names.extend(name for name, *_ in entry["outputs"])
+        elif entry["type"] == "primitive":
             name = entry["name"]
             if name == "CustomKernel":
                 name = re.sub(r"^custom_kernel_|_[0-9a-f]{8}_.*", "", entry["arguments"][0])
@@ -97,9 +107,12 @@ def graph(build: Callable[[], Any]) -> Graph:
         with _deferred() as wanted, mock.patch.multiple(mx, **casts):
             outputs = build()
         result.waits = wanted.waits
-        return _arrays([outputs, wanted.trees])
+        trees = [*wanted.trees, outputs]
+        sizes.extend(len(_arrays([tree])) for tree in trees)
+        return _arrays(trees)
 
     mx.export_function(record, traced, mx.array(0))
+    result.evaluations = [names[start:end] for start, end in pairwise(accumulate(sizes, initial=0))]
     return result
 
 
@@ -159,6 +172,8 @@ def one_node(x: mx.array, *_: Any, **__: Any) -> mx.array:
 
 @dataclass
 class _Wanted:
+    """The arguments of each eval, and how many of those wait."""
+
     trees: list[Any] = field(default_factory=list)
     waits: int = 0
 

@@ -5,13 +5,14 @@ from __future__ import annotations
 import mlx.core as mx
 import numpy as np
 
-from costs.graphs import Graph, Node
+from costs.graphs import Graph, Node, graph
 from ds4mlx.cache.state import Cache
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
-from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
+from ds4mlx.sampling import Sampler, SamplingParams
 
 
 def hollow_runner(config: Config) -> ModelRunner:
@@ -32,7 +33,20 @@ def cache_at(runner: ModelRunner, length: int) -> Cache:
     return cache
 
 
-def flops(graph: Graph, config: Config) -> int:
+def step_graph(runner: ModelRunner, length: int, rows: int = 1, sequences: int = 1) -> Graph:
+    """A decode step of `rows` tokens for each sequence, with its sampling and all that it writes to the caches."""
+    caches = [cache_at(runner, length) for _ in range(sequences)]
+    samplers = [Sampler(SamplingParams(seed=seed), runner.config.vocab_size, ()) for seed in range(sequences)]
+
+    def step() -> object:
+        logits = runner.step([Segment(cache, [5 + index] * rows) for index, cache in enumerate(caches)])
+        tokens = [sampler.choose(logits[index * rows : (index + 1) * rows]) for index, sampler in enumerate(samplers)]
+        return tokens, [cache.arrays for cache in caches]
+
+    return graph(step)
+
+
+def flops(traced: Graph, config: Config) -> int:
     """Of MLX's matrix products and of the two kernels that do any work to speak of in prefill."""
 
     def of_kernel(node: Node) -> int:
@@ -41,4 +55,4 @@ def flops(graph: Graph, config: Config) -> int:
             return 4 * node.inputs[0].size * sum(value.shape[1] for value in lists)
         return 2 * node.outputs[0].size * config.index_n_heads * config.index_head_dim
 
-    return graph.flops + sum(map(of_kernel, graph.named("attend", "index_scores")))
+    return traced.flops + sum(map(of_kernel, traced.named("attend", "index_scores")))

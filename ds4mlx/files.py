@@ -32,7 +32,7 @@ def atomic_write(path: Path, *, mode: int = 0o666, scratch: Path | None = None) 
     hidden = f".{path.name[:48]}.{secrets.token_hex(4)}{PARTIAL}"
     partial = scratch / f"{path.name}{PARTIAL}" if scratch else path.with_name(hidden)
     try:
-        with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "w+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file
             file.flush()
             os.fsync(file)

@@ -1,51 +1,61 @@
-"""A safetensors file of named byte strings, which can be saved again for the cost of what has changed.
+"""Named byte strings in an array of pages, which can be saved again for the cost of what has changed.
 
-Its one tensor is an array of pages. A reference to a page holds its number and its digest. The header refers to a
-directory, and the directory to each string's pages. A save puts the pages that are new where nothing in use lies, and
-then rewrites the header, which fits one disk sector. So the earlier save is whole until the later one is.
+A reference to a page holds its number and its digest. A root refers to a directory, and the directory to each string's
+pages. A save puts the pages that are new where nothing in use lies, so the earlier save stays whole beside it.
 """
 
 from __future__ import annotations
 
 import base64
-import fcntl
 import hashlib
 import itertools
 import json
 import os
 import struct
-import sys
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import BinaryIO
 
 from ds4mlx.errors import SessionFileError
-from ds4mlx.files import atomic_write
 
-FORMAT = "ds4mlx-session"
-VERSION = "1"
 PAGE = 16384
 
-_HEADER = 4096
 _REFERENCE = struct.Struct("<I16s")
 
-Strings = Iterable[tuple[str, bytes | memoryview]]
+Strings = Iterable[tuple[str, bytes | bytearray | memoryview]]
+
+
+class DamagedPage(SessionFileError):
+    """The error for a page that is cut off or does not match its digest."""
+
+
+@dataclass(frozen=True)
+class Root:
+    """The way into one save: its directory's size, and a reference to the directory's top page."""
+
+    size: int
+    reference: bytes
 
 
 class Pages:
-    """The last save in an open file. Each page is checked as it is read."""
+    """The reader of one save, whose pages begin at the offset `start`. Each page is checked as it is read."""
 
-    def __init__(self, file: BinaryIO, path: Path) -> None:
+    def __init__(self, file: BinaryIO, start: int, root: Root) -> None:
+        self.root = root
         self._file = file
-        self._path = path
+        self._start = start
         self._directory_references = b""
-        size, reference = self._root()
+        if not 0 < root.size <= os.fstat(file.fileno()).st_size or len(root.reference) != _REFERENCE.size:
+            raise self._damaged()
         try:
-            directory = json.loads(self._read_tree(size, reference))
+            directory = json.loads(self._read_tree(root.size, root.reference))
         except (ValueError, struct.error) as error:  # no digest covers the size
             raise self._damaged() from error
         self._strings = {name: (size, base64.b64decode(pages)) for name, (size, pages) in directory.items()}
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._strings)
 
     def read(self, name: str, size: int | None = None) -> bytearray:
         """A string, or its first `size` bytes."""
@@ -57,24 +67,6 @@ class Pages:
         references = b"".join([self._directory_references, *(pages for _, pages in self._strings.values())])
         return {digest: number for number, digest in _REFERENCE.iter_unpack(references)}
 
-    def _root(self) -> tuple[int, bytes]:
-        header = self._file.read(_HEADER)
-        self.start = 8 + int.from_bytes(header[:8], "little")
-        with suppress(ValueError, TypeError, KeyError, RecursionError):
-            metadata = json.loads(header[8 : self.start])["__metadata__"]
-            if metadata["format"] == FORMAT and metadata["version"] != VERSION:
-                raise SessionFileError(
-                    f"{self._path} is in version {metadata['version']} of the session format, and this ds4mlx reads "
-                    f"version {VERSION}. Upgrade ds4mlx."
-                )
-            size = int(metadata["directory_size"])
-            reference = bytes.fromhex(metadata["directory"])
-            if 0 < size <= os.fstat(self._file.fileno()).st_size and len(reference) == _REFERENCE.size:
-                return size, reference
-        raise SessionFileError(
-            f"{self._path} is damaged, or is not a saved session. Use a file that `Session.save` or the chat wrote."
-        )
-
     def _read_tree(self, size: int, top: bytes) -> bytearray:
         references = top if size <= PAGE else self._read_tree(-(-size // PAGE) * _REFERENCE.size, top)
         self._directory_references += references
@@ -83,120 +75,75 @@ class Pages:
     def _read(self, size: int, references: bytes | bytearray) -> bytearray:
         data = bytearray(size)
         for offset, (number, digest) in zip(range(0, size, PAGE), _REFERENCE.iter_unpack(references), strict=False):
-            page = os.pread(self._file.fileno(), PAGE, self.start + number * PAGE)
+            page = os.pread(self._file.fileno(), PAGE, self._start + number * PAGE)
             if _digest(page) != digest:
                 raise self._damaged()
             data[offset : offset + PAGE] = page[: size - offset]
         return data
 
-    def _damaged(self) -> SessionFileError:
-        return SessionFileError(f"{self._path} is damaged or cut off. Put back a copy of it, or delete it.")
+    def _damaged(self) -> DamagedPage:
+        return DamagedPage(f"{self._file.name} is damaged or cut off. Put back a copy of it.")
 
 
-@contextmanager
-def reading(path: Path) -> Iterator[Pages]:
-    """Another process's save waits until the block ends."""
-    try:
-        _refuse_special(path)
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
-            yield Pages(file, path)
-    except OSError as error:
-        raise SessionFileError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
+class PageWriter:
+    """The writer of one save. It shares the pages of the `earlier` one where it can, and mends those that it shares."""
 
-
-def write(path: Path, strings: Strings) -> None:
-    """Make `path` hold just these strings. A new file, and its folder if that is new, is private to its owner."""
-    try:
-        _refuse_special(path)
-        if not _update(path, strings):
-            _create(path.resolve(), strings)
-    except OSError as error:
-        raise SessionFileError(f"Cannot write {path}: {error.strerror}. Check its disk and permissions.") from error
-
-
-def _update(path: Path, strings: Strings) -> bool:
-    """False, with nothing done, if there is no earlier save to build on."""
-    if not path.exists():
-        return False
-    with path.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        try:
-            earlier = Pages(file, path)
-        except SessionFileError:
-            return False
-        if earlier.start != _HEADER or _end(earlier.in_use()) > os.fstat(file.fileno()).st_size:
-            return False
-        _Save(file, earlier.in_use()).run(strings)
-    return True
-
-
-def _create(path: Path, strings: Strings) -> None:
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with atomic_write(path, mode=0o600) as file:
-        _Save(file, {}).run(strings)
-
-
-class _Save:
-    def __init__(self, file: BinaryIO, earlier: dict[bytes, int]) -> None:
+    def __init__(self, file: BinaryIO, start: int, earlier: Pages | None) -> None:
         self._file = file
-        self._earlier = earlier
+        self._start = start
+        self._earlier = earlier.in_use() if earlier else {}
         self._pages: dict[bytes, int] = {}
-        self._free = itertools.filterfalse(set(earlier.values()).__contains__, itertools.count())
+        self._free = itertools.filterfalse(set(self._earlier.values()).__contains__, itertools.count())
 
-    def run(self, strings: Strings) -> None:
+    @property
+    def count(self) -> int:
+        """The length of the array of pages."""
+        return max(self._pages.values(), default=-1) + 1
+
+    def write(self, strings: Strings) -> Root | None:
+        """Store the strings. With none, there is no root either."""
         entries = {name: (len(data), base64.b64encode(self._put(data)).decode()) for name, data in strings}
+        if not entries:
+            return None
         directory = json.dumps(entries).encode()
         top = self._put(directory)
         while len(top) > _REFERENCE.size:
             top = self._put(top)
-        self._sync()
-        self._write(0, _header(len(directory), top, max(self._pages.values()) + 1))
-        self._sync()
-        self._file.truncate(end := _end(self._pages))
-        for digest, number in self._earlier.items():
-            if digest not in self._pages and (offset := _HEADER + number * PAGE) < end:
-                self._write(offset, bytes(PAGE))  # what the user took back must not stay in the file
+        return Root(len(directory), top)
 
-    def _put(self, data: bytes | memoryview) -> bytes:
+    def keep_earlier(self) -> None:
+        """Make this save the same as the earlier one."""
+        self._pages = self._earlier
+
+    def release_earlier(self) -> None:
+        """Free the earlier save's pages, and wipe them: what the user took back must not stay in the file."""
+        count = self.count
+        self._file.truncate(self._start + count * PAGE)
+        for digest, number in self._earlier.items():
+            if digest not in self._pages and number < count:
+                write_block(self._file, self._start + number * PAGE, bytes(PAGE))
+
+    def _put(self, data: bytes | bytearray | memoryview) -> bytes:
         references = []
         for offset in range(0, len(data), PAGE):
             page = bytes(data[offset : offset + PAGE]).ljust(PAGE, b"\0")
             digest = _digest(page)
-            if (number := self._pages.get(digest, self._earlier.get(digest))) is None:
-                number = next(self._free)
-                self._write(_HEADER + number * PAGE, page)
-            self._pages[digest] = number
-            references.append(_REFERENCE.pack(number, digest))
+            if digest not in self._pages:
+                self._pages[digest] = self._earlier[digest] if digest in self._earlier else next(self._free)
+                write_block(self._file, self._start + self._pages[digest] * PAGE, page)
+            references.append(_REFERENCE.pack(self._pages[digest], digest))
         return b"".join(references)
 
-    def _write(self, offset: int, data: bytes) -> None:
-        self._file.seek(offset)
-        self._file.write(data)
 
-    def _sync(self) -> None:
-        self._file.flush()
-        os.fsync(self._file)
-        if sys.platform == "darwin":  # where fsync leaves the drive free to reorder writes
-            with suppress(OSError):  # network volumes decline
-                fcntl.fcntl(self._file, fcntl.F_FULLFSYNC)
-
-
-def _header(directory_size: int, top: bytes, count: int) -> bytes:
-    metadata = {"format": FORMAT, "version": VERSION, "directory": top.hex(), "directory_size": str(directory_size)}
-    pages = {"dtype": "U8", "shape": [count, PAGE], "data_offsets": [0, count * PAGE]}
-    text = json.dumps({"__metadata__": metadata, "pages": pages}).encode().ljust(_HEADER - 8)
-    return len(text).to_bytes(8, "little") + text
-
-
-def _end(pages: dict[bytes, int]) -> int:
-    return _HEADER + (max(pages.values()) + 1) * PAGE
+def write_block(file: BinaryIO, offset: int, data: bytes) -> None:
+    """Make the file hold `data` at `offset`, which takes no write if it does already."""
+    if os.pread(file.fileno(), len(data), offset) == data:
+        return
+    while data:  # a disk that fills up takes a part, and then raises
+        written = os.pwrite(file.fileno(), data, offset)
+        data = data[written:]
+        offset += written
 
 
 def _digest(page: bytes) -> bytes:
     return hashlib.sha256(page).digest()[:16]
-
-
-def _refuse_special(path: Path) -> None:
-    if path.exists() and not path.is_file():
-        raise SessionFileError(f"{path} is a folder or a device. Name a file, such as chat.safetensors.")

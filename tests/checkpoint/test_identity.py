@@ -6,7 +6,7 @@ import json
 import pytest
 
 import ds4mlx
-from ds4mlx.cache import pages
+from ds4mlx.cache import container
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.config import Config
 from ds4mlx.tools.convert.recipe import Recipe
@@ -82,8 +82,8 @@ def test_state_is_used_only_while_the_kernels_that_made_it_are(small, tmp_path, 
         (session := engine.session()).prefill([20, 21, 22])
         session.save(path := tmp_path / "saved")
         assert engine.restore(path).generate([20, 21, 22, 5], max_tokens=1).stats.cached_tokens == 3
-    with pages.reading(path) as file:
-        assert "attend 1" in json.loads(file.read("outline"))["kernels"]
+    with container.reading(path) as saved:
+        assert "attend 1" in json.loads(saved.state().read("outline"))["kernels"]
     assert cached_after_restoring(small, path) == 0
     assert "kernels that this run does not use" in caplog.text
 

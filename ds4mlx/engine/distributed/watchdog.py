@@ -22,6 +22,7 @@ SILENT_SECONDS = 600
 _DISK_WAITS = (
     "threading",
     "ds4mlx.checkpoint.shard",
+    "ds4mlx.cache.container",
     "ds4mlx.cache.pages",
 )  # readers' futures are waited for in the first
 

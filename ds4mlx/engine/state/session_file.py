@@ -1,6 +1,7 @@
-"""What a session file holds. `cache.pages` is how it holds it.
+"""What a session file holds. `cache.container` is how it holds it.
 
-    conversation    JSON: the messages, and the caller's notes
+Beside the conversation, which is the messages and the caller's notes, the state is these strings:
+
     outline         JSON: the model's identity, the kernels that made the state, each snapshot's length and horizon,
                     the floor and the landmarks
     tokens          int32
@@ -16,36 +17,27 @@ import hashlib
 import json
 import logging
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache import pages
+from ds4mlx.cache import container, pages
+from ds4mlx.cache.conversation import Conversation
 from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, thinned
 from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.errors import InputError
-from ds4mlx.files import PathLike, as_path
+from ds4mlx.errors import SessionFileError
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.text.tokenizer import Tokenizer
 
 SAVED_SNAPSHOTS = 8
 _DTYPES = {mx.bfloat16: "bfloat16", mx.float32: "float32"}
 
-
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[dict[str, Any]] = field(default_factory=list)
-    notes: dict[str, Any] = field(default_factory=dict)
-
-
-def read_conversation(path: PathLike) -> Conversation:
-    """A saved session's messages and notes. It needs no model, and reads little of the file."""
-    with pages.reading(as_path(path)) as file:
-        return _conversation(file)
+log = logging.getLogger("ds4mlx")
 
 
 class SessionFiles:
@@ -70,35 +62,45 @@ class SessionFiles:
         return rows + min(len(state.snapshots), SAVED_SNAPSHOTS) * last.nbytes
 
     def write(self, path: Path, state: SequenceState, conversation: Conversation) -> None:
-        try:
-            text = json.dumps(vars(conversation)).encode()
-        except (TypeError, ValueError) as error:
-            raise InputError(f"A session's messages and notes must be fit for JSON: {error}.") from error
-        pages.write(path, self._strings(state, text))
+        container.write(path, conversation, self._strings(state))
 
     def read(self, path: Path) -> tuple[SequenceState, Conversation]:
-        """Another model's state is of no use, so of that only the tokens come back, and only if they mean the same."""
-        with pages.reading(path) as file:
-            info = self._info(file)
-            conversation = _conversation(file)
-            if other := self._mismatch(json.loads(file.read("outline"))):
-                logging.getLogger("ds4mlx").warning("%s was saved with %s, so it will be read again.", path, other)
-            return self._state(file, info), conversation
+        """A file's conversation, and as much of its state as is of use.
+
+        Of damaged state or another model's only the tokens come back, and only if they are whole and mean the same.
+        """
+        with container.reading(path) as saved:
+            conversation = saved.conversation()
+            if conversation.damage:
+                log.warning("%s is damaged, and has lost %s.", path, conversation.damage)
+            tokens = np.zeros(0, np.int32)
+            try:
+                if file := saved.state():
+                    info = self._info(file)
+                    tokens = info.tokens
+                    if other := self._mismatch(json.loads(file.read("outline"))):
+                        log.warning("%s was saved with %s, so it will be read again.", path, other)
+                    return self._state(file, info), conversation
+            except pages.DamagedPage:
+                if not len(tokens) and not conversation.messages:  # the tokens were all that it had
+                    raise
+                log.warning("The state in %s is damaged, so it will be read again.", path)
+            return SequenceState(StateInfo(tokens)), conversation
 
     def read_info(self, path: Path) -> StateInfo:
-        with pages.reading(path) as file:
+        with _reading_state(path) as file:
             return self._info(file)
 
     def read_prefix(self, path: Path, ids: Tokens) -> SequenceState:
         """Only as much of a state as `ids` can use."""
-        with pages.reading(path) as file:
+        with _reading_state(path) as file:
             info = self._info(file)
             if (length := info.resumable(ids)) < info.floor:
                 marks = tuple(mark for mark in info.marks if mark[0] <= length)
                 info = replace(info, marks=marks, floor=length)
             return self._state(file, info)
 
-    def _strings(self, state: SequenceState, conversation: bytes) -> Iterator[tuple[str, bytes | memoryview]]:
+    def _strings(self, state: SequenceState) -> Iterator[tuple[str, bytes | memoryview]]:
         """Views of the tables and one snapshot's bytes at a time, so that a save needs next to no memory."""
         info = state.info
         snapshots = thinned(state.snapshots, SAVED_SNAPSHOTS, info.landmarks)
@@ -110,7 +112,6 @@ class SessionFiles:
             "floor": info.floor,
             "landmarks": info.landmarks,
         }
-        yield "conversation", conversation
         yield "outline", json.dumps(facts).encode()
         yield "tokens", info.tokens.tobytes()
         for index, (ratio, _) in enumerate(self._tables if snapshots else ()):
@@ -151,8 +152,12 @@ class SessionFiles:
             offset += ring.nbytes
 
 
-def _conversation(file: pages.Pages) -> Conversation:
-    return Conversation(**json.loads(file.read("conversation")))
+@contextmanager
+def _reading_state(path: Path) -> Iterator[pages.Pages]:
+    with container.reading(path) as saved:
+        if not (file := saved.state()):
+            raise SessionFileError(f"{path} holds no state.")
+        yield file
 
 
 def _digest(facts: object) -> str:

@@ -1,6 +1,7 @@
 """Rewound, forked and restored sessions; and what the prefix cache spares a conversation."""
 
 import logging
+import os
 import shutil
 import stat
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +13,6 @@ import pytest
 
 import ds4mlx
 from costs.traced import cache_at
-from ds4mlx.cache import pages
 from tests.goldens import DATA, V41, V41_IDS, worst
 from tests.test_demo import TOOLS
 
@@ -111,12 +111,12 @@ def test_a_turns_save_writes_little_and_needs_little_memory(deep_narrow, tmp_pat
             table.data = mx.random.randint(96, 120, table.data.shape, key=mx.random.key(seed)).astype(mx.uint8)
         session.save(tmp_path / "saved")
         session.logits([5])
-        write = pages._Save._write
-        monkeypatch.setattr(pages._Save, "_write", lambda *args: written.append(len(args[2])) or write(*args))
+        write = os.pwrite
+        monkeypatch.setattr(os, "pwrite", lambda *args: written.append(len(args[1])) or write(*args))
         mx.reset_peak_memory()
         before = mx.get_active_memory()
         session.save(tmp_path / "saved")
-        assert mx.get_peak_memory() - before < 1e6 and sum(written) < 0.1 * 60_000 * 890
+        assert mx.get_peak_memory() - before < 1e6 and 0 < sum(written) < 0.1 * 60_000 * 890
 
 
 def test_with_another_model_the_conversation_opens_and_is_read_again(demo, small, tmp_path, caplog):
@@ -133,6 +133,37 @@ def test_version_1_of_the_session_format_opens(demo, tmp_path):
     assert session.messages[0] == user("What is ds4mlx?") and session.notes == {"kept": True}
     reply = session.generate([*session.messages, user("What is DSpark?")], think=False, **GREEDY)
     assert reply.stats.cached_tokens > 20 and "draft" in reply.text
+
+
+def test_version_2_of_the_session_format_opens(v41_tiny):
+    with ds4mlx.load(v41_tiny, kernels="ops") as engine:
+        session = engine.restore(DATA / "formats" / "session-2.safetensors")
+        assert session.messages[0] == user("Café?") and session.notes == {"kept": True}
+        assert session.generate([20, 21, 22, 23, 5], max_tokens=1).stats.cached_tokens == 4
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_damaged_state_costs_a_prefill_and_the_next_save_mends_it(demo, tmp_path, caplog, version):
+    path = shutil.copyfile(DATA / "formats" / "session-1.safetensors", tmp_path / "saved")
+    whole = demo.restore(path)
+    if version == 2:
+        whole.save(path)
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    restored = demo.restore(path, shared=False)
+    assert (restored.messages, restored.tokens) == (whole.messages, whole.tokens) and "is damaged" in caplog.text
+    assert not restored.generate(restored.tokens, max_tokens=1).stats.cached_tokens
+    whole.save(path)
+    assert demo.restore(path, shared=False).generate(whole.tokens, max_tokens=1).stats.cached_tokens > 20
+
+
+def test_a_session_of_ids_alone_whose_ids_are_lost_is_an_error(demo, tmp_path):
+    (session := demo.session()).prefill([20, 21, 22])
+    session.save(path := tmp_path / "saved")
+    os.truncate(path, path.stat().st_size - 1)
+    with pytest.raises(ds4mlx.SessionFileError, match="damaged or cut off"):
+        demo.restore(path)
 
 
 def test_an_engine_moves_between_threads_and_refuses_work_once_closed(small):

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds4mlx.cache.container import read_conversation
 from ds4mlx.cli.commands.chat.transcript import Message, title
-from ds4mlx.engine.state.session_file import read_conversation
 from ds4mlx.errors import InputError, SessionFileError
 from ds4mlx.folders import data_folder
 

@@ -10,6 +10,7 @@ from starlette.responses import Response
 from ds4mlx.errors import ContextError, Error, InputError
 from ds4mlx.server.protocols.writer import server_event
 
+_QUOTED = 300  # characters at each end of a long message
 _KINDS = {
     401: "authentication_error",
     403: "permission_error",
@@ -23,9 +24,17 @@ _KINDS = {
 
 @dataclass
 class ApiError(Exception):
+    """A failed request, with its HTTP status."""
+
     status: int
     message: str
     code: str | None = None
+
+    def __post_init__(self) -> None:
+        # A message may quote the request, and is logged: keep it to one short line.
+        if len(self.message) > 2 * _QUOTED:
+            self.message = f"{self.message[:_QUOTED]} ... {self.message[-_QUOTED:]}"
+        self.message = " ".join(self.message.split())
 
     @classmethod
     def of(cls, error: Exception) -> ApiError:
@@ -45,7 +54,7 @@ class ApiError(Exception):
         if path.endswith("/responses"):  # the openai client looks for `error`, and Codex for a failed response
             response = {"object": "response", "status": "failed", "output": [], **document}
             document |= {"type": "response.failed", "response": response}
-        return server_event(json.dumps(document), document.get("type"))
+        return server_event(document, document.get("type"))
 
     def _document(self, path: str) -> dict:
         error = {"type": _KINDS.get(self.status, "invalid_request_error"), "message": self.message}

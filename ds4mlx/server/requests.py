@@ -1,117 +1,190 @@
-"""From a request's body to an order for the worker. Everything that can be refused is refused here, before it waits."""
+"""From a request's body to a generation request. Everything that can be refused is refused here, before it waits."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.sampling import SamplingParams
-from ds4mlx.server.protocols.completions import CompletionWriter, completion_prompt
-from ds4mlx.server.protocols.requests import Api, read_request
-from ds4mlx.server.protocols.writer import ApiWriter
-from ds4mlx.text.prompt import conversion, stop_strings
+from ds4mlx.server.protocols import chat, completions, messages, options, responses
+from ds4mlx.server.protocols.writer import ResponseOptions, ResponseWriter
+from ds4mlx.text.conversation import Conversation, Message
+from ds4mlx.text.json_values import Json, as_text
+from ds4mlx.text.prompt import Prompt, checked_ids, encode_conversation, stop_strings
+from ds4mlx.text.tokenizer import TokenLimitError
+from ds4mlx.text.tools import Tool, choose_tools, unique
 
 if TYPE_CHECKING:
     from ds4mlx.dspark.speculation import Drafting
     from ds4mlx.engine.engine import Engine
 
 MAX_TOKENS = 65_536
-"""Ends a reply that loops, when neither the request nor the server sets a limit."""
+"""The longest reply, when neither the request nor the server sets a limit."""
 
-_UNSUPPORTED = {
-    **dict.fromkeys(("logprobs", "top_logprobs", "logit_bias", "echo", "suffix", "audio"), "Leave it out."),
-    **dict.fromkeys(("previous_response_id", "conversation"), "No response is stored: send the whole conversation."),
-    "background": "Stream the response instead.",
-    "functions": "Use tools.",
-}
+_COUNT_LIMIT = 1 << 20  # tokens that are counted or listed, even if the context is smaller
+_REMEMBERED_SESSIONS = 32
+
+
+@dataclass(frozen=True)
+class Api:
+    """One of the APIs that take a conversation."""
+
+    read_history: Callable[[Json], tuple[list[Message], list[Tool]]]
+    writer: type[ResponseWriter]
+
+
+CHAT = Api(chat.read_history, chat.ChatWriter)
+RESPONSES = Api(responses.read_history, responses.ResponsesWriter)
+MESSAGES = Api(messages.read_history, messages.MessagesWriter)
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    ids: list[int]
+    """A request that has been checked and tokenized, with the writer of its response."""
+
+    prompt: Prompt
     params: SamplingParams
     max_tokens: int
     draft: Drafting
     stream: bool
-    writer: ApiWriter | CompletionWriter
+    writer: ResponseWriter
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt.ids
 
 
 class RequestReader:
-    """`defaults` are arguments of `generate`, and apply where a request is silent. Touches no tensor."""
+    """The reader of every request's body. It touches no tensor, and must be called from one thread.
 
-    def __init__(self, engine: Engine, defaults: Mapping[str, Any]) -> None:
+    `defaults` are arguments of `generate`, and apply where a request is silent.
+    """
+
+    def __init__(self, engine: Engine, defaults: Mapping[str, Any], stream_tool_calls: bool = False) -> None:
         self._engine = engine
         self._tokenizer = engine.tokenizer
         self._defaults = defaults
-        self._think = defaults.get("think", True)
+        self._stream_tool_calls = stream_tool_calls
+        self._session_tools: OrderedDict[int, list[Tool]] = OrderedDict()
+        # A bad default should stop the server, not fail each request.
         self._stop = stop_strings(defaults.get("stop"))
-        self._sampling_params({})  # a bad default should stop the server, not fail each request
-        self._max_tokens(None, MAX_TOKENS)
+        options.read_sampling_params({}, defaults)
+        if type(limit := defaults.get("max_tokens", 1)) is not int or limit < 1:
+            raise InputError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
 
     def conversation(self, api: Api, data: bytes) -> GenerationRequest:
         body = self._body(data)
-        request = read_request(self._tokenizer, api, body, self._think)
-        parsing = request.prompt.parsing
-        parsing.stop_sequences = parsing.stop_sequences or self._stop
-        limit = self._max_tokens(request.max_tokens, MAX_TOKENS)
-        return self._generation(body, request.prompt.ids, limit, ApiWriter(self._tokenizer, request))
+        with self._refusing_long_prompts():
+            prompt = self._prompt(api, body, self._engine.context)
+        return self._generation(body, prompt, api.writer, MAX_TOKENS)
 
     def completion(self, data: bytes) -> GenerationRequest:
         body = self._body(data)
-        prompt = completion_prompt(self._tokenizer, body | {"stop": body.get("stop") or self._stop})
-        writer = CompletionWriter(self._tokenizer, prompt, body["model"], bool(body.get("stream")))
-        return self._generation(
-            body, prompt.ids, self._max_tokens(body.get("max_tokens"), 16), writer
-        )  # OpenAI's default
+        with self._refusing_long_prompts():
+            ids = completions.read_prompt_ids(self._tokenizer, body, self._engine.context)
+        prompt = Prompt(ids, raw=True, stop=options.read_stop(body) or self._stop)
+        return self._generation(body, prompt, completions.CompletionWriter, 16)  # OpenAI's default
 
     def count(self, api: Api, data: bytes) -> int:
-        return len(read_request(self._tokenizer, api, self._body(data), self._think).prompt.ids)
+        """The number of a prompt's tokens, or an estimate of it if no context could hold them."""
+        try:
+            return len(self._prompt(api, self._body(data), _COUNT_LIMIT).ids)
+        except TokenLimitError as error:
+            return error.estimate
 
-    def _body(self, data: bytes) -> dict[str, Any]:
-        with conversion():
-            body = json.loads(data)
-        if not isinstance(body, dict):
-            raise InputError("The request's body must be a JSON object.")
-        for name, remedy in _UNSUPPORTED.items():
-            if body.get(name):
-                raise InputError(f"ds4mlx does not support {name}. {remedy}")
-        if any(body.get(name) not in (None, 1) for name in ("n", "best_of")):
-            raise InputError("ds4mlx writes one reply to a request. Send several requests.")
-        if not isinstance(body.get("stream"), bool | None):
-            raise InputError("stream must be true or false.")
+    def tokenize(self, data: bytes) -> Json:
+        """The ids of vLLM's `prompt` or `messages`, or of llama.cpp's `content`, with each one's default."""
+        body = self._body(data)
+        if "messages" in body:
+            ids = self._prompt(CHAT, body, _COUNT_LIMIT).ids
+        elif isinstance(text := body.get("prompt", body.get("content")), str):
+            begins = options.read_flag(
+                body, "add_special_tokens", options.read_flag(body, "add_special", "prompt" in body)
+            )
+            ids = [self._tokenizer.bos_id] * begins + self._tokenizer.encode(as_text(text), _COUNT_LIMIT)
+        else:
+            raise InputError("Send a string as prompt, or a list of messages.")
+        return {"tokens": ids, "count": len(ids), "max_model_len": self._engine.context}
+
+    def detokenize(self, data: bytes) -> Json:
+        ids = self._body(data).get("tokens")
+        if not isinstance(ids, list) or len(ids) > _COUNT_LIMIT:
+            raise InputError(f"tokens must be a list of up to {_COUNT_LIMIT:,} token ids.")
+        text = self._tokenizer.decode(checked_ids(self._tokenizer, ids))
+        return {"prompt": text, "content": text}
+
+    def _body(self, data: bytes) -> Json:
+        body = options.read_body(data)
+        options.refuse_unsupported(body)
         body["model"] = body.get("model") or self._engine.name
         if not isinstance(body["model"], str) or len(body["model"]) > 256:  # every event repeats it
             raise InputError("model must be a name of up to 256 characters. Any such name will do.")
         return body
 
-    def _sampling_params(self, body: Mapping[str, Any]) -> SamplingParams:
-        """Read from the body itself, because deepseek-recipe replaces these values with DeepSeek's own."""
-        names = [field.name for field in fields(SamplingParams)]
-        sources = self._defaults, body
-        with conversion():
-            return SamplingParams(
-                **{name: given[name] for given in sources for name in names if given.get(name) is not None}
-            )
+    def _prompt(self, api: Api, body: Json, limit: int) -> Prompt:
+        try:
+            history, declared = api.read_history(body)
+        except RecursionError:
+            raise InputError("The request is nested too deeply.") from None
+        tools, choice = choose_tools(unique(declared), options.option(body, "tool_choice"))
+        conversation = Conversation(
+            history,
+            tools,
+            choice,
+            options.read_parallel_tool_calls(body),
+            options.read_answer_format(body),
+            options.read_think(body, self._defaults.get("think", True)),
+        )
+        if api is RESPONSES and body.get("prompt_cache_key"):
+            conversation = self._with_session_tools(body, conversation)
+        return encode_conversation(self._tokenizer, conversation, options.read_stop(body) or self._stop, limit)
 
-    def _max_tokens(self, asked: Any, fallback: int) -> int:
-        limit = self._defaults.get("max_tokens", fallback) if asked is None else asked
-        if type(limit) is not int or limit < 1:
-            raise InputError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
-        return limit
+    def _with_session_tools(self, body: Json, conversation: Conversation) -> Conversation:
+        """Codex leaves its tools out when it asks for a summary of a session, and they open the prompt.
+
+        So the model is shown the session's last tools again, and may not call them: the history is then in the cache.
+        """
+        session = hash((as_text(body["prompt_cache_key"]), as_text(body.get("instructions"))))
+        if conversation.tools:
+            self._session_tools[session] = conversation.tools
+            self._session_tools.move_to_end(session)
+            if len(self._session_tools) > _REMEMBERED_SESSIONS:
+                self._session_tools.popitem(last=False)
+        elif session in self._session_tools and any(message.role == "assistant" for message in conversation.messages):
+            return replace(conversation, tools=self._session_tools[session], tool_choice="none")
+        return conversation
 
     def _generation(
-        self, body: Mapping[str, Any], ids: list[int], limit: int, writer: ApiWriter | CompletionWriter
+        self, body: Json, prompt: Prompt, writer: type[ResponseWriter], default_limit: int
     ) -> GenerationRequest:
-        context = self._engine.context
-        if len(ids) >= context:  # in the words that make agents compact their history
-            raise ContextError(
-                f"prompt is too long: {len(ids)} tokens > {context - 1} maximum. "
-                "Shorten the conversation, or restart the server with a larger --context."
-            )
-        draft = self._defaults.get("draft", "auto")
+        room = self._engine.context - len(prompt.ids)
+        if room < 1:
+            raise self._too_long(len(prompt.ids))
+        limit = options.read_max_tokens(body) or self._defaults.get("max_tokens", default_limit)
+        stream = options.read_flag(body, "stream")
         return GenerationRequest(
-            ids, self._sampling_params(body), min(limit, context - len(ids)), draft, bool(body.get("stream")), writer
+            prompt,
+            options.read_sampling_params(body, self._defaults),
+            min(limit, room),
+            self._defaults.get("draft", "auto"),
+            stream,
+            writer(self._tokenizer, ResponseOptions(body, prompt, stream, self._stream_tool_calls, room)),
+        )
+
+    @contextmanager
+    def _refusing_long_prompts(self) -> Iterator[None]:
+        try:
+            yield
+        except TokenLimitError as error:
+            raise self._too_long(error.estimate, "That count is an estimate. ") from None
+
+    def _too_long(self, tokens: int, caveat: str = "") -> ContextError:
+        """The refusal, in the words that make agents compact their history."""
+        return ContextError(
+            f"prompt is too long: {tokens} tokens > {self._engine.context - 1} maximum. {caveat}"
+            "Shorten the conversation, or restart the server with a larger --context."
         )

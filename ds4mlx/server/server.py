@@ -23,8 +23,7 @@ from starlette.routing import Route
 from ds4mlx.errors import Error, InputError
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
-from ds4mlx.server.protocols.requests import CHAT, MESSAGES, RESPONSES
-from ds4mlx.server.requests import GenerationRequest, RequestReader
+from ds4mlx.server.requests import CHAT, MESSAGES, RESPONSES, GenerationRequest, RequestReader
 from ds4mlx.server.response import GenerationResponse
 from ds4mlx.server.worker import Worker, log
 
@@ -44,6 +43,7 @@ class Settings:
     queue: int = 64  # requests that may wait
     body_limit: int = 16 << 20  # bytes; a million tokens of prose are about 4 MB
     keep_alive: float = 5.0  # seconds
+    stream_tool_calls: bool = False
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -64,6 +64,16 @@ def listen(settings: Settings) -> socket.socket:
     return listener
 
 
+def local_url(listener: socket.socket) -> str:
+    """Where a client on this machine reaches the server."""
+    host, port = listener.getsockname()[:2]
+    return _url({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def _url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def _is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
@@ -76,15 +86,14 @@ class Server:
         self._engine = engine
         self._listener = listener
         self._settings = settings
-        self._requests = RequestReader(engine, settings.defaults)
+        self._requests = RequestReader(engine, settings.defaults, settings.stream_tool_calls)
         self._worker = Worker(engine, settings.queue)
         self._reader = ThreadPoolExecutor(1)  # tokenizing takes time and memory: off the event loop, one at a time
         self._created = int(time.time())
 
     @property
     def url(self) -> str:
-        host, port = self._listener.getsockname()[:2]
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return _url(*self._listener.getsockname()[:2])
 
     def run(self) -> None:
         """Serves until `stop`. Every call into the model is made on this thread."""
@@ -123,6 +132,8 @@ class Server:
         routes = [
             *(Route(path, partial(self._generate, read), methods=["POST"]) for path, read in readers.items()),
             Route("/v1/messages/count_tokens", self._count, methods=["POST"]),
+            Route("/tokenize", partial(self._answer, self._requests.tokenize), methods=["POST"]),
+            Route("/detokenize", partial(self._answer, self._requests.detokenize), methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),
@@ -136,11 +147,15 @@ class Server:
     async def _count(self, request: Request) -> Response:
         return JSONResponse({"input_tokens": await self._read(request, partial(self._requests.count, MESSAGES))})
 
+    async def _answer(self, read: Callable[[bytes], Any], request: Request) -> Response:
+        return JSONResponse(await self._read(request, read))
+
     async def _models(self, request: Request) -> Response:
         """With the fields of both OpenAI's and Anthropic's model objects."""
         name = request.path_params.get("name") or self._engine.name
         model = {"id": name, "object": "model", "created": self._created, "owned_by": "ds4mlx"}
         model |= {"type": "model", "display_name": self._engine.name, "context_length": self._engine.context}
+        model |= {"lifecycle": "active", "max_input_tokens": self._engine.context}
         model["created_at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created))
         listing = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
         return JSONResponse(model if request.path_params.get("name") else listing)

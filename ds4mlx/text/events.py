@@ -24,3 +24,12 @@ class ToolCall:
     id: str
     name: str
     arguments: str
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """The next piece of the arguments of a call that is still being written, and may yet turn out broken."""
+
+    id: str
+    name: str
+    text: str

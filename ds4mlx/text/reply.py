@@ -2,75 +2,70 @@
 
 from __future__ import annotations
 
-import json
+import re
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, Literal
 
-import deepseek_recipe as recipe
-
-from ds4mlx.text.events import Reasoning, Text, ToolCall
-from ds4mlx.text.markup import Markup, is_json
+from ds4mlx.text.conversation import Message
+from ds4mlx.text.events import Reasoning, Text, ToolCall, ToolCallDelta
+from ds4mlx.text.markup import MARK, ToolCallParser
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
 
 ReplyPiece = Reasoning | Text | ToolCall
 
+_BLOCK_START = re.compile(rf"(?=<{MARK} ?(?:tool_)?calls>)")
+_FENCE = "```json\n"
 
-class Stream:
-    """deepseek-recipe's stream processor, which turns tokens into one protocol's chunks, made to lose no text."""
 
-    def __init__(self, tokenizer: Tokenizer, parsing: recipe.ParsingOptions, generator: Any) -> None:
-        if parsing.thinking_initial_stage is None:  # which would drop the newlines that a reply starts with
-            parsing.thinking_initial_stage = recipe.ThinkingInitialStage.ContentContinuation
-        self._tokenizer = tokenizer
-        self._processor = recipe.StreamProcessor(generator, parsing, tokenizer.native)
-        self._partial: list[int] = []  # tokens that end inside a character
+class StopStrings:
+    """A filter that ends a text before its first stop string, and holds back what may be the start of one."""
 
-    @property
-    def stopped(self) -> bool:
-        return self._processor.finished
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.matched: str | None = None
+        self._stops = stops
+        self._held = ""
 
-    def start(self, prompt_tokens: int = 0, cached_tokens: int = 0) -> list[Any]:
-        usage = recipe.PromptUsage(prompt_tokens=prompt_tokens, prompt_cache_hit_tokens=cached_tokens)
-        return self._processor.push(recipe.InferenceChunk.ready(prompt_usage=usage))
-
-    def push(self, token: int) -> list[Any]:
-        self._partial.append(token)
-        if self._tokenizer.decode(self._partial[-4:]).endswith("\ufffd"):  # a character is at most four bytes
-            return []
-        tokens = self._partial
-        self._partial = []
-        return self._processor.push(recipe.InferenceChunk.tokens(tokens))
-
-    def finish(self, ended: bool, unseen: int = 0) -> list[Any]:
-        """`unseen` tokens were generated but not pushed, and count towards the usage."""
-        chunks: list[Any] = []
-        # The library would drop a last, unfinished character along with the text that shares its tokens.
-        rest = recipe.InferenceChunk.text(self._tokenizer.decode(self._partial), len(self._partial) + unseen)
-        reason = recipe.InferenceFinishReason.Stop if ended else recipe.InferenceFinishReason.Length
-        for chunk in rest, recipe.InferenceChunk.finish(reason):
-            if not self.stopped:
-                chunks += self._processor.push(chunk)
-        return chunks
+    def feed(self, text: str, last: bool = False) -> str:
+        text = self._held + text
+        self._held = ""
+        if found := [(text.index(stop), len(stop), stop) for stop in self._stops if stop in text]:
+            end, _, self.matched = min(found)
+            return text[:end]
+        starts = (place for place in range(len(text)) if any(stop.startswith(text[place:]) for stop in self._stops))
+        end = len(text) if last or not self._stops else next(starts, len(text))
+        self._held = text[end:]
+        return text[:end]
 
 
 class ReplyParser:
-    """Reads one reply. Reasoning and text come out as they arrive; calls come out of `finish`, all of them or none."""
+    """A parser of one reply. Reasoning and text come out as they arrive, and calls from `finish`: all or none.
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Prompt) -> None:
+    A `lenient` parser also delivers calls that the client will have to refuse, such as one to an undeclared tool, so
+    that an agent can tell the model its mistake.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt: Prompt, lenient: bool = False) -> None:
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: Literal["stop", "length", "tool_calls", "invalid_tool_call"] = "length"
-        self.stopped = False  # a stop string has matched
-        self.calling = False  # the finished reply set out to call a tool, whether or not it managed
+        self.call_deltas: list[ToolCallDelta] = []  # what the latest token added to the calls
+        self.reasoning_tokens = 0
+        self.finished = False
+        self.part = prompt.starts_in
         self._tokenizer = tokenizer
         self._prompt = prompt
+        self._lenient = lenient
         self._tokens: list[int] = []
+        self._partial: list[int] = []  # tokens that end inside a character
+        self._pending = ""  # text that may turn out to lead up to a tag
+        self._trim = self.part == "reasoning" and not prompt.continues  # line breaks that open a part are dropped
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        self._calls: list[tuple[str, str, list[str]]] = []  # id, name and the pieces of the arguments, unchecked
-        request = recipe.ConversationRequest(recipe.Conversation(), recipe.ModelVersion.DeepseekV41Flash)
-        self._stream = Stream(tokenizer, prompt.parsing, recipe.ChatCompletionRequest.chunk_generator(request, "", ""))
-        self._stream.start()
+        answer = prompt.answer_format
+        self._may_fence = answer is not None and answer.regex is None  # a model may put a code fence around JSON
+        self._stops = StopStrings([*prompt.stop, "\n```"] if self._may_fence else prompt.stop)
+        self._calls = ToolCallParser(prompt.tools, lenient, opened=self.part == "calls")
 
     @property
     def text(self) -> str:
@@ -79,6 +74,16 @@ class ReplyParser:
     @property
     def reasoning(self) -> str:
         return "".join(self._reasoning)
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that ended the reply."""
+        return self._stops.matched if self._stops.matched in self._prompt.stop else None
+
+    @property
+    def stopped(self) -> bool:
+        """Whether nothing that the model may still write could reach the caller."""
+        return self._stops.matched is not None or self._calls.state in ("overrun", "broken")
 
     @property
     def message(self) -> dict[str, Any]:
@@ -94,48 +99,105 @@ class ReplyParser:
         return message
 
     def push(self, token: int) -> list[ReplyPiece]:
-        if token == self._tokenizer.eos_id or self.stopped:  # the library would spell the end token out
+        self.call_deltas = []
+        if token == self._tokenizer.eos_id or self.stopped:
             return []
         self._tokens.append(token)
-        pieces = self._read(self._stream.push(token))
-        self.stopped = self._stream.stopped
-        return pieces
+        if token == self._tokenizer.think_end_id and self.part == "reasoning":
+            pieces = self._read(self._flush())
+            self.part = "answer"
+            self._pending = ""
+            self._trim = True
+            return pieces
+        if self.part == "reasoning":
+            self.reasoning_tokens += 1
+        elif token == self._tokenizer.think_end_id and not self._prompt.raw:
+            return []
+        elif token == self._tokenizer.dsml_id and self._prompt.tools:
+            return self._read(self._flush() + MARK)
+        self._partial.append(token)
+        if self._tokenizer.decode(self._partial[-4:]).endswith("\ufffd"):  # a character is at most four bytes
+            return []
+        return self._read(self._flush())
 
     def finish(self, ended: bool) -> list[ReplyPiece]:
         """`ended` says that the model wrote its end token, rather than running out of tokens."""
-        pieces = self._read(self._stream.finish(ended))
+        self.call_deltas = []
+        self.finished = True
+        pieces = [] if self.stopped else self._read(self._flush(), last=True)
         self.finish_reason = "stop" if ended or self.stopped else "length"
-        if not self._prompt.parsing.parse_tool_calls or self.stopped:
+        if self.part != "calls" and ended and self._prompt.tools and not self.text.strip() and not self.stopped:
+            self._take_calls_that_end_the_reasoning()
+        calls = self._calls
+        if self.part != "calls" or not (ended or self.stopped or calls.state == "closed"):
             return pieces
-        ids = self._prompt.ids
-        # The prompt may hold more of the turn than its first token: a forced call starts with the opening tag.
-        turn = ids[len(ids) - ids[::-1].index(self._tokenizer.assistant_id) :] + self._tokens
-        markup = Markup(self._tokenizer, turn)
-        self.calling = markup.present or bool(self._calls)
-        if not self.calling or not (ended or markup.closed):
-            return pieces
-        calls = [ToolCall(call_id, name, "".join(arguments)) for call_id, name, arguments in self._calls]
-        usable = all(call.name in self._prompt.tool_names and is_json(call.arguments) for call in calls)
-        if not (usable and markup.is_sound() and markup.calls == len(calls)):
+        names = {tool.name for tool in self._prompt.tools}
+        any_name = self._lenient and not self._prompt.only_declared_tools
+        if not calls.is_whole or not all(any_name or call.name in names for call in calls.calls):
             self.finish_reason = "invalid_tool_call"
             return pieces
-        self.tool_calls = calls
+        self.tool_calls = calls.calls
         self.finish_reason = "tool_calls"
-        self._tokenizer.tool_call_cache.keep([*turn, self._tokenizer.eos_id], self.text, self.reasoning, calls)
-        return [*pieces, *calls]
+        if not self.stopped:
+            self._keep_turn()
+        return [*pieces, *self.tool_calls]
 
-    def _read(self, chunks: Sequence[Any]) -> list[ReplyPiece]:
-        pieces: list[ReplyPiece] = []
-        for chunk in chunks:
-            delta = json.loads(chunk.to_json())["choices"][0]["delta"]
-            if reasoning := delta.get("reasoning_content"):
-                self._reasoning.append(reasoning)
-                pieces.append(Reasoning(reasoning))
-            if text := delta.get("content"):
-                self._text.append(text)
-                pieces.append(Text(text))
-            for call in delta.get("tool_calls") or ():
-                if "id" in call:
-                    self._calls.append((call["id"], call["function"]["name"], []))
-                self._calls[-1][2].append(call["function"]["arguments"])
-        return pieces
+    def _flush(self) -> str:
+        text = self._tokenizer.decode(self._partial)
+        self._partial = []
+        return text
+
+    def _read(self, text: str, last: bool = False) -> list[ReplyPiece]:
+        if self.part == "calls":
+            self.call_deltas += self._calls.feed(text)
+            return []
+        text = self._pending + text
+        if self._trim:
+            text = text.lstrip("\n")
+            self._trim = not text
+        if self.part == "answer":
+            return self._read_answer(text, last)
+        ready = text if last else text.rstrip("\n")
+        self._pending = text[len(ready) :]
+        self._reasoning.append(ready)
+        return [Reasoning(ready)] if ready else []
+
+    def _read_answer(self, text: str, last: bool) -> list[ReplyPiece]:
+        if self._may_fence and text:
+            if _FENCE.startswith(text) and not last:
+                self._pending = text
+                return []
+            text = text.removeprefix(_FENCE).removeprefix("```\n")
+            self._may_fence = False
+        calling = text.endswith(f"<{MARK}")
+        if calling:
+            ready = text[:-2].rstrip("\n")
+        else:
+            text = text.replace(MARK, self._tokenizer.spellings[self._tokenizer.dsml_id])
+            ready = text.removesuffix("<").rstrip("\n") if self._prompt.tools and not last else text
+        self._pending = "" if calling else text[len(ready) :]
+        ready = self._stops.feed(ready, last or calling)
+        self._text.append(ready)
+        if calling and not self.stopped:
+            self.part = "calls"
+            self._calls.feed(f"<{MARK}")
+        return [Text(ready)] if ready else []
+
+    def _take_calls_that_end_the_reasoning(self) -> None:
+        """A block that nothing follows was meant to be run. Any other in the reasoning was only thought about."""
+        runs = groupby(self._tokens[: self.reasoning_tokens], self._tokenizer.dsml_id.__eq__)
+        text = "".join(MARK * len(list(run)) if marks else self._tokenizer.decode(run) for marks, run in runs)
+        calls = ToolCallParser(self._prompt.tools, self._lenient)
+        deltas = calls.feed(_BLOCK_START.split(text)[-1])
+        if calls.is_whole and calls.state != "overrun":
+            self.part = "calls"
+            self._calls = calls
+            self.call_deltas = deltas
+
+    def _keep_turn(self) -> None:
+        ids = self._prompt.ids
+        # The prompt may hold more of the turn than its first token: a forced call starts with the opening tag.
+        opening = ids[len(ids) - ids[::-1].index(self._tokenizer.assistant_id) :]
+        message = Message("assistant", [self.text], self.reasoning, self.tool_calls)
+        turn = [*opening, *self._tokens, self._tokenizer.eos_id]
+        self._tokenizer.tool_call_cache.keep(turn, message, self._prompt.tools)

@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 
 import deepseek_recipe
 import tokenizers
 
 from ds4mlx.config import Config
-from ds4mlx.errors import CheckpointError, InputError
+from ds4mlx.errors import CheckpointError, ContextError, InputError
 from ds4mlx.text.tool_call_cache import ToolCallCache
+
+_PIECE = 1 << 15  # characters, as are the next three
+_BATCH = 1 << 18
+_MARGIN = 256  # on each side of a cut: more than the longest token
+_PIECE_OVERHEAD = 16
+_WORD_END = re.compile(r"[^\W_](?=[\W_])")
+
+
+class TokenLimitError(ContextError):
+    """The error for a text that was not read to its end. `estimate` is how many tokens all of it would have."""
+
+    def __init__(self, estimate: int, limit: int) -> None:
+        super().__init__(f"The text has about {estimate:,} tokens, and at most {limit:,} fit. Shorten it.")
+        self.estimate = estimate
 
 
 class Tokenizer:
@@ -28,7 +44,6 @@ class Tokenizer:
             document = json.loads(source)
             self._controls: dict[str, int] = {token["content"]: token["id"] for token in document["added_tokens"]}
             self._plain = tokenizers.Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
-            self.native = deepseek_recipe.Tokenizer.from_str(source)
             spellings = document["model"]["vocab"] | self._controls
         except FileNotFoundError:
             raise CheckpointError(f"{self._path} is missing. Download it from the model's repository.") from None
@@ -49,10 +64,10 @@ class Tokenizer:
         self.user_id = self.control("<｜User｜>")
         self.assistant_id = self.control("<｜Assistant｜>")
         self.think_id = self.control("<think>")
+        self.think_end_id = self.control("</think>")
         self.dsml_id = self.control("｜DSML｜")
-        if (
-            config.generation.prompt_encoding == "v41"
-        ):  # V4's tokenizer differs in little else, and would fail much later
+        # V4's tokenizer differs in little else, and would fail much later.
+        if config.generation.prompt_encoding == "v41":
             self.control("<｜System｜>")
 
     def control(self, spelling: str) -> int:
@@ -63,15 +78,71 @@ class Tokenizer:
             )
         return self._controls[spelling]
 
-    def encode(self, text: str) -> list[int]:
-        return self.encode_each([text])[0]
+    def has_control(self, spelling: str) -> bool:
+        return spelling in self._controls
 
-    def encode_each(self, texts: list[str]) -> list[list[int]]:
-        """Encodes on all cores, and lets other Python threads run meanwhile."""
+    @cached_property
+    def native(self) -> deepseek_recipe.Tokenizer:
+        """The whole tokenizer, which reads a control token's spelling as that token. Never give it a user's text."""
+        return deepseek_recipe.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
+
+    def encode(self, text: str, limit: int | None = None) -> list[int]:
+        return self.encode_each([text], limit)[0]
+
+    def encode_each(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
+        """Encodes on all cores, and lets other Python threads run meanwhile.
+
+        The library takes some 400 bytes for each token, so it is given a batch of pieces at a time. Once the texts have
+        more than `limit` tokens in all, the rest is not read and TokenLimitError is raised.
+        """
+        encoded: list[list[int]] = [[] for _ in texts]
+        characters = 0
+        tokens = 0
+        for batch in self._batches(texts):
+            for (index, piece), ids in zip(batch, self._encode([piece for _, piece in batch]), strict=True):
+                encoded[index] += ids
+                characters += len(piece)
+                tokens += len(ids)
+            if limit is not None and tokens > limit and characters < (total := sum(map(len, texts))):
+                raise TokenLimitError(tokens * total // characters, limit)
+        return encoded
+
+    def _encode(self, texts: list[str]) -> list[list[int]]:
         try:
             return [encoding.ids for encoding in self._plain.encode_batch_fast(texts, add_special_tokens=False)]
         except (TypeError, UnicodeError) as error:
             raise InputError("The text is not valid Unicode. Save or send it as UTF-8.") from error
+
+    def _batches(self, texts: list[str]) -> Iterator[list[tuple[int, str]]]:
+        """Pieces of the texts, each with the index of its text."""
+        batch = []
+        size = 0
+        for index, text in enumerate(texts):
+            start = 0
+            while start < len(text):
+                end = self._piece_end(text, start)
+                batch.append((index, text[start:end]))
+                size += end - start + _PIECE_OVERHEAD
+                start = end
+                if size >= _BATCH:
+                    yield batch
+                    batch = []
+                    size = 0
+        yield batch
+
+    def _piece_end(self, text: str, start: int) -> int:
+        """A place where cutting changes no token. Only a run of `_BATCH` characters without one is cut regardless."""
+        last = min(len(text), start + _BATCH)
+        place = start + _PIECE
+        while boundary := _WORD_END.search(text, place, last):
+            cut = boundary.end()
+            before = text[cut - _MARGIN : cut]
+            after = text[cut : cut + _MARGIN]
+            left, right, whole = self._encode([before, after, before + after])
+            if left + right == whole:
+                return cut
+            place = cut + _MARGIN
+        return last
 
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are spelled out, and ids that pad the vocabulary are left out."""

@@ -16,20 +16,25 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ds4mlx.text.events import ToolCall
+from ds4mlx.text.content import plain_text
+from ds4mlx.text.conversation import Message
+from ds4mlx.text.json_values import Json
+from ds4mlx.text.tools import Tool, without_defaults
 
 _MOST_FILES = 4096
 
 
 @dataclass(frozen=True)
 class _Turn:
+    """The sampled ids of one assistant turn."""
+
     ids: array[int]
     answer: str  # digests, which tell an edited turn from the original
     reasoning: str
 
 
 class ToolCallCache:
-    """Keeps up to `capacity` tokens, and forgets the least recently used turn first. Safe to share between threads.
+    """An LRU cache of up to `capacity` sampled tokens, by the id of each turn's first call. It is thread-safe.
 
     Given a `folder`, it also keeps the latest turns there, for other runs. They only save time, so a file that cannot
     be written or read is no error.
@@ -41,38 +46,34 @@ class ToolCallCache:
         self._turns: OrderedDict[str, _Turn] = OrderedDict()
         self._lock = threading.Lock()
 
-    def keep(self, ids: Sequence[int], text: str, reasoning: str, calls: Sequence[ToolCall]) -> None:
+    def keep(self, ids: Sequence[int], message: Message, tools: Sequence[Tool] = ()) -> None:
         """`ids` run from the token that opened the turn (<think> or </think>) to the end token."""
-        turn = _Turn(array("i", ids), _answer(text, calls), _digest(reasoning.strip()))
+        call_id = message.tool_calls[0].id
+        turn = _Turn(array("i", ids), _answer(message, tools), _digest(message.reasoning.strip()))
         with self._lock:
-            self._turns[calls[0].id] = turn
+            self._turns[call_id] = turn
             self._room -= len(ids)
             while self._room < 0:
                 self._room += len(self._turns.popitem(last=False)[1].ids)
         if self.folder:
             with suppress(OSError):
-                _write(self.folder / _digest(calls[0].id), turn)
+                _write(self.folder / _digest(call_id), turn)
 
-    def rename(self, call_id: str, new_id: str) -> None:
-        """The client will know the turn's first call by another id."""
-        with self._lock:
-            if call_id in self._turns:
-                self._turns[new_id] = self._turns.pop(call_id)
-        if self.folder:
-            with suppress(OSError):
-                (self.folder / _digest(call_id)).replace(self.folder / _digest(new_id))
-
-    def find(self, opener: int, text: str, reasoning: str, calls: Sequence[ToolCall]) -> Sequence[int] | None:
+    def find(self, opener: int, message: Message, tools: Sequence[Tool] = ()) -> Sequence[int] | None:
         """The ids of this turn, unless it is unknown, was edited, or was sampled in the other thinking mode."""
+        call_id = message.tool_calls[0].id
         with self._lock:
-            if turn := self._turns.get(calls[0].id):
-                self._turns.move_to_end(calls[0].id)
+            if turn := self._turns.get(call_id):
+                self._turns.move_to_end(call_id)
         if not turn and self.folder:
-            turn = _read(self.folder / _digest(calls[0].id))
+            turn = _read(self.folder / _digest(call_id))
         if not turn:
             return None
-        same_reasoning = not reasoning.strip() or _digest(reasoning.strip()) == turn.reasoning
-        return turn.ids if turn.ids[0] == opener and same_reasoning and _answer(text, calls) == turn.answer else None
+        reasoning = message.reasoning.strip()
+        same_reasoning = not reasoning or _digest(reasoning) == turn.reasoning
+        # Version 0.1.0 stored turns with their defaults in.
+        same_answer = any(_answer(message, declared) == turn.answer for declared in (tools, ()))
+        return turn.ids if turn.ids[0] == opener and same_reasoning and same_answer else None
 
 
 def _write(path: Path, turn: _Turn) -> None:
@@ -96,17 +97,20 @@ def _read(path: Path) -> _Turn | None:
     return None
 
 
-def _answer(text: str, calls: Sequence[ToolCall]) -> str:
-    return _digest([text.strip(), *((call.name, _canonical(call.arguments)) for call in calls)])
+def _answer(message: Message, tools: Sequence[Tool]) -> str:
+    schemas = {tool.name: tool.parameters for tool in tools}
+    calls = ((call.name, _canonical(call.arguments, schemas.get(call.name))) for call in message.tool_calls)
+    return _digest([plain_text(message.parts).strip(), *calls])
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
-def _canonical(arguments: str) -> str:
-    try:  # a JavaScript client turns 1.0 into 1
-        return json.dumps(json.loads(arguments, parse_float=_number), sort_keys=True)
+def _canonical(arguments: str, schema: Json | None) -> str:
+    """A JavaScript client turns 1.0 into 1, and Claude Code adds the defaults that the model left out."""
+    try:
+        return json.dumps(without_defaults(json.loads(arguments, parse_float=_number), schema), sort_keys=True)
     except (ValueError, RecursionError):
         return arguments
 

@@ -143,11 +143,9 @@ def test_opencode(served):
         (Messages, {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}),
     ],
 )
-def test_a_tools_image_is_refused_once_and_the_session_goes_on(served, api, picture):
+def test_a_tools_image_becomes_a_note(served, api, picture):
     served.engine.script = CALLING
     talk = api(served.client(api), tools=TOOLS)
     answer = talk.say("Read a.")
-    with pytest.raises(Exception, match=r"400.*text only"):
-        talk.report(answer, [picture])
-    talk.say("Never mind.")
+    talk.report(answer, [picture])
     assert "<tool_result>[An image was left out" in prompt(served)

@@ -54,9 +54,9 @@ def test_a_call_before_the_end_of_thinking_is_delivered(served, talk):
 
 
 def test_a_broken_or_cut_off_call_never_reaches_the_client(served, talk):
-    served.engine.script = f"</think>On it.{calls(READ, invoke('run', parameter('n', 'three', 'false')))}{END}"
+    served.engine.script = f"</think>On it.{calls(READ, invoke('run', 'three'))}{END}"
     broken, cut = talk.say("Hi"), talk.say("Again", **{talk.limit: 60})
-    assert (broken.text, broken.calls, broken.reason) == ("On it.", [], "invalid_tool_call")
+    assert (broken.text, broken.calls, broken.reason) == ("On it.", [], talk.cut)
     assert (cut.text, cut.calls, cut.reason, cut.generated_tokens) == ("On it.", [], talk.cut, 60)
 
 
@@ -77,7 +77,7 @@ def test_a_forced_call(served, api, choice, thinking, stream):
     served.engine.script = f"No.{END}"
     talk.history.clear()
     for _ in range(2):  # the empty reply goes back as history
-        assert talk.say("Hi", tool_choice=choice).reason == "invalid_tool_call"
+        assert talk.say("Hi", tool_choice=choice).reason == talk.cut
 
 
 def test_the_requests_sampling_values_are_honoured(served, talk):
@@ -208,13 +208,9 @@ def user(block):
             "images",
         ),
         (Responses.path, {"input": user({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})}, "images"),
-        (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "input_file"),
-        (Responses.path, {"input": [{"type": "compaction", "encrypted_content": "AAAA"}, *HI]}, "compaction"),
+        (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "documents"),
         (Responses.path, {"input": "Hi", "previous_response_id": "resp_1"}, "whole conversation"),
-        (Messages.path, {"messages": user({"type": "document", "source": {"type": "text", "data": "a"}})}, "document"),
-        (Messages.path, {"messages": [{"role": "user", "content": "a\ud800"}]}, "Unicode"),
         (Messages.path, {"messages": [{"role": "user", "content": "\x00" * 5000}]}, "prompt is too long"),
-        (Messages.path, {"messages": HI, "tool_choice": {"type": "any"}}, "tool"),
         (Chat.path, {"messages": HI, "n": 2}, "one reply"),
         (Chat.path, {"messages": HI, "logprobs": True}, "logprobs"),
         (Chat.path, {"messages": HI, "reasoning_effort": 0}, "1 to 100"),

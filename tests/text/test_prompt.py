@@ -112,7 +112,6 @@ def test_ids_are_used_as_they_are(tokenizer, ids):
         ("Hi", {"tools": [len]}, "not JSON serializable"),
         ("a\udc80", {}, "Unicode"),
         ([{"role": "wizard", "content": "Hi"}], {}, "wizard"),
-        (HISTORY[3:], {}, "tool"),
         (
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}],
             {},

@@ -3,6 +3,7 @@ from random import Random
 
 import pytest
 
+from ds4mlx.text.conversation import Message
 from ds4mlx.text.events import Reasoning, Text, ToolCall
 from ds4mlx.text.prompt import encode_prompt
 from ds4mlx.text.tool_call_cache import ToolCallCache
@@ -138,9 +139,10 @@ def test_an_edited_turn_is_rendered_as_given(turn):
     assert "Edited" in tokenizer.decode(encode(message))
 
 
-def test_replays_forget_the_least_recently_used():
-    tool_call_cache, turns = ToolCallCache(capacity=8), [[ToolCall(name, "run", "{}")] for name in "abc"]
+def test_the_cache_forgets_the_least_recently_used_turn():
+    cache = ToolCallCache(capacity=8)
+    turns = [Message("assistant", tool_calls=[ToolCall(name, "run", "{}")]) for name in "abc"]
     for turn in turns:
-        tool_call_cache.keep([7, 8, 9], "", "", turn)
-        tool_call_cache.find(7, "", "", turns[0])
-    assert [tool_call_cache.find(7, "", "", turn) is not None for turn in turns] == [True, False, True]
+        cache.keep([7, 8, 9], turn)
+        cache.find(7, turns[0])
+    assert [cache.find(7, turn) is not None for turn in turns] == [True, False, True]

@@ -1,94 +1,162 @@
-"""A reply in the words of the API that asked for it."""
+"""What the writers of all the APIs share: a reply as a series of blocks, and server-sent events."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Sequence
-from typing import Any
+import json
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
 
-from ds4mlx.server.protocols.requests import MESSAGES, RESPONSES, ApiRequest
-from ds4mlx.text.reply import ReplyParser, Stream
+from ds4mlx.text.events import Reasoning, Text, ToolCall, ToolCallDelta
+from ds4mlx.text.json_values import Json, as_object, as_text
+from ds4mlx.text.prompt import Prompt
+from ds4mlx.text.reply import ReplyParser, ReplyPiece
 from ds4mlx.text.tokenizer import Tokenizer
-
-_CALL_ID = re.compile(r'"(?:id|call_id)":"(call_\w+)"')
+from ds4mlx.text.tools import Tool
 
 COMMENT = ": keep-alive\n\n"
 
 
-def server_event(data: str, name: str | None = None) -> str:
-    return f"event: {name}\ndata: {data}\n\n" if name else f"data: {data}\n\n"
+def server_event(data: Json | str, name: str | None = None) -> str:
+    text = data if isinstance(data, str) else compact(data)
+    return f"event: {name}\ndata: {text}\n\n" if name else f"data: {text}\n\n"
 
 
-class ApiWriter:
-    """Turns tokens into the response's body: server-sent events, or at the end one JSON document.
+def compact(document: Json) -> str:
+    return json.dumps(document, separators=(",", ":"))
 
-    The library streams a call while it is being written, and an agent would run it however it ended. So a ReplyParser
-    reads the tokens first, and those of a call reach the library's writer only once the parser has accepted it.
-    """
 
-    def __init__(self, tokenizer: Tokenizer, request: ApiRequest) -> None:
-        self.parser = ReplyParser(tokenizer, request.prompt)
-        self._tokenizer = tokenizer
-        self._request = request
-        self._stream = Stream(tokenizer, request.prompt.parsing, request.generator())
-        self._held: list[int] | None = None
-        self._response: Any = None
-        self.opening = ""
-        self.keep_alive = COMMENT  # what a stream says at once, and whenever it has been silent
-        if request.api is MESSAGES:
-            self.keep_alive = server_event('{"type":"ping"}', "ping")
-        elif request.api is RESPONSES and request.stream:
-            # Codex's idle timer ignores comments, and the openai client takes no event before response.created.
-            # That event holds no usage, so a second stream can write it before the cache has been consulted.
-            self.opening = self._write(Stream(tokenizer, request.prompt.parsing, request.generator()).start())
-            self.keep_alive = server_event('{"type":"keepalive"}', "keepalive")
+@dataclass(frozen=True)
+class ResponseOptions:
+    """What a writer must know of its request."""
+
+    body: Json
+    prompt: Prompt
+    stream: bool
+    stream_tool_calls: bool  # send arguments as they are written, rather than once all calls are known to be good
+    room: int  # tokens of context that the prompt leaves
+
+
+@dataclass
+class Block:
+    """One part of a reply: its reasoning, its text, or a call, whose text is the arguments."""
+
+    kind: Literal["reasoning", "text", "call"]
+    call_id: str = ""
+    tool: Tool = field(default_factory=lambda: Tool(""))
+    pieces: list[str] = field(default_factory=list)
+
+    @property
+    def text(self) -> str:
+        return "".join(self.pieces)
+
+    @property
+    def freeform_input(self) -> str:
+        """What a custom tool is given: its one argument, whatever the model has called it."""
+        arguments = as_object(json.loads(self.text))
+        return as_text(arguments.get("input", next(iter(arguments.values()), "")))
+
+
+class ResponseWriter(ABC):
+    """A writer of one response's body, which turns tokens into server-sent events or, at the end, one document."""
+
+    id_prefix: str
+    keep_alive = COMMENT  # what a stream says whenever it has been silent
+
+    def __init__(self, tokenizer: Tokenizer, options: ResponseOptions) -> None:
+        self.parser = ReplyParser(tokenizer, options.prompt, lenient=True)
+        self.options = options
+        self.id = self.id_prefix + uuid.uuid4().hex
+        self.model = options.body["model"]
+        self.created = int(time.time())
+        self.blocks: list[Block] = []
+        self.prompt_tokens = len(options.prompt.ids)
+        self.cached_tokens = 0
+        self.generated_tokens = 0
+        self.opening = ""  # what a stream says at once, before the request has had its turn
+        self._streams_calls = options.stream and options.stream_tool_calls
+
+    @property
+    def is_cut_off(self) -> bool:
+        """No API has a finish reason for a broken call. Clients take it best as a reply that was cut off."""
+        return self.parser.finish_reason in ("length", "invalid_tool_call")
+
+    @property
+    def cause(self) -> Json:
+        """The added field that says why a reply was cut off, if that was not for its length."""
+        return {"finish_detail": "invalid_tool_call"} if self.parser.finish_reason == "invalid_tool_call" else {}
 
     def start(self, cached_tokens: int) -> str:
-        usage = len(self._request.prompt.ids), cached_tokens
-        self._response = self._request.api.response(*self._request.header, *usage)
-        chunks = self._stream.start(*usage)
-        return "" if self.opening else self._write(chunks)
+        self.cached_tokens = cached_tokens
+        return self.start_events() if self.options.stream else ""
 
     def push(self, token: int) -> str:
-        spoke = self.parser.push(token) or self.parser.stopped
-        if token == self._tokenizer.eos_id:
-            return ""
-        if self._held is not None:
-            self._held.append(token)
-            return self._write(self._release()) if spoke else ""  # it was not a call after all
-        if token == self._tokenizer.dsml_id and not spoke:
-            self._held = []
-        return self._write(self._stream.push(token))
+        self.generated_tokens += 1
+        return self._add(self.parser.push(token))
 
     def finish(self, ended: bool) -> str:
-        parser = self.parser
-        api = self._request.api
-        parser.finish(ended)
-        chunks = self._release() if parser.tool_calls or not parser.calling else []
-        whole = parser.finish_reason in ("stop", "tool_calls")
-        chunks += self._stream.finish(whole, unseen=len(self._held or ()) + ended)
-        if parser.tool_calls:  # each of the library's writers makes up ids of its own
-            first = next(match[1] for chunk in chunks if (match := _CALL_ID.search(chunk.to_json())))
-            self._tokenizer.tool_call_cache.rename(parser.tool_calls[0].id, first)
-        text = self._write(chunks)
-        if not self._request.stream:
-            text = self._response.to_json()
-        elif last := api.response.sse_done_data():
-            text += server_event(last)
-        if parser.finish_reason == "invalid_tool_call":
-            field, value = api.cut_off
-            text = text.replace(f'"{field}":"{value}"', f'"{field}":"invalid_tool_call"')
-        return text
+        events = self._add(self.parser.finish(ended))
+        if not self.options.stream:
+            return compact(self.document())
+        if self.blocks and self.blocks[-1].kind == "call" and not self.parser.tool_calls:
+            self.blocks.pop()  # it is left open, since agents run a call as soon as it is closed
+        elif self.blocks:
+            events += self.block_stop_events(self.blocks[-1])
+        return events + self.finish_events()
 
-    def _release(self) -> list[Any]:
-        tokens = self._held or []
-        self._held = None
-        return [chunk for token in tokens for chunk in self._stream.push(token)]
+    def _add(self, pieces: Iterable[ReplyPiece]) -> str:
+        events = ""
+        for piece in pieces:
+            if not isinstance(piece, ToolCall):
+                events += self._append(piece)
+            elif not self._streams_calls:
+                events += self._append(ToolCallDelta(piece.id, piece.name, piece.arguments))
+        if self._streams_calls:
+            events += "".join(map(self._append, self.parser.call_deltas))
+        return events
 
-    def _write(self, chunks: Sequence[Any]) -> str:
-        if self._request.stream:
-            name = self._request.api.response.sse_event_name
-            return "".join(server_event(chunk.to_json(), name(chunk)) for chunk in chunks)
-        for chunk in chunks:
-            self._response.accumulate(chunk)
+    def _append(self, piece: Reasoning | Text | ToolCallDelta) -> str:
+        if isinstance(piece, ToolCallDelta):
+            block = Block("call", piece.id, self._tool(piece.name))
+        else:
+            block = Block("reasoning" if isinstance(piece, Reasoning) else "text")
+        events = ""
+        previous = self.blocks[-1] if self.blocks else None
+        if previous and (previous.kind, previous.call_id) == (block.kind, block.call_id):
+            block = previous
+        else:
+            if previous and self.options.stream:
+                events += self.block_stop_events(previous)
+            self.blocks.append(block)
+            if self.options.stream:
+                events += self.block_start_events(block)
+        block.pieces.append(piece.text)
+        return events + self.block_delta_events(block, piece.text) if self.options.stream else ""
+
+    def _tool(self, name: str) -> Tool:
+        declared = (tool for tool in self.options.prompt.tools if tool.name == name)
+        return next(declared, None) or Tool(name, declared_name=name)
+
+    # In each of the block's events, the block is the last of `blocks`.
+
+    def start_events(self) -> str:
         return ""
+
+    def block_start_events(self, block: Block) -> str:
+        return ""
+
+    @abstractmethod
+    def block_delta_events(self, block: Block, text: str) -> str: ...
+
+    def block_stop_events(self, block: Block) -> str:
+        return ""
+
+    @abstractmethod
+    def finish_events(self) -> str: ...
+
+    @abstractmethod
+    def document(self) -> Json:
+        """The whole response."""

@@ -1,0 +1,168 @@
+"""A request's options, in the spellings of OpenAI, Anthropic, OpenRouter, vLLM, llama.cpp and Ollama alike.
+
+An option that is null or empty counts as left out.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from ds4mlx.errors import InputError
+from ds4mlx.sampling import SamplingParams
+from ds4mlx.text.conversation import AnswerFormat
+from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, well_formed
+from ds4mlx.text.prompt import stop_strings
+from ds4mlx.text.template import EFFORTS
+
+NO_THINK_SUFFIX = "-nothink"
+"""A model name that ends so turns thinking off, for clients whose side requests can differ only in their model."""
+
+_UNSUPPORTED = {
+    **dict.fromkeys(("logprobs", "top_logprobs", "logit_bias", "echo", "audio"), "Leave it out."),
+    **dict.fromkeys(("previous_response_id", "conversation"), "No response is stored: send the whole conversation."),
+    **dict.fromkeys(
+        ("grammar", "guided_grammar", "structured_outputs.grammar", "structured_outputs.structural_tag"),
+        "Give a JSON schema or a regular expression in response_format.",
+    ),
+    "background": "Stream the response instead.",
+    "functions": "Use tools.",
+}
+_SWITCHES = {
+    **dict.fromkeys(("enabled", "adaptive", "auto", "on", "true"), True),
+    **dict.fromkeys(("disabled", "none", "off", "false"), False),
+}
+
+
+def option(body: Json, *paths: str) -> Any:
+    """The value of the first of the dotted `paths` that is given."""
+    for path in paths:
+        value: Any = body
+        for key in path.split("."):
+            value = as_object(value).get(key)
+        if first_given(value) is not None:
+            return value
+    return None
+
+
+def read_body(data: bytes) -> Json:
+    """The request's JSON object. Bytes that were cut inside a character are read as U+FFFD."""
+    try:
+        body = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The request's body is not JSON: {error}.") from error
+    if not isinstance(body, dict):
+        raise InputError("The request's body must be a JSON object.")
+    return as_object(body.get("options")) | as_object(body.get("extra_body")) | body
+
+
+def refuse_unsupported(body: Json) -> None:
+    for name, remedy in _UNSUPPORTED.items():
+        if option(body, name):
+            raise InputError(f"ds4mlx does not support {name}. {remedy}")
+    if any(body.get(name) not in (None, 1) for name in ("n", "best_of")):
+        raise InputError("ds4mlx writes one reply to a request. Send several requests.")
+
+
+def read_flag(body: Json, name: str, default: bool = False) -> bool:
+    if not isinstance(value := option(body, name), bool | None):
+        raise InputError(f"{name} must be true or false.")
+    return default if value is None else value
+
+
+def read_sampling_params(body: Json, defaults: Mapping[str, Any]) -> SamplingParams:
+    names = [field.name for field in fields(SamplingParams)]
+    given = {name: _whole(option(body, name)) for name in names}
+    # Other servers turn these two off with -1 and with 0.
+    given["top_k"] = 0 if given["top_k"] == -1 else given["top_k"]
+    penalty = option(body, "repetition_penalty", "repeat_penalty")
+    given["repetition_penalty"] = 1.0 if penalty == 0 else penalty
+    values = {name: source[name] for source in (defaults, given) for name in names if source.get(name) is not None}
+    try:
+        return SamplingParams(**values)
+    except OverflowError as error:
+        raise InputError("A sampling value is too large to be a number.") from error
+
+
+def read_max_tokens(body: Json) -> int | None:
+    """The request's own limit. Zero and below are how other servers' clients ask for none."""
+    spellings = "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict", "num_predict"
+    limit = _whole(option(body, *spellings))
+    if limit is not None and type(limit) is not int:
+        raise InputError(f"max_tokens must be a whole number, not {limit!r}.")
+    return limit if limit and limit > 0 else None
+
+
+def read_stop(body: Json) -> tuple[str, ...]:
+    return stop_strings([stop for stop in as_list(option(body, "stop_sequences", "stop")) if stop != ""])
+
+
+def read_think(body: Json, default: bool | int) -> bool | int:
+    """False, True, or an effort. A switch comes before an effort, and both before the chat template's arguments."""
+    if body["model"].endswith(NO_THINK_SUFFIX):
+        return False
+    switch = _thinking(body, "thinking.type", "reasoning.enabled", "enable_thinking", "think")
+    if switch is None and not isinstance(body.get("thinking"), dict):
+        switch = _thinking(body, "thinking")
+    efforts = "reasoning_effort", "reasoning.effort", "output_config.effort", "chat_template_kwargs.reasoning_effort"
+    effort = _thinking(body, *efforts)
+    template = _thinking(body, "chat_template_kwargs.enable_thinking", "chat_template_kwargs.thinking")
+    if not first_given(switch, effort, template, default):
+        return False
+    return next((value for value in (effort, switch, default) if type(value) is int), True)
+
+
+def read_parallel_tool_calls(body: Json) -> bool:
+    return read_flag(body, "parallel_tool_calls", True) and not read_flag(body, "tool_choice.disable_parallel_tool_use")
+
+
+def read_answer_format(body: Json) -> AnswerFormat | None:
+    given = option(body, "response_format", "text.format", "output_config.format", "output_format")
+    if isinstance(given, str):
+        given = {"type": given}
+    details = as_object(given) | as_object(as_object(given).get("json_schema"))
+    kind = as_object(given).get("type")
+    if regex := details.get("regex") or option(body, "guided_regex", "structured_outputs.regex"):
+        return AnswerFormat(regex=as_text(regex), strict=True)
+    if choices := as_list(option(body, "guided_choice", "structured_outputs.choice")):
+        literals = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", as_text(choice)) for choice in choices)
+        return AnswerFormat(regex="|".join(literals), strict=True)
+    schema = details.get("schema")
+    if schema is None:
+        schema = option(body, "guided_json", "structured_outputs.json", "json_schema", "format")
+    if isinstance(schema, str) and is_json(schema):
+        schema = json.loads(schema)
+    if isinstance(schema, dict):
+        return AnswerFormat(well_formed(schema), strict=details.get("strict") is True)
+    if (
+        kind in ("json_object", "json_schema", "json")
+        or schema == "json"
+        or option(body, "structured_outputs.json_object")
+    ):
+        return AnswerFormat()
+    if kind not in (None, "text"):
+        raise InputError(f"response_format must be text, json_object, json_schema or regex, not {kind!r}.")
+    return None
+
+
+def _thinking(body: Json, *paths: str) -> bool | int | None:
+    """The first of `paths` that is given, as a switch or an effort."""
+    path = next((path for path in paths if option(body, path) is not None), None)
+    if path is None:
+        return None
+    value = _whole(option(body, path))
+    if isinstance(value, str):
+        value = (_SWITCHES | EFFORTS).get(value.lower(), value)
+    elif type(value) is int and value in (0, 1) and "effort" not in path:
+        value = bool(value)
+    if not (isinstance(value, bool) or (isinstance(value, int) and 1 <= value <= 100)):
+        raise InputError(f"{path} must be true, false, a name such as high or a number from 1 to 100, not {value!r}.")
+    return value
+
+
+def _whole(value: Any) -> Any:
+    """Some languages write every number with a decimal point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

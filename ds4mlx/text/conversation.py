@@ -1,0 +1,146 @@
+"""A conversation in the one form that Python callers and all three APIs are read into.
+
+An agent sends its whole history with every request, so one old message that was refused would end its session for good.
+Whatever a history holds therefore becomes the nearest sensible prompt.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from ds4mlx.text.content import Part, plain_text, read_content
+from ds4mlx.text.events import ToolCall
+from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given
+from ds4mlx.text.tools import Tool, ToolChoice, markup_name, read_arguments, read_tools
+
+Role = Literal["system", "user", "assistant", "tool", "latest_reminder"]
+
+ROLES: dict[str, Role] = {
+    **dict.fromkeys(("user", "human"), "user"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("assistant", "model", "ai", "bot"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython"), "tool"),
+    "latest_reminder": "latest_reminder",
+}
+_NO_RESULT = "[The call was interrupted, and has no result.]"
+
+BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\s*")
+"""Claude Code's first line, which changes with each request and so would defeat the prefix cache."""
+
+
+@dataclass
+class Message:
+    """One message of a conversation."""
+
+    role: Role
+    parts: list[Part] = field(default_factory=list)
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    tool_call_id: str = ""  # of the call that a tool message answers
+    tools: list[Tool] = field(default_factory=list)  # that a system message makes available from here on
+    prefix: bool = False  # a last assistant message that the reply continues
+
+
+@dataclass(frozen=True)
+class AnswerFormat:
+    """What an answer must be: a match of `regex`, JSON that fits `schema`, or with neither any JSON object."""
+
+    schema: Json | None = None
+    regex: str | None = None
+    strict: bool = False  # a schema that cannot be enforced is refused, not loosened
+
+
+@dataclass
+class Conversation:
+    """The messages, and every option that shapes the prompt."""
+
+    messages: list[Message]
+    tools: list[Tool] = field(default_factory=list)
+    tool_choice: ToolChoice = "auto"  # with "none", the prompt still shows any `tools`
+    parallel_tool_calls: bool = True
+    answer_format: AnswerFormat | None = None
+    think: bool | int = True  # a number is an effort from 1 to 100
+
+
+def read_role(role: Any) -> Role:
+    return ROLES.get(as_text(role).lower(), "user")
+
+
+def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
+    """OpenAI-style messages, and the tools that they declare themselves."""
+    messages: list[Message] = []
+    tools: list[Tool] = []
+    for item in as_list(items):
+        fields = item if isinstance(item, dict) else {"content": item}
+        role = read_role(fields.get("role"))
+        if role == "assistant":
+            messages.append(read_assistant_message(fields))
+        elif role == "system":
+            tools += read_tools(fields.get("tools"))
+            if text := BILLING_HEADER.sub("", plain_text(read_content(fields.get("content")))):
+                messages.append(Message(role, [text]))
+        else:
+            call_id = as_text(fields.get("tool_call_id"))
+            messages.append(Message(role, read_content(fields.get("content")), tool_call_id=call_id))
+    return messages, tools
+
+
+def read_assistant_message(fields: Json) -> Message:
+    """An assistant's message, with its reasoning and calls in OpenAI's fields or in Anthropic's blocks."""
+    message = Message("assistant", prefix=fields.get("prefix") is True)
+    thoughts: list[Part] = []
+    for block in as_list(first_given(fields.get("content"), fields.get("refusal"))):
+        kind = as_object(block).get("type")
+        if kind in ("thinking", "reasoning"):
+            thoughts += read_content(first_given(block.get("thinking"), block.get("text"), ""))
+        elif kind == "tool_use":
+            message.tool_calls.append(read_call(block))
+        else:
+            message.parts += read_content(block)
+    given = first_given(*map(fields.get, ("reasoning_content", "reasoning", "thinking")))
+    message.reasoning = plain_text(thoughts or read_content(given))
+    calls = as_list(first_given(fields.get("tool_calls"), fields.get("function_call")))
+    message.tool_calls += [read_call(call) for call in calls if isinstance(call, dict)]
+    return message
+
+
+def read_call(call: Json) -> ToolCall:
+    """An earlier call, in the shape of any of the APIs."""
+    fields = as_object(call.get("function") or call.get("custom")) or call
+    arguments = first_given(*map(fields.get, ("arguments", "input", "action", "operation")))
+    if call.get("type") in ("custom", "custom_tool_call"):
+        arguments = {"input": as_text(arguments)}
+    name = fields.get("name") or as_text(call.get("type")).removesuffix("_call")
+    call_id = as_text(call.get("call_id") or call.get("id"))
+    return ToolCall(call_id, markup_name(name, fields.get("namespace")), read_arguments(arguments))
+
+
+def with_paired_results(messages: Sequence[Message]) -> list[Message]:
+    """The messages with one result for each call, straight after its turn and in the order of the calls.
+
+    A call that has no result gets a note. A result that answers no call stays where it is.
+    """
+    paired: list[Message] = []
+    waiting: dict[str, deque[int]] = {}  # by call id, where the notes are that a result may replace
+    answered: set[int] = set()
+    for message in messages:
+        if message.role == "tool":
+            places = waiting.get(message.tool_call_id, deque())
+            while places and places[0] in answered:
+                places.popleft()
+            if places:
+                answered.add(places[0])
+                paired[places[0]] = message
+                continue
+        paired.append(message)
+        turn: dict[str, deque[int]] = {}
+        for call in message.tool_calls:
+            for call_id in {call.id, ""}:  # a result without an id answers the next call of the latest turn
+                turn.setdefault(call_id, deque()).append(len(paired))
+            paired.append(Message("tool", [_NO_RESULT]))
+        waiting |= turn
+    return paired

@@ -1,32 +1,21 @@
 """Syntax colours for a code block that arrives a line at a time."""
 
 from pygments.lexers import TextLexer, get_lexer_by_name
-from pygments.token import Comment, Generic, Keyword, Name, Number, Operator, String, _TokenType
+from pygments.token import Comment, Generic, String, _TokenType
 from pygments.util import ClassNotFound
+from rich.syntax import ANSI_LIGHT, ANSISyntaxTheme
 from rich.text import Text
 
-# The terminal's own six colours, which its theme has made readable on its background, light or dark.
-STYLES = (
-    (Comment, "dim italic"),
-    (String, "green"),
-    (Number, "yellow"),
-    (Keyword, "magenta"),
-    (Operator.Word, "magenta"),
-    (Name.Function, "blue"),
-    (Name.Class, "blue"),
-    (Name.Tag, "blue"),
-    (Name.Builtin, "cyan"),
-    (Name.Decorator, "cyan"),
-    (Name.Attribute, "cyan"),
-    (Generic.Inserted, "green"),
-    (Generic.Deleted, "red"),
-)
+# Only the terminal's own colours, which its theme has made readable on its background, light or dark.
+_THEME = ANSISyntaxTheme(ANSI_LIGHT)
 
 MEMORY = 4000
 """Characters. A lexer cannot resume, so it reads the earlier lines again; past this many, they are forgotten."""
 
 
 class Highlighter:
+    """The lexer of one code block, with the lines that it has seen."""
+
     def __init__(self, language: str) -> None:
         try:
             self._lexer = get_lexer_by_name(language)
@@ -53,6 +42,5 @@ class Highlighter:
         for _, kind, token in self._lexer.get_tokens_unprocessed(f"{self._earlier}{line}\n"):
             end += len(token)
             if end > 0:
-                style = next((style for family, style in STYLES if kind in family), "")
-                row.stylize(style, max(end - len(token), 0), end)
+                row.stylize(_THEME.get_style_for_token(kind), max(end - len(token), 0), end)
         return row, kind

@@ -124,5 +124,5 @@ def test_colours_carry_across_lines_and_past_the_lexers_memory():
     code = Highlighter("python")
     for line in ['"""A text', *["x" * 500] * (MEMORY // 500 + 1)]:
         code.add(line)
-    assert style_of(code.add('def not_code"""'), "def") == "green"
-    assert style_of(code.add("def code(): pass"), "def") == "magenta"
+    assert style_of(code.add('def not_code"""'), "def") == "yellow"
+    assert style_of(code.add("def code(): pass"), "def") == "blue"

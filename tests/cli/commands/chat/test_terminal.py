@@ -56,7 +56,7 @@ def test_a_first_chat(start):
     assert "┊ Let me see.\n\nSome strong words\n── python" in shown and STATUS.search(shown)
     assert window.cell("Let me see").blink  # which stands for dim
     assert window.cell("strong").bold and not window.cell("words").bold
-    assert window.cell("import").fg == "magenta"
+    assert window.cell("import").fg == "blue"
     window.enter("/think hide")
     assert "Let me see" not in window.enter("again")
     window.type("\x04")

@@ -11,9 +11,9 @@ from unittest import mock
 import mlx.core as mx
 
 from mslsim.extensions import extension
-from mslsim.simulator import gpu_module
 
 from .device import Device
+from .dry import dry_run
 
 _MEMORY_FUNCTIONS = (
     *("get_active_memory", "get_cache_memory", "get_peak_memory", "get_memory_limit"),
@@ -24,11 +24,6 @@ _TAKE_A_DEVICE = (
     *("stream", "synchronize", "set_default_device", "is_available", "device_count"),
 )
 _SUMMED_IN_THE_INPUT_DTYPE = "quantized_matmul", "gather_qmm", "gather_mm"  # by the CPU back end
-_SKIPPED_WHEN_DRY = (
-    *((mx, name) for name in (*_SUMMED_IN_THE_INPUT_DTYPE, "matmul", "addmm")),
-    (mx.array, "__matmul__"),
-    *((mx.fast, name) for name in ("rms_norm", "scaled_dot_product_attention")),
-)
 
 
 def backend() -> ModuleType:
@@ -54,8 +49,7 @@ def metal(device: Device, dry: bool) -> Iterator[None]:
         for name in _TAKE_A_DEVICE:
             patch(mx, name, _on_the_cpu(getattr(mx, name)))
         if dry:
-            for owner, name in _SKIPPED_WHEN_DRY:
-                patch(owner, name, _skipped(getattr(owner, name)))
+            patches.enter_context(dry_run())
         else:
             for name in _SUMMED_IN_THE_INPUT_DTYPE:
                 patch(mx, name, _summed_in_float32(getattr(mx, name)))
@@ -97,13 +91,5 @@ def _summed_in_float32(product: Callable[..., mx.array]) -> Callable[..., mx.arr
     def call(x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         dtype = product(x, *args, **kwargs).dtype
         return product(x.astype(mx.float32), *args, **kwargs).astype(dtype)
-
-    return call
-
-
-def _skipped(operation: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    def call(*args: Any, **kwargs: Any) -> mx.array:
-        inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, mx.array)]
-        return gpu_module().skipped(operation(*args, **kwargs), inputs)
 
     return call

@@ -44,6 +44,21 @@ def deep_narrow(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def hollow(tmp_path_factory):
+    """All of the release's tensors, as file holes."""
+    from ds4mlx.checkpoint.releases import V41_FIELDS
+    from synthetic.tokenizer import build_tokenizer
+
+    config = json.loads((DATA / "deep-narrow.json").read_text())
+    config["text_config"] |= V41_FIELDS | {"model_type": "deepseek_v41_text"}
+    tokenizer = build_tokenizer(512)
+    tokenizer["model"]["vocab"] |= {f"word{token}": token for token in range(512, V41_FIELDS["vocab_size"])}
+    folder = tmp_path_factory.mktemp("hollow")
+    make_checkpoint(config, folder, tokenizer=tokenizer, hollow=".")
+    return folder
+
+
+@pytest.fixture(scope="session")
 def v4_tiny():
     return DATA / "v4-tiny"
 

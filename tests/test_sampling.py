@@ -41,6 +41,11 @@ def test_a_block_is_chosen_as_its_tokens_would_be_one_by_one():
     assert Sampler(params, 6, [2, 3]).choose(logits, tokens[:-1]).tolist() == tokens
 
 
+def test_the_repetition_penalty_lowers_a_positive_logit_too():
+    sampler = Sampler(SamplingParams(temperature=0, repetition_penalty=2), 3, [0])
+    assert sampler.choose(mx.array([[3.0, 2.0, 1.0], [4.5, 2.0, 1.0]])).tolist() == [1, 0]
+
+
 def test_presence_and_frequency_count_the_reply_alone():
     sampler = Sampler(SamplingParams(temperature=0, presence_penalty=0.3, frequency_penalty=0.1), 6, [1] * 9)
     assert sampler.choose(mx.stack([LOGITS] * 3), [1, 1]).tolist() == [1, 1, 3]

@@ -73,6 +73,12 @@ def test_any_sampler_gives_the_same_ids(prompted, monkeypatch, params):
         assert prompted.fork().generate(PROMPT, max_tokens=14, draft=draft, **params).token_ids == expected
 
 
+def test_the_drafter_draws_the_same_noise_as_the_model(prompted):
+    """At this temperature the noise alone decides, so even a random drafter is right if it shares it."""
+    stats = prompted.fork().generate(PROMPT, temperature=1e5, seed=0, max_tokens=12, draft=True).stats
+    assert stats.accepted == stats.drafted == 10
+
+
 def test_the_end_token_or_the_limit_inside_a_block(prompted, monkeypatch):
     plain = prompted.fork()
     whole = plain.generate(PROMPT, seed=0, max_tokens=12, draft=False).token_ids

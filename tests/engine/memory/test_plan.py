@@ -11,7 +11,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.checkpoint import hub as hub_module
-from ds4mlx.checkpoint.releases import V4_FLASH, V41_FIELDS
+from ds4mlx.checkpoint.releases import V4_FLASH
 from ds4mlx.cli import main
 from ds4mlx.cli.options import tokens
 from ds4mlx.engine.memory.budget import Budget, parse_size
@@ -19,20 +19,12 @@ from ds4mlx.engine.memory.footprint import Footprint, _state
 from ds4mlx.engine.memory.plan import advice, make_plan
 from ds4mlx.engine.memory.roofline import Ceiling
 from ds4mlx.tools.convert.fit import _ladder, best_fit
-from make_checkpoint import make_checkpoint
-from synthetic.tokenizer import build_tokenizer
 from tests.checkpoint.hub_mock import MODEL
-from tests.goldens import DATA
 
 
 @pytest.fixture(scope="module")
-def catalog(tmp_path_factory):
-    """All of the release's tensors, as file holes."""
-    config, tokenizer = json.loads((DATA / "deep-narrow.json").read_text()), build_tokenizer(512)
-    config["text_config"] |= V41_FIELDS | {"model_type": "deepseek_v41_text"}
-    tokenizer["model"]["vocab"] |= {f"word{token}": token for token in range(512, V41_FIELDS["vocab_size"])}
-    make_checkpoint(config, folder := tmp_path_factory.mktemp("hollow"), tokenizer=tokenizer, hollow=".")
-    return hub_module.catalog(folder)
+def catalog(hollow):
+    return hub_module.catalog(hollow)
 
 
 @pytest.fixture(scope="module")

@@ -108,6 +108,16 @@ def test_a_random_walk(engine, monkeypatch, tmp_path, seed):
         assert len(walk.session._sequence.snapshots) <= 6 + 1  # a fork or a file adds the state as it stands
 
 
+def test_every_rewind_distance_on_both_sides_of_the_rings_spare_rows(engine):
+    ids = list(range(20, 60))
+    session = engine.session(shared=False)
+    logits = mx.concatenate([session.logits(ids[start : start + 8]) for start in range(0, len(ids), 8)])
+    for distance in range(1, 25):
+        rewound = session.fork()
+        rewound.rewind(len(ids) - distance)
+        assert worst(rewound.logits([ids[-distance]])[0], logits[-distance]) <= 1e-3, distance
+
+
 def layer_rows(engine, monkeypatch):
     """Counts the positions that each layer outputs."""
     rows, advance = [0] * engine.runner.depth, type(engine.runner.model).advance

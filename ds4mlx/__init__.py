@@ -2,7 +2,7 @@
 
 import ds4mlx
 
-with ds4mlx.load("deepseek-ai/DeepSeek-V4.1-Flash") as engine:
+with ds4mlx.load("v4.1") as engine:
     print(ds4mlx.generate(engine, "Why is the sky blue?"))
 """
 

@@ -17,7 +17,6 @@ class Generation:
     prompt_encoding: Literal["v41", "v4"]
 
     scale_tile: int  # the side of the square that shares a scale in FP8 weights, unless the config gives it
-    reads_mlx_vlm_names: bool  # whether checkpoints that mlx-vlm converted can be opened
 
     kv_sources: Literal["listed", "every layer"]  # which layers with a compression ratio make their own KV rows
     kv_format: Literal["fp8 window, fp4 compressed", "fp8 with bf16 rope"]
@@ -38,7 +37,6 @@ GENERATIONS = {
         name="DeepSeek-V4.1",
         prompt_encoding="v41",
         scale_tile=32,
-        reads_mlx_vlm_names=True,
         kv_sources="listed",
         kv_format="fp8 window, fp4 compressed",
         query_norm=False,
@@ -54,7 +52,6 @@ GENERATIONS = {
         name="DeepSeek-V4",
         prompt_encoding="v4",
         scale_tile=128,
-        reads_mlx_vlm_names=False,
         kv_sources="every layer",
         kv_format="fp8 with bf16 rope",
         query_norm=True,

@@ -20,7 +20,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from ds4mlx import convert
-from ds4mlx.checkpoint.hub import DEMO
+from ds4mlx.hub import DEMO
 from ds4mlx.quant.lowbit import search
 from ds4mlx.quant.matrix import FP4, Format, Matrix
 from ds4mlx.tools.evaluate import evaluate

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from make_checkpoint import make_checkpoint
-from tests.checkpoint.hub_mock import hub  # noqa: F401
 from tests.checkpoint.small import scratch_copy, small  # noqa: F401
+from tests.hub.mock import hub, impatient  # noqa: F401
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # `load` sets it too, but tests use MLX before they load
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores Ctrl-C, for our children too

@@ -9,8 +9,9 @@ import ds4mlx
 
 ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "offload", "models", "layers"),
-    *("checkpoint", "cache", "metal", "quant", "text", "config", "generations", "folders", "files", "units", "errors"),
+    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "offload", "models", "layers", "hub"),
+    *("checkpoint", "cache", "metal", "quant", "text", "config", "generations", "preferences"),
+    *("folders", "files", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import json
+import logging
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ds4mlx.checkpoint.files import CONFIG, Files
-from ds4mlx.checkpoint.foreign import from_mlx_vlm
+from ds4mlx.checkpoint.files import CONFIG, ENGRAM_FOLDER, Files
+from ds4mlx.checkpoint.manifest import Manifest
 from ds4mlx.checkpoint.schema import PROJECTIONS, Entry, projection_shapes, schema
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.config import BLOCK, Config
@@ -18,38 +20,59 @@ FORMAT_VERSION = 1
 """Of converted models, which state it in their config as {"ds4mlx": {"format": 1}}."""
 
 _FLOATS = ("BF16", "F16", "F32")
-_VISION = ("vision.", "aligner.", "image_")
-_ADVICE = "ds4mlx reads DeepSeek's own releases, its own conversions, and mlx-vlm's conversions of V4.1"
+_ADVICE = "ds4mlx reads DeepSeek's releases, its own conversions, and those of mlx-lm, mlx-vlm, oMLX and Rapid-MLX"
 
 
 class Catalog:
-    """Each of the four tables is keyed by the names of `schema`, and holds its entries of one kind."""
+    """A model's checked description. Each of its four tables holds one kind of `schema`'s entries, by name."""
 
     def __init__(self, files: Files) -> None:
         self.files = files
-        self.document = files.config()
-        config = Config.from_dict(self.document, files.where(CONFIG))
-        _check_version(self.document, files)
-        tensors = _read_headers(files, config)
-        if not any(name.startswith("mtp.") for name in tensors):
-            config = dataclasses.replace(config, draft=None)
-        self.config = config
-        self.schema = schema(config)
+        _check_version(files.config(), files)
+        manifest = Manifest(files)
+        self.document = manifest.document
         self.arrays: dict[str, Tensor] = {}
         self.matrices: dict[str, StoredMatrix] = {}
         self.experts: dict[str, list[StoredExpert]] = {}
         self.tables: dict[str, StoredMatrix] = {}
-        matcher = _Matcher(tensors, config, files)
-        for name, entry in self.schema.items():
-            if entry.kind == "array":
-                self.arrays[name] = matcher.array(entry)
-            elif entry.kind == "matrix":
-                self.matrices[name] = matcher.matrix(name, entry.shape, tiled=True)
-            elif entry.kind == "experts":
-                self.experts[name] = matcher.experts(entry)
-            else:
-                self.tables[name] = matcher.matrix(name, entry.shape)
+        tensors = manifest.tensors()
+        _check_layout(tensors, manifest.config, files)
+        has_drafter = any(name.startswith("mtp.") for name in tensors)
+        matcher = _Matcher(tensors, manifest.config, files)
+        self.config = dataclasses.replace(manifest.config, draft=None)
+        self.schema = schema(self.config)
+        self._match(self.schema.values(), matcher)
         matcher.finish()
+        if has_drafter:
+            self._add_drafter(manifest.config, matcher)
+        for key, value in manifest.restored.items():
+            _warn("%s lacks %s, so the release's value is used: %s.", files.where(CONFIG), key, json.dumps(value))
+
+    def _match(self, entries: Iterable[Entry], matcher: _Matcher) -> None:
+        for entry in entries:
+            if entry.kind == "array":
+                self.arrays[entry.name] = matcher.array(entry)
+            elif entry.kind == "matrix":
+                self.matrices[entry.name] = matcher.matrix(entry.name, entry.shape, tiled=True)
+            elif entry.kind == "experts":
+                self.experts[entry.name] = matcher.experts(entry)
+            else:
+                self.tables[entry.name] = matcher.matrix(entry.name, entry.shape)
+
+    def _add_drafter(self, config: Config, matcher: _Matcher) -> None:
+        """The drafter cannot change a token, so a model whose drafter is faulty runs without it."""
+        whole = schema(config)
+        entries = [entry for name, entry in whole.items() if name not in self.schema]
+        try:
+            self._match(entries, matcher)
+        except _MismatchError as error:
+            for entry in entries:
+                for table in self.arrays, self.matrices, self.experts:
+                    table.pop(entry.name, None)
+            _warn("The drafter is incomplete, and is left out: %s. Replies are the same, but slower.", error.fact)
+        else:
+            self.config = config
+            self.schema = whole
 
     def tensors(self) -> Iterator[Tensor]:
         yield from self.arrays.values()
@@ -63,20 +86,6 @@ class Catalog:
         return sum(shard.size for shard in {tensor.shard for tensor in self.tensors()})
 
 
-def shard_names(files: Files, config: Config, index: dict[str, str] | None) -> list[str]:
-    """The shards that hold something we use."""
-    if index is not None:
-        return sorted({shard for name, shard in index.items() if _used(name, config)})
-    if names := sorted(name for name in files.names if name.endswith(".safetensors") and not name.startswith(".")):
-        return names
-    raise CheckpointError(f"{files.origin} has a {CONFIG} but no .safetensors files. Finish the download.")
-
-
-def _used(name: str, config: Config) -> bool:
-    # The original V4's mtp.0 is a one-token predictor, not DSpark.
-    return not (name.startswith(_VISION) or name.endswith(".bias_vl") or (name.startswith("mtp.") and not config.draft))
-
-
 def _check_version(document: dict[str, Any], files: Files) -> None:
     stamp = document.get("ds4mlx", {"format": FORMAT_VERSION})
     if (version := stamp.get("format") if isinstance(stamp, dict) else None) != FORMAT_VERSION:
@@ -86,26 +95,29 @@ def _check_version(document: dict[str, Any], files: Files) -> None:
         )
 
 
-def _read_headers(files: Files, config: Config) -> dict[str, Tensor]:
-    index = files.index()
-    files.require(shards := shard_names(files, config, index))
-    tensors: dict[str, Tensor] = {}
-    for shard, header in zip(shards, files.headers(shards), strict=True):
-        for name, tensor in header.items():
-            if _used(name, config) and (index is None or index.get(name, shard) == shard):
-                if name in tensors:
-                    raise CheckpointError(
-                        f"{files.where(shard)} and {tensors[name].shard.path.name} both hold {name!r}. "
-                        "Keep one model's files in a folder."
-                    )
-                tensors[name] = tensor
-    renamed = from_mlx_vlm(tensors) if config.generation.reads_mlx_vlm_names else tensors
-    if not any(name.startswith("layers.") for name in renamed):
+def _check_layout(tensors: dict[str, Tensor], config: Config, files: Files) -> None:
+    if not any(name.startswith("layers.") for name in tensors):
         raise CheckpointError(
             f"{files.origin} is in another program's layout, with tensors such as {min(tensors, default='')!r}. "
             f"{_ADVICE}."
         )
-    return {name: tensor for name, tensor in renamed.items() if _used(name, config)}
+    if config.engram and not any(".engram.embed." in name for name in tensors):
+        raise CheckpointError(
+            f"{files.origin} has no Engram tables, which its {CONFIG} calls for. mlx-lm's converter drops them, and "
+            f"the model is not itself without. Finish the download if it has an {ENGRAM_FOLDER} folder, or use another."
+        )
+
+
+def _warn(message: str, *values: object) -> None:
+    logging.getLogger("ds4mlx").warning(message, *values)
+
+
+class _MismatchError(CheckpointError):
+    """A tensor that is missing, or is not what the config calls for."""
+
+    def __init__(self, fact: str, remedy: str = "") -> None:
+        super().__init__(f"{fact}. {remedy}".rstrip())
+        self.fact = fact
 
 
 class _Matcher:
@@ -141,8 +153,8 @@ class _Matcher:
         for projection, shape in zip(PROJECTIONS, projection_shapes(entry), strict=True):
             stacks.append([self.matrix(f"{entry.name}.{e}.{projection}", shape) for e in range(entry.shape[0])])
             if len({(matrix.format, matrix.parts[-1].dtype) for matrix in stacks[-1]}) > 1:
-                raise CheckpointError(
-                    f"{self._files.origin} packs the {projection} of {entry.name} in several ways. {_ADVICE}."
+                raise _MismatchError(
+                    f"{self._files.origin} packs the {projection} of {entry.name} in several ways", f"{_ADVICE}."
                 )
         return [StoredExpert(*matrices) for matrices in zip(*stacks, strict=True)]
 
@@ -150,23 +162,27 @@ class _Matcher:
         # Ignoring a tensor of the backbone would give wrong replies. One of the drafter cannot change a token.
         if surplus := sorted(name for name in self._left if not name.startswith("mtp.")):
             raise CheckpointError(
-                f"{self._files.where(self._left[surplus[0]].shard.path.name)} holds {surplus[0]!r}, one of "
+                f"{self._where(self._left[surplus[0]])} holds {surplus[0]!r}, one of "
                 f"{len(surplus):,} tensors for which {CONFIG} has no place. Use the one that came with them."
             )
 
+    def _where(self, tensor: Tensor) -> str:
+        return self._files.where(self._files.name_of(tensor.shard))
+
     def _take(self, name: str) -> Tensor:
         if (tensor := self._left.pop(name, None)) is None:
-            raise CheckpointError(
-                f"{self._files.origin} lacks the tensor {name}, which its {CONFIG} calls for. If the files are of one "
-                f"whole download, they are in another program's layout: {_ADVICE}."
+            raise _MismatchError(
+                f"{self._files.origin} lacks the tensor {name}, which its {CONFIG} calls for",
+                f"If the files are of one whole download, they are in another program's layout: {_ADVICE}.",
             )
         return tensor
 
     def _misfit(self, name: str, parts: tuple[Tensor, ...], shape: tuple[int, ...]) -> CheckpointError:
         found = " with ".join(f"{part.dtype!r} {list(part.shape)}" for part in parts)
-        return CheckpointError(
-            f"{self._files.where(parts[0].shard.path.name)} holds {name} as {found}, which is no packing we know of "
-            f"the {list(shape)} that {CONFIG} calls for. Use the {CONFIG} that came with the weights; {_ADVICE}."
+        return _MismatchError(
+            f"{self._where(parts[0])} holds {name} as {found}, which is no packing we know of "
+            f"the {list(shape)} that {CONFIG} calls for",
+            f"Use the {CONFIG} that came with the weights; {_ADVICE}.",
         )
 
 

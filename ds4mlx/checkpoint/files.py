@@ -22,14 +22,23 @@ COMPANIONS = (TOKENIZER, "tokenizer_config.json", "generation_config.json", "cha
 JOURNAL = "conversion.json"
 """In the output of `convert` until it is finished."""
 
+DOWNLOAD_RECORD = "download.json"
+"""In a folder that `pull --to` fills."""
+
+ENGRAM_FOLDER = "engram"
+DRAFTER_FOLDER = "dspark"
+V4_ENCODER = "encoding/encoding_dsv4.py"
+_SUBFOLDERS = ENGRAM_FOLDER, DRAFTER_FOLDER, V4_ENCODER.partition("/")[0]
+
 JSON_LIMIT = 100_000_000  # safetensors' own limit on a header
 _LFS = b"version https://git-lfs"
 
 
 class Files(ABC):
-    """The top level of a folder or of a Hub repository."""
+    """The files of a folder or of a Hub repository. One in a subfolder has a name such as "engram/x.safetensors"."""
 
     origin: str  # as messages name it
+    path: Path  # where the shards are, or will be once downloaded
     names: Collection[str]
 
     @abstractmethod
@@ -42,6 +51,9 @@ class Files(ABC):
         shard.open().read(offset, [memoryview(buffer)])
         return bytes(buffer)
 
+    def name_of(self, shard: Shard) -> str:
+        return shard.path.relative_to(self.path).as_posix()
+
     def where(self, name: str) -> str:
         return f"{self.origin}/{name}"
 
@@ -50,6 +62,8 @@ class Files(ABC):
             return self.document(CONFIG)
         if JOURNAL in self.names:
             raise CheckpointError(f"{self.origin} is an unfinished conversion. Run the same `ds4mlx convert` again.")
+        if DOWNLOAD_RECORD in self.names:
+            raise CheckpointError(f"{self.origin} is an unfinished download. Run the same `ds4mlx pull` again.")
         if ggufs := sorted(name for name in self.names if name.lower().endswith(".gguf")):
             raise _gguf(self.where(ggufs[0]))
         raise CheckpointError(f"{self.where(CONFIG)} is missing. Name the folder that holds it and the weights.")
@@ -65,16 +79,17 @@ class Files(ABC):
             raise self._damaged(name, "does not hold a JSON object")
         return document
 
-    def index(self) -> dict[str, str] | None:
+    def index(self, name: str = INDEX) -> dict[str, str] | None:
         """The shard of each tensor, if the model says."""
-        if INDEX not in self.names:
+        if name not in self.names:
             return None
-        index = self.document(INDEX).get("weight_map")
-        if not (isinstance(index, dict) and index and all(type(name) is str for name in index.values())):
-            raise self._damaged(INDEX, "has no usable weight_map")
-        for name in set(index.values()):
-            if "/" in name or name.startswith(".") or not name.isprintable():
-                raise self._damaged(INDEX, f"names {name!r}, which is not a file in the model's own folder")
+        index = self.document(name).get("weight_map")
+        if not (isinstance(index, dict) and index and all(type(shard) is str for shard in index.values())):
+            raise self._damaged(name, "has no usable weight_map")
+        for shard in set(index.values()):
+            folder, _, base = shard.rpartition("/")
+            if (base != shard and folder not in _SUBFOLDERS) or base.startswith(".") or not shard.isprintable():
+                raise self._damaged(name, f"names {shard!r}, which is not a file in the model's own folder")
         return index
 
     def require(self, names: Collection[str]) -> None:
@@ -122,6 +137,8 @@ class Folder(Files):
         try:
             # Not dangling links, which an interrupted clean-up of the Hub's cache leaves
             self.names = {entry.name for entry in self.path.iterdir() if entry.is_file()}
+            for folder in _SUBFOLDERS:
+                self.names |= {f"{folder}/{entry.name}" for entry in (self.path / folder).glob("*") if entry.is_file()}
         except FileNotFoundError:
             raise CheckpointError(
                 f"There is no folder {path}. Check the path, and that its disk is connected."
@@ -147,7 +164,7 @@ class Folder(Files):
 def _gguf(where: str) -> CheckpointError:
     return CheckpointError(
         f"{where} is a GGUF file, which ds4mlx does not read. Use the safetensors release, "
-        "deepseek-ai/DeepSeek-V4.1-Flash, or open this file with llama.cpp or ds4."
+        "which `ds4mlx pull v4.1` downloads, or open this file with llama.cpp or ds4."
     )
 
 

@@ -1,5 +1,12 @@
-"""The sizes of the released models, for checking kernels, timing and tracing where their files are not at hand."""
+"""The released models' settings: for work without their files, and for configs from which a converter dropped some."""
 
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from ds4mlx.checkpoint import foreign
+from ds4mlx.checkpoint.files import V4_ENCODER, Files
 from ds4mlx.config import Config
 
 _SHARED: dict[str, object] = {
@@ -13,7 +20,13 @@ _SHARED: dict[str, object] = {
     "sliding_window": 128,
     "rope_theta": 10000,
     "compress_rope_theta": 160000,
-    "rope_scaling": {"factor": 16, "beta_fast": 32, "beta_slow": 1, "original_max_position_embeddings": 65536},
+    "rope_scaling": {
+        "type": "yarn",
+        "factor": 16,
+        "beta_fast": 32,
+        "beta_slow": 1,
+        "original_max_position_embeddings": 65536,
+    },
     "index_head_dim": 128,
     "index_topk": 512,
     "hc_mult": 4,
@@ -56,20 +69,62 @@ V41_FIELDS = _SHARED | {
 }
 V41_FLASH = Config.from_dict(V41_FIELDS)
 
-V4_FLASH = Config.from_dict(
-    _SHARED
-    | {
-        "model_type": "deepseek_v4",
-        "num_hidden_layers": 43,
-        "hidden_size": 4096,
-        "q_lora_rank": 1024,
-        "rms_norm_eps": 1e-6,
-        "n_routed_experts": 256,
-        "moe_intermediate_size": 2048,
-        "num_hash_layers": 3,
-        "compress_ratios": [0] * 2 + [4, 128] * 20 + [4] + [0] * 3,
-        "index_n_heads": 64,
-        "dspark_target_layer_ids": [40, 41, 42],
-    }
-)
+V4_FIELDS = _SHARED | {
+    "model_type": "deepseek_v4",
+    "num_hidden_layers": 43,
+    "hidden_size": 4096,
+    "q_lora_rank": 1024,
+    "rms_norm_eps": 1e-6,
+    "n_routed_experts": 256,
+    "moe_intermediate_size": 2048,
+    "num_hash_layers": 3,
+    "compress_ratios": [0] * 2 + [4, 128] * 20 + [4] + [0] * 3,
+    "index_n_heads": 64,
+    "dspark_target_layer_ids": [40, 41, 42],
+}
+V4_FLASH = Config.from_dict(V4_FIELDS)
 """The 0731 release. The original has the same backbone and no drafter."""
+
+_FIELDS = {str(fields["model_type"]): fields for fields in (V41_FIELDS, V4_FIELDS)}
+MODEL_TYPES = tuple(_FIELDS)
+
+_ANY_SIZE = (
+    *("rope_scaling", "rope_theta", "compress_rope_theta", "swiglu_limit", "routed_scaling_factor"),
+    *("rms_norm_eps", "hc_eps", "hc_sinkhorn_iters"),
+)
+"""The settings that leave no trace in the tensors' shapes, and hold for a model of any size."""
+
+_EFFORT_PROFILE = "dsv4_reasoning_effort_profile"
+
+
+def completed(document: dict[str, Any], files: Files) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A config with the release's value for each setting that it lacks, and those settings."""
+    if document.get("model_type") not in MODEL_TYPES:
+        return document, {}
+    release = _FIELDS[document["model_type"]]
+    text = foreign.text_section(document)
+    if all(text.get(key) == release[key] for key in ("hidden_size", "num_hidden_layers")):
+        # A model may rightly have no drafter or no Engram, so neither is brought back from nothing.
+        optional = {"dspark_": "dspark_block_size", "engram_": "engram_layer_ids"}
+        left_out = tuple(prefix for prefix, switch in optional.items() if not text.get(switch))
+        lacking = [key for key in release if text.get(key) is None and not key.startswith(left_out)]
+    else:
+        lacking = [key for key in _ANY_SIZE if key not in text]
+    restored = {key: release[key] for key in lacking if key != "model_type"}
+    settings = dict(restored)
+    if release is V4_FIELDS and _EFFORT_PROFILE not in text and (profile := _effort_profile(document, files)):
+        settings[_EFFORT_PROFILE] = profile
+    return foreign.with_text_settings(document, settings), restored
+
+
+def _effort_profile(document: dict[str, Any], files: Files) -> str | None:
+    """Which reasoning preambles a V4 model was trained on. V4-Flash-DSpark and 0731 differ, but share their config."""
+    if V4_ENCODER in files.names:  # read as text, and never run
+        return "official" if b"Beyond maximum" in files.read(V4_ENCODER) else "preview"
+    folder = Path(files.origin).absolute()
+    name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
+    if isinstance(stamp := document.get("ds4mlx"), dict):
+        name += f" {str(stamp.get('source')).rpartition('@')[0]}"
+    if "v4-flash-0731" in name.lower():
+        return "official"
+    return "preview" if "v4-flash-dspark" in name.lower() and "0731" not in name else None

@@ -20,6 +20,9 @@ COMMANDS = {
     "generate": "write one reply to standard output",
     "serve": "answer OpenAI and Anthropic API requests",
     "plan": "show how a model would fit this machine, before downloading it",
+    "pull": "download a model, or finish or update a download",
+    "list": "show the models on this machine",
+    "rm": "delete a model",
     "convert": "make a smaller copy of a model",
     "eval": "measure a model's quality",
     "bench": "measure this machine's speed",
@@ -29,9 +32,9 @@ SHARED_BY_RANKS = ("chat", "generate", "serve", "bench")
 
 EXAMPLES = """\
 first steps:
-  ds4mlx chat                                    the bundled toy model; nothing to download
-  ds4mlx plan deepseek-ai/DeepSeek-V4.1-Flash    will the real one fit?
-  ds4mlx chat deepseek-ai/DeepSeek-V4.1-Flash    download it and talk to it
+  ds4mlx chat         the bundled toy model; nothing to download
+  ds4mlx plan v4.1    will the real one fit?
+  ds4mlx chat v4.1    download it and talk to it
 
 `ds4mlx COMMAND --help` lists a command's options."""
 

@@ -5,84 +5,94 @@ import os
 import sys
 from pathlib import Path
 
-from ds4mlx.checkpoint import hub
+from ds4mlx import hub
 from ds4mlx.checkpoint.disk import free_bytes
 from ds4mlx.cli.files import typed_path
-from ds4mlx.cli.preferences import recall, remember
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import DownloadError
+from ds4mlx.hub import lookup
+from ds4mlx.hub.download import begun
+from ds4mlx.hub.stores import CacheStore, Store
+from ds4mlx.preferences import recall
 from ds4mlx.units import format_bytes
 
 VOLUMES = Path("/Volumes")  # where macOS mounts other disks
 
 
-def download_folder(source: str, args: argparse.Namespace) -> Path | None:
-    """The `download_dir` for a model: the flag, a remembered folder that has it, or the latest that the user chose."""
-    if args.download_dir:
-        return args.download_dir.absolute()
-    folders = [Path(folder) for folder in recall("download_dirs") or []]
-    holders = (folder for folder in folders if hub.local_folder(source, args.revision, folder))
-    return next(holders, folders[0] if folders else None)
-
-
 def confirm_download(source: str, args: argparse.Namespace) -> Path | None:
     """The `download_dir` for a model, once the user has agreed to whatever must be downloaded."""
-    folder = download_folder(source, args)
-    if here := hub.local_folder(source, args.revision, folder):
-        if args.download_dir and folder and folder in here.parents:
-            _remember(folder)
-        return folder
-    if folder and not args.download_dir and not folder.is_dir():
-        raise DownloadError(
-            f"Your models are kept in {folder}, which is not there now. "
-            "Connect its disk, or choose another folder with --download-dir."
-        )
-    while download := hub.pending(source, args.revision, folder):
-        _describe(source, download)
-        if args.yes or not download.missing_bytes:
-            break
+    found = hub.locate(source, args.revision, args.download_dir)
+    if isinstance(found, hub.Located):
+        if args.download_dir and args.download_dir.absolute() in found.folder.parents:
+            lookup.remember_cache(args.download_dir.absolute())
+        return args.download_dir
+    download = planned_download(found, args.download_dir)
+    describe(download)
+    if download.missing_bytes and not args.yes:
         if not sys.stdin.isatty():
             raise DownloadError("There is no terminal to ask in. Add --yes to download, and --download-dir for a disk.")
-        other = _ask(download)
-        if other is None:
-            break
-        folder = other
-    if folder and (download is None or download.missing_bytes <= download.free_bytes):
-        folder.mkdir(parents=True, exist_ok=True)
-        _remember(folder)
-    return folder
+        download = ask(download)
+    store = download.store
+    remember_store(store, is_chosen=download.is_chosen)
+    return store.cache if isinstance(store, CacheStore) else None
 
 
-def _remember(folder: Path) -> None:
-    remember("download_dirs", list(dict.fromkeys([str(folder), *(recall("download_dirs") or [])])))
+def planned_download(model: hub.HubModel, download_dir: Path | None) -> hub.Download:
+    """Into `download_dir`; or else where it has begun, where the user last chose, or the Hub's own cache."""
+    remembered = recall("download_dirs")
+    if download_dir or begun(model) or not remembered:
+        return hub.pending(model, download_dir)
+    if not Path(remembered[0]).is_dir():
+        raise DownloadError(
+            f"Your models are kept in {remembered[0]}, which is not there now. "
+            "Connect its disk, or choose another folder with --download-dir."
+        )
+    return hub.Download.of_model(model, CacheStore(Path(remembered[0]), model.id), is_chosen=False)
 
 
-def _describe(source: str, download: hub.Download) -> None:
+def remember_store(store: Store, *, is_chosen: bool) -> None:
+    """Lets later commands find the model by its name. A cache that the user chose gets later downloads too."""
+    if isinstance(store, CacheStore) and is_chosen:
+        store.cache.mkdir(parents=True, exist_ok=True)
+        lookup.remember_cache(store.cache)
+    if store.path.parent != lookup.default_cache():
+        lookup.remember_place(store.path, store.id)
+
+
+def describe(download: hub.Download) -> None:
     amount = format_bytes(download.total_bytes)
     if download.missing_bytes < download.total_bytes:
         amount = f"{format_bytes(download.missing_bytes)} left of {amount}"
-    verdict = "" if download.missing_bytes <= download.free_bytes else ", which is too little"
-    _say(f"{source} is not on this machine yet.")
-    _say(f"  Download  {amount}\n  Into      {download.destination}")
-    _say(f"  Free      {format_bytes(download.free_bytes)}{verdict}")
+    store = download.store
+    say(f"{store.id} is not {'all ' * (download.missing_bytes < download.total_bytes)}on this machine yet.")
+    say(f"  Download  {amount}")
+    say(f"  Into      {store.cache if isinstance(store, CacheStore) else store.path}")
+    say(f"  Free      {format_bytes(download.free_bytes)}{'' if download.fits else ', which is too little'}")
 
 
-def _ask(download: hub.Download) -> Path | None:
-    """Another folder, or None to go ahead."""
-    fits = download.missing_bytes <= download.free_bytes
+def ask(download: hub.Download) -> hub.Download:
+    """The download that the user agrees to, which may be to another folder."""
+    while download.missing_bytes and (folder := _other_folder(download)):
+        download = hub.pending(download.repository.model, folder)
+        describe(download)
+    return download
+
+
+def _other_folder(download: hub.Download) -> Path | None:
+    """None to go ahead."""
     disks = [disk for disk in sorted(VOLUMES.glob("*")) if disk.is_mount() and os.access(disk, os.W_OK)]
     choices = {str(number): disk / "ds4mlx" for number, disk in enumerate(disks, 1)}
-    _say("The model reads from its disk as it runs, so choose a fast SSD.")
+    say("The model reads from its disk as it runs, so choose a fast SSD.")
     for number, folder in choices.items():
-        _say(f"  {number}  {folder}  ({format_bytes(free_bytes(folder))} free)")
-    question = f"{'Type y to download, n' if fits else 'Type n'} to stop, or {'a number or ' if disks else ''}"
+        say(f"  {number}  {folder}  ({format_bytes(free_bytes(folder))} free)")
+    question = f"{'Type y to download, n' if download.fits else 'Type n'} to stop, or {'a number or ' if disks else ''}"
     while True:
-        _say(f"{question}another folder's path: ", end="")
+        say(f"{question}another folder's path: ", end="")
         line = sys.stdin.readline()
         answer = line.strip()
         if not line or answer.lower() in ("n", "no", "q"):
             raise DownloadError("Nothing was downloaded. `ds4mlx chat demo` needs no download.")
-        if fits and answer.lower() in ("y", "yes"):
+        if download.fits and answer.lower() in ("y", "yes"):
             return None
         if answer in choices:
             return choices[answer]
@@ -90,5 +100,5 @@ def _ask(download: hub.Download) -> Path | None:
             return typed_path(answer).absolute()
 
 
-def _say(text: str, end: str = "\n") -> None:
+def say(text: str, end: str = "\n") -> None:
     print(printable(text), end=end, file=sys.stderr, flush=True)

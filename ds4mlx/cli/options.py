@@ -14,7 +14,7 @@ from ds4mlx.errors import InputError
 from ds4mlx.files import as_path
 
 DEMO = "demo"
-RELEASE = "deepseek-ai/DeepSeek-V4.1-Flash"
+RELEASE = "v4.1"
 
 LOAD_OPTIONS = (
     "dtype",
@@ -38,7 +38,9 @@ SWITCHES = {"on": True, "off": False}
 
 def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the bundled demo") -> None:
     """MODEL, and all that `open_engine` reads. `default` tells the user what runs when no model is named."""
-    parser.add_argument("model", nargs="?", metavar="MODEL", help=f"a folder, a Hub id or '{DEMO}'; default: {default}")
+    parser.add_argument(
+        "model", nargs="?", metavar="MODEL", help=f"a folder, {RELEASE}, v4, a Hub id or '{DEMO}'; default: {default}"
+    )
     add = parser.add_argument_group("loading").add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add_memory_arguments(add)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import logging
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Literal
 
 import mlx.core as mx
 
-from ds4mlx.checkpoint import hub
+from ds4mlx import hub
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
-from ds4mlx.checkpoint.hub import DEMO
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine import machine
@@ -61,7 +59,7 @@ def load(
     """Open a model. The engine is a context manager; closing it frees the weights.
 
     Args:
-        source: A folder, a Hub id, or None for the bundled demo.
+        source: A folder, a short name such as "v4.1", a Hub id or URL, or None for the bundled demo.
         revision: Of a Hub id.
         dtype: Of activations. Weights stay as they are stored.
         kernels: "auto" for the Metal kernels that pass their self-check, tuned; "metal" for all, unchecked and
@@ -101,7 +99,8 @@ def load(
             return make_plan(Footprint.of(catalog, ranks.size if ranks else 1), budget, **plan_options)
 
         with alone():
-            folder = DEMO if source is None else hub.resolve(source, revision, download_dir, progress, planned)
+            model = hub.resolve(hub.DEMO if source is None else source, revision, download_dir, progress, planned)
+            folder = model.folder
             checkpoint = held.enter_context(Checkpoint(folder))
             tokenizer = Tokenizer(folder, checkpoint.config)
             plan = planned(checkpoint)
@@ -125,7 +124,7 @@ def load(
         with alone():
             if pools:
                 pools.warm(progress, remember=remember_experts)
-        name = DEMO_NAME if source is None or folder == DEMO else Path(source).absolute().name
+        name = DEMO_NAME if folder == hub.DEMO else model.name
         engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
     if prefix_folder and not (ranks and ranks.rank):
         engine.prefix_cache.disk = DiskPrefixCache(prefix_folder, cache_bytes, engine.files)

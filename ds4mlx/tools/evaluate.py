@@ -19,13 +19,14 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.checkpoint import hub
+from ds4mlx import hub
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import ProgressCallback, require_space
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.engine import machine
 from ds4mlx.engine.loading import load
 from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.files import PathLike
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.tools.passages import Passage, check_text, final_states, passages
@@ -53,9 +54,9 @@ class Evaluation:
 
 
 def evaluate(
-    model: hub.Source,
+    model: PathLike,
     text: str,
-    against: hub.Source | None = None,
+    against: PathLike | None = None,
     *,
     context: int | None = None,
     max_tokens: int | None = None,
@@ -71,7 +72,7 @@ def evaluate(
         if value is not None and not (isinstance(value, Integral) and value >= least):
             raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
     with ExitStack() as held, machine.awake():
-        folders = [hub.resolve(source, progress=progress) for source in (model, against) if source is not None]
+        folders = [hub.resolve(source, progress=progress).folder for source in (model, against) if source is not None]
         checkpoints = [held.enter_context(Checkpoint(folder)) for folder in folders]
         context = context or min(CONTEXT, *(checkpoint.config.max_position_embeddings for checkpoint in checkpoints))
         cut = passages(_common_tokenizer(checkpoints), text, context, max_tokens)

@@ -61,8 +61,8 @@ def test_the_right_bytes_in_the_wrong_form_are_refused(scratch_copy, name, dtype
 def test_a_foreign_layout_is_named_in_one_line(scratch_copy):
     with edited_tensors(scratch_copy) as tensors:
         for name in list(tensors):
-            tensors[f"model.{name}"] = tensors.pop(name)
-    with pytest.raises(CheckpointError, match=r"another program's layout, with tensors such as 'model\."):
+            tensors[f"transformer.{name}"] = tensors.pop(name)
+    with pytest.raises(CheckpointError, match=r"another program's layout, with tensors such as 'transformer\."):
         Checkpoint(scratch_copy)
 
 

@@ -5,10 +5,10 @@ import shutil
 import pytest
 
 from ds4mlx import DownloadError
-from ds4mlx.checkpoint.hub import resolve
 from ds4mlx.cli.downloads import confirm_download
 from ds4mlx.cli.options import add_download_arguments
-from tests.checkpoint.hub_mock import MODEL, hub  # noqa: F401
+from ds4mlx.hub import resolve
+from tests.hub.mock import MODEL, hub  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -37,7 +37,7 @@ def test_a_script_is_told_the_size_and_must_say_yes(confirm, published, capsys, 
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("Download  ", "Free  ", str(tmp_path / "hub-cache")))
     assert not any(name.endswith(".safetensors") for name in published.downloads)
-    assert confirm("--yes") is None
+    assert confirm("--yes") == tmp_path / "hub-cache"
 
 
 @pytest.mark.parametrize("typed", ["n\n", "", "\nwhat\n"])
@@ -52,7 +52,7 @@ def test_another_folder_is_shown_agreed_and_remembered(confirm, published, capsy
     assert f"Into      {disk}" in capsys.readouterr().err
     resolve(MODEL, None, disk)
     published.reachable = False
-    assert confirm() == disk
+    assert confirm() is None and resolve(MODEL).folder.is_relative_to(disk)
     assert capsys.readouterr().err == ""
 
 
@@ -63,7 +63,7 @@ def test_a_mounted_disk_is_chosen_by_number(confirm, monkeypatch, tmp_path):
 
 
 def test_a_full_disk_takes_no_yes(confirm, monkeypatch, capsys):
-    monkeypatch.setattr("ds4mlx.checkpoint.hub.free_bytes", lambda path: 10)
+    monkeypatch.setattr("ds4mlx.hub.download.free_bytes", lambda path: 10)
     with pytest.raises(DownloadError, match="Nothing was downloaded"):
         confirm(typed="y\n")
     assert "10 B, which is too little" in capsys.readouterr().err
@@ -73,7 +73,7 @@ def test_a_model_on_an_earlier_disk_is_not_downloaded_again(confirm, tmp_path):
     first = confirm("--yes", "--download-dir", tmp_path / "first")
     confirm("--yes", "--download-dir", tmp_path / "second")
     resolve(MODEL, None, first)
-    assert confirm() == first
+    assert confirm() is None and resolve(MODEL).folder.is_relative_to(first)
 
 
 def test_an_unplugged_disk_is_explained(confirm, tmp_path):

@@ -10,7 +10,7 @@ from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
 from mlx_lm.perplexity import eval_ppl
 
 import ds4mlx
-from ds4mlx.checkpoint.hub import DEMO
+from ds4mlx.hub import DEMO
 from ds4mlx.text.prompt import encode_prompt
 from ds4mlx.tools.evaluate import evaluate
 

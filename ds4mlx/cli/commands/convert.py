@@ -5,6 +5,8 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
@@ -18,7 +20,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=f"a folder, a Hub id or '{DEMO}'")
+    add("source", metavar="SOURCE", help=f"a folder, v4.1, v4, a Hub id or '{DEMO}'")
     add("out", metavar="OUT", type=path, help="a new folder, or one whose conversion was interrupted")
     choice = parser.add_mutually_exclusive_group().add_argument
     choice(
@@ -38,13 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds4mlx.checkpoint import hub
-    from ds4mlx.cli.downloads import download_folder
+    from ds4mlx import hub
     from ds4mlx.cli.ui.display import print_json, progress_bars
     from ds4mlx.tools.convert import convert
 
     text = None if args.calibrate is None else read_text("-" if str(args.calibrate) == "-" else args.calibrate)
-    with progress_bars() as progress:
+    with progress_bars() as progress, _listed(args):
         conversion = convert(
             hub.DEMO if args.source == DEMO else args.source,
             args.out,
@@ -56,13 +57,25 @@ def run(args: argparse.Namespace) -> None:
             expert_slots=args.expert_slots,
             dry_run=args.dry_run,
             revision=args.revision,
-            download_dir=download_folder(args.source, args),
+            download_dir=args.download_dir,
             progress=progress,
         )
     if args.json:
         print_json(dataclasses.asdict(conversion))
     else:
         _report(conversion, args.dry_run)
+
+
+@contextmanager
+def _listed(args: argparse.Namespace) -> Iterator[None]:
+    """Lets `ds4mlx list` show the output, even if the conversion is interrupted."""
+    from ds4mlx.hub.lookup import known_places, remember_place
+
+    try:
+        yield
+    finally:
+        if not args.dry_run and args.out.is_dir() and args.out.absolute() not in known_places():
+            remember_place(args.out, None)
 
 
 def _report(conversion: Conversion, dry_run: bool) -> None:

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _folder(source: str, args: argparse.Namespace) -> Path:
-    from ds4mlx.checkpoint import hub
+    from ds4mlx import hub
     from ds4mlx.cli.downloads import confirm_download
     from ds4mlx.cli.ui.display import progress_bars
 
@@ -54,7 +54,7 @@ def _folder(source: str, args: argparse.Namespace) -> Path:
         return hub.DEMO
     download_dir = confirm_download(source, args)
     with progress_bars() as progress:
-        return hub.resolve(source, args.revision, download_dir, progress)
+        return hub.resolve(source, args.revision, download_dir, progress).folder
 
 
 def _report(result: Evaluation) -> None:

@@ -31,12 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan_of(name: str, args: argparse.Namespace, budget: Budget, ranks: int = 1, **compute: str) -> Plan:
     """The plan for a model as a command line names it, from its headers. `compute` is `kernels` and `dtype`."""
-    from ds4mlx.checkpoint import hub
-    from ds4mlx.cli.downloads import download_folder
+    from ds4mlx import hub
     from ds4mlx.engine.memory.footprint import Footprint
     from ds4mlx.engine.memory.plan import make_plan
 
-    catalog = hub.catalog(hub.DEMO) if name == DEMO else hub.catalog(name, args.revision, download_folder(name, args))
+    catalog = hub.catalog(hub.DEMO) if name == DEMO else hub.catalog(name, args.revision, args.download_dir)
     sizes = Footprint.of(catalog, ranks)
     return make_plan(sizes, budget, args.context, args.expert_slots, prefill_chunk=args.prefill_chunk, **compute)
 

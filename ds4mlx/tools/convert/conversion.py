@@ -8,16 +8,15 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ds4mlx.checkpoint import hub
+from ds4mlx import hub
 from ds4mlx.checkpoint.catalog import FORMAT_VERSION, Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import ProgressCallback, free_bytes
 from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, INDEX, TOKENIZER
-from ds4mlx.checkpoint.repository import Repository
 from ds4mlx.engine import machine
 from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.errors import InputError
-from ds4mlx.files import as_path
+from ds4mlx.files import PathLike, as_path
 from ds4mlx.tools.convert import card
 from ds4mlx.tools.convert.calibration import Calibration, importance
 from ds4mlx.tools.convert.fit import best_fit, weights_fit
@@ -43,8 +42,8 @@ class Conversion:
 
 
 def convert(
-    source: hub.Source,
-    out: hub.Source,
+    source: PathLike,
+    out: PathLike,
     recipe: str = "native",
     *,
     fit: int | str | None = None,
@@ -54,7 +53,7 @@ def convert(
     expert_slots: int | None = None,
     dry_run: bool = False,
     revision: str | None = None,
-    download_dir: hub.Source | None = None,
+    download_dir: PathLike | None = None,
     progress: ProgressCallback | None = None,
 ) -> Conversion:
     """Convert a folder or a Hub id into the folder `out`, or finish a conversion that was interrupted there.
@@ -66,11 +65,14 @@ def convert(
     """
     machine.configure_mlx()
     check_choices(recipe, engram_bits, fitting=fit is not None, calibrating=calibration_text is not None)
-    folder = hub.local_folder(source, revision, download_dir)
+    found = hub.find(source, revision, download_dir)
+    folder = found.folder if isinstance(found, hub.Located) else None
     if calibration_text is not None:
         _check_calibration(calibration_text, source, folder)
     output = Output(as_path(out), folder)
-    catalog, identity = _open_folder(folder, output) if folder else _open_hub(str(source), revision, output)
+    catalog, identity = (
+        _open_folder(found.folder, output) if isinstance(found, hub.Located) else _open_hub(found, output)
+    )
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
     if (bits := min(layer[0].w1.format.bits or 16 for layer in catalog.experts.values())) < RELEASED_BITS:
@@ -102,10 +104,10 @@ def convert(
     return Conversion(output.path, chosen, sizes(shards), {} if dry_run else measured_errors(output, shards), *counts)
 
 
-def _check_calibration(text: str, source: hub.Source, folder: Path | None) -> None:
+def _check_calibration(text: str, source: PathLike, folder: Path | None) -> None:
     check_text(text, "calibration text")
     if folder is None:
-        raise InputError(f"Calibration runs the whole model, so download it first: `hf download {source}`.")
+        raise InputError(f"Calibration runs the whole model, so download it first: `ds4mlx pull {source}`.")
 
 
 def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: list[OutputShard]) -> None:
@@ -138,12 +140,12 @@ def _open_folder(folder: Path, output: Output) -> tuple[Catalog, str]:
         return checkpoint, checkpoint.identity
 
 
-def _open_hub(name: str, revision: str | None, output: Output) -> tuple[Catalog, str]:
+def _open_hub(model: hub.HubModel, output: Output) -> tuple[Catalog, str]:
     begun, _, commit = str((output.stamp or {}).get("source")).rpartition("@")
-    if begun == name and revision is None:  # finish with the commit that we began with, wherever main has moved
-        revision = commit
-    repository = Repository(name, revision, output.downloads)
-    return Catalog(repository), f"{name}@{repository.commit}"
+    if begun == model.id and model.revision is None:  # finish at the same commit, wherever main has moved
+        model = model._replace(revision=commit)
+    repository = hub.Repository(model, output.downloads)
+    return Catalog(repository), f"{model.id}@{repository.commit}"
 
 
 def _stamp(source: str, recipe: Recipe, text: str | None) -> dict[str, Any]:

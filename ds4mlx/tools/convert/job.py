@@ -11,9 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback, nearest_folder, require_space
 from ds4mlx.checkpoint.files import Folder
-from ds4mlx.checkpoint.repository import Repository
 from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.writer import writing
+from ds4mlx.hub import Repository
+from ds4mlx.hub.partial import PartialFile
 from ds4mlx.tools.convert.calibration import Calibration
 from ds4mlx.tools.convert.layout import OutputShard
 from ds4mlx.tools.convert.output import Output
@@ -36,7 +37,7 @@ class ConversionJob:
         """The most that the rest of the run adds to the disk at any moment."""
         peak = added = 0
         for shard, fetched, spent in self._steps():
-            added += sum(source.size for source in fetched)
+            added += sum(map(_bytes_to_fetch, fetched))
             if not self._output.has(shard):
                 peak = max(peak, added if self._shares(shard) else added + shard.size)
                 added += shard.size if self._hub or not self._shares(shard) else 0
@@ -49,7 +50,7 @@ class ConversionJob:
 
     def run(self, calibration: Calibration | None) -> None:
         steps = list(self._steps())
-        downloads = sum(source.size for _, fetched, _ in steps for source in fetched)
+        downloads = sum(_bytes_to_fetch(source) for _, fetched, _ in steps for source in fetched)
         downloading = Meter("Downloading", downloads, self._progress if downloads else None)
         converting = Meter("Converting", sum(shard.source_bytes for shard in self.shards), self._progress)
         with ThreadPoolExecutor(READ_AHEAD, "ds4mlx-convert") as threads:
@@ -57,7 +58,7 @@ class ConversionJob:
             for shard, fetched, spent in steps:
                 for source in fetched:
                     assert self._hub
-                    self._hub.download(source.path.name, downloading.advance, local_dir=self._output.downloads)
+                    self._hub.download(self._hub.name_of(source), source.path, downloading.advance)
                 if self._share(shard):
                     converting.advance(shard.size)
                 else:
@@ -103,6 +104,10 @@ class ConversionJob:
             else:
                 errors = transcriber.fill(shard, write)
                 write(0, shard.header.encode({_ERRORS: json.dumps(errors)}))
+
+
+def _bytes_to_fetch(source: Shard) -> int:
+    return source.size - PartialFile(source.path, source.size).written_bytes
 
 
 def measured_errors(output: Output, shards: Sequence[OutputShard]) -> dict[str, float]:

@@ -149,4 +149,4 @@ def _verbatim(catalog: Catalog, group: list[Piece]) -> Shard | None:
         return None
     wanted = {t.name: source for piece in group for t, source in zip(piece.targets, piece.sources, strict=True)}
     shard = group[0].sources[0].shard
-    return shard if catalog.files.tensors(shard.path.name) == wanted else None
+    return shard if catalog.files.tensors(catalog.files.name_of(shard)) == wanted else None

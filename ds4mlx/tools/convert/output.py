@@ -64,7 +64,7 @@ class Output:
                 if (self.path / CONFIG).exists():  # but another file has been lost
                     (self.path / CONFIG).replace(self.path / JOURNAL)
                 self.scratch.mkdir(exist_ok=True)
-                for remnant in list(self.scratch.rglob("*.incomplete")):  # of a download that was killed
+                for remnant in list(self.downloads.glob(".cache/**/*.incomplete")):  # version 0.1's, never continued
                     remnant.unlink()
                 self.put_json(JOURNAL, config)
                 yield

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ds4mlx.checkpoint import hub
+from ds4mlx import hub
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.dispatch import Ops

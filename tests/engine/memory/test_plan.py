@@ -10,7 +10,7 @@ import mlx.core as mx
 import pytest
 
 import ds4mlx
-from ds4mlx.checkpoint import hub as hub_module
+from ds4mlx import hub as hub_module
 from ds4mlx.checkpoint.releases import V4_FLASH
 from ds4mlx.cli import main
 from ds4mlx.cli.options import tokens
@@ -19,7 +19,7 @@ from ds4mlx.engine.memory.footprint import Footprint, _state
 from ds4mlx.engine.memory.plan import advice, make_plan
 from ds4mlx.engine.memory.roofline import Ceiling
 from ds4mlx.tools.convert.fit import _ladder, best_fit
-from tests.checkpoint.hub_mock import MODEL
+from tests.hub.mock import MODEL
 
 
 @pytest.fixture(scope="module")

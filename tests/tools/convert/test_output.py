@@ -9,10 +9,10 @@ import pytest
 
 from ds4mlx import CheckpointError, DownloadError, InputError, ResourceError, convert
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.checkpoint.hub import resolve
+from ds4mlx.hub import resolve
 from make_checkpoint import make_checkpoint
-from tests.checkpoint.hub_mock import MODEL
 from tests.checkpoint.small import small_config
+from tests.hub.mock import MODEL
 
 ENGRAM, SOURCE_ENGRAM = "engram-1.safetensors", "model-00008-of-00008.safetensors"
 WRITES = ("mkdir", "pwrite", "fsync", "replace", "link", "rmdir")
@@ -194,7 +194,7 @@ def test_from_the_hub_one_source_shard_is_on_disk_at_a_time(hub, small, tmp_path
     assert f"`{MODEL}` at `{commit}`" in (out / "README.md").read_text()
 
 
-def test_a_dropped_download_loses_one_shard_and_resumes_at_its_own_commit(hub, small, tmp_path):
+def test_a_dropped_download_resumes_at_its_own_commit(hub, small, tmp_path, impatient):
     hub.publish(small)
     convert(MODEL, tmp_path / "whole")
     hub.downloads.clear()
@@ -205,14 +205,14 @@ def test_a_dropped_download_loses_one_shard_and_resumes_at_its_own_commit(hub, s
     make_checkpoint(small_config(), tmp_path / "retrained", seed=1)
     hub.publish(tmp_path / "retrained")
     finish(MODEL, tmp_path / "out", contents(tmp_path / "whole"))
-    assert set(hub.downloads.values()) == {1}
+    assert [name for name, count in hub.downloads.items() if count > 1] == ["model-00005-of-00008.safetensors"]
 
 
 def test_a_hub_model_that_is_already_here_is_not_fetched_again(hub, small, tmp_path):
     hub.publish(small)
     with pytest.raises(InputError, match="download it first"):
         convert(MODEL, tmp_path / "out", "q2", calibration_text="Hello")
-    folder, requests = resolve(MODEL), hub.requests
+    folder, requests = resolve(MODEL).folder, hub.requests
     convert(MODEL, tmp_path / "out")
     assert hub.requests == requests and not (tmp_path / "out" / ENGRAM).is_symlink()
     assert (tmp_path / "out" / ENGRAM).samefile(folder / SOURCE_ENGRAM)

@@ -13,9 +13,9 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.styles import Style
 
 from ds4mlx.cli.commands.chat.commands import Command
-from ds4mlx.cli.preferences import private_file
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.folders import data_folder
+from ds4mlx.preferences import private_file
 
 PROMPT = "> "
 HINT = "/help for commands · Ctrl-D to leave"

@@ -15,11 +15,11 @@ from ds4mlx.cli.commands.chat.front import Front, Pipe
 from ds4mlx.cli.commands.chat.terminal import Terminal
 from ds4mlx.cli.opening import open_engine
 from ds4mlx.cli.options import DEMO, RELEASE, checked, generate_options, named_model, path
-from ds4mlx.cli.preferences import recall, remember
 from ds4mlx.cli.ui.display import console
 from ds4mlx.cli.ui.wording import counted, printable
 from ds4mlx.errors import Error, InputError, RankError
 from ds4mlx.folders import cache_folder
+from ds4mlx.preferences import recall, remember
 
 if TYPE_CHECKING:
     from ds4mlx import Engine

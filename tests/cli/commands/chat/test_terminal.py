@@ -51,7 +51,7 @@ def start(v41_tiny):
 
 def test_a_first_chat(start):
     window = start()
-    assert "a toy" in window.text() and "ds4mlx chat deepseek-ai/DeepSeek-V4.1-Flash" in window.text()
+    assert "a toy" in window.text() and "ds4mlx chat v4.1" in window.text()
     shown = window.say("Some **strong** words\n```python\nimport os\n```")
     assert "┊ Let me see.\n\nSome strong words\n── python" in shown and STATUS.search(shown)
     assert window.cell("Let me see").blink  # which stands for dim

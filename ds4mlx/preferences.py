@@ -1,4 +1,4 @@
-"""What the command line remembers between runs: the last model, and where downloads go."""
+"""What the command line remembers between runs: the last model, and where models are kept."""
 
 import json
 import logging

@@ -128,8 +128,15 @@ def test_with_another_model_the_conversation_opens_and_is_read_again(demo, small
         assert not restored.generate([*restored.messages, user("More")], max_tokens=1).stats.cached_tokens
 
 
-def test_version_1_of_the_session_format_opens(demo, tmp_path):
-    session = demo.restore(shutil.copy(DATA / "formats" / "session-1.safetensors", tmp_path))
+@pytest.fixture
+def demo_1():
+    """The model whose state is in session-1.safetensors."""
+    with ds4mlx.load(DATA / "formats" / "demo-1") as engine:
+        yield engine
+
+
+def test_version_1_of_the_session_format_opens(demo_1, tmp_path):
+    session = demo_1.restore(shutil.copy(DATA / "formats" / "session-1.safetensors", tmp_path))
     assert session.messages[0] == user("What is ds4mlx?") and session.notes == {"kept": True}
     reply = session.generate([*session.messages, user("What is DSpark?")], think=False, **GREEDY)
     assert reply.stats.cached_tokens > 20 and "draft" in reply.text
@@ -143,19 +150,19 @@ def test_version_2_of_the_session_format_opens(v41_tiny):
 
 
 @pytest.mark.parametrize("version", [1, 2])
-def test_damaged_state_costs_a_prefill_and_the_next_save_mends_it(demo, tmp_path, caplog, version):
+def test_damaged_state_costs_a_prefill_and_the_next_save_mends_it(demo_1, tmp_path, caplog, version):
     path = shutil.copyfile(DATA / "formats" / "session-1.safetensors", tmp_path / "saved")
-    whole = demo.restore(path)
+    whole = demo_1.restore(path)
     if version == 2:
         whole.save(path)
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
-    restored = demo.restore(path, shared=False)
+    restored = demo_1.restore(path, shared=False)
     assert (restored.messages, restored.tokens) == (whole.messages, whole.tokens) and "is damaged" in caplog.text
     assert not restored.generate(restored.tokens, max_tokens=1).stats.cached_tokens
     whole.save(path)
-    assert demo.restore(path, shared=False).generate(whole.tokens, max_tokens=1).stats.cached_tokens > 20
+    assert demo_1.restore(path, shared=False).generate(whole.tokens, max_tokens=1).stats.cached_tokens > 20
 
 
 def test_a_session_of_ids_alone_whose_ids_are_lost_is_an_error(demo, tmp_path):

@@ -25,6 +25,22 @@ def private_home(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _no_warm_up():
+    """On a Mac, real or virtual, every `load` would build every kernel variant. Here they are built as they are met."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("ds4mlx.engine.loading.warm_up", lambda *_: None)
+        yield
+
+
+@pytest.fixture
+def warms_up(monkeypatch):
+    """`load` warms up as it does for users."""
+    from ds4mlx.engine.warmup import warm_up
+
+    monkeypatch.setattr("ds4mlx.engine.loading.warm_up", warm_up)
+
+
 def _built(tmp_path_factory, name, seed):
     folder = tmp_path_factory.mktemp(name)
     make_checkpoint(json.loads((DATA / f"{name}.json").read_text()), folder, seed)

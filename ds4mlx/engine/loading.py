@@ -14,7 +14,6 @@ from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.checkpoint.weights import Weights
-from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine import machine
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.distributed.planning import common_plan
@@ -25,6 +24,7 @@ from ds4mlx.engine.memory.footprint import Footprint
 from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, Plan, advice, least_slots, make_plan
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.prefix_cache import DISK_BYTES, DiskPrefixCache
+from ds4mlx.engine.warmup import warm_up
 from ds4mlx.errors import InputError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.folders import cache_folder
@@ -33,8 +33,6 @@ from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.text.engram_vocab import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
-
-_WORTH_WARMING_UP = 10**9  # bytes of dense weights: a model that takes a while to load should not stall in its replies
 
 
 def load(
@@ -112,15 +110,12 @@ def load(
             held.enter_context(machine.wired())
             if 2 * plan.total > plan.budget.bytes:
                 held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
-            ops = Ops(kernels, exact, ranks.broadcast_object if ranks else None)
+            ops = Ops(kernels, exact, ranks.gather if ranks else None)
             runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, page_cache, progress)
             if pools:
                 held.callback(pools.close)
-        if budget.gpu and ops.kernels == "auto" and plan.items["dense"] > _WORTH_WARMING_UP:
-            meter = Meter("Preparing kernels", plan.items["dense"], progress)
-            with ranks.together() if ranks else nullcontext():
-                for _ in runner.warm_up():
-                    meter.advance(plan.items["dense"] // MAX_DECODE_TOKENS)
+        if budget.gpu and kernels != "metal":
+            warm_up(runner, ops, pools, ranks, progress, plan.items["dense"])
         with alone():
             if pools:
                 pools.warm(progress, remember=remember_experts)

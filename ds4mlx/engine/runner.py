@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -15,16 +15,15 @@ from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
+from ds4mlx.metal.ops.experts import MAX_GATHER_ROWS
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model, reach
 from ds4mlx.offload.prefetcher import ExpertPrefetcher
 
-_GATHER_ROWS = 32768  # above this, sorted gather_qmm has overflowed on some GPUs
-
 
 def chunk_rows(config: Config, gpu: bool) -> int:
     """The tokens in a prefill chunk. A GPU reads nearly every expert for each chunk, so its chunks are large."""
-    return min(4096 if gpu else 512, _GATHER_ROWS // config.layers[0].experts_per_token)
+    return min(4096 if gpu else 512, MAX_GATHER_ROWS // config.layers[0].experts_per_token)
 
 
 class Segment(NamedTuple):
@@ -87,19 +86,6 @@ class ModelRunner:
             end = state.batch.spans[0].end
             span = Span([self.drafter.spec.noise_token_id] * count, end - count)  # only its positions matter
             self.drafter.observe([tap[-count:] for tap in state.taps], Batch([span]), [caches])
-
-    def warm_up(self) -> Iterator[int]:
-        """Take a step of each length, and yield it. Kernels are built, checked and tuned when they are first met."""
-        cache = self.new_cache(MAX_DECODE_TOKENS**2)
-        for count in range(MAX_DECODE_TOKENS, 0, -1):
-            ids = [(cache.length + index) % self.config.vocab_size for index in range(count)]
-            cache.tokens += ids
-            mx.eval(self.step([Segment(cache, ids)]), cache.arrays)
-            cache.move(len(cache.tokens))
-            yield count
-        if self.drafter is not None:
-            cache.tokens.append(0)
-            mx.eval(self.draft(cache))
 
 
 def _check(segments: Sequence[Segment]) -> None:

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.layers.module import Module
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.metal.ops.experts import expert_chunk
+from ds4mlx.metal.ops.experts import weighted_sum
 from ds4mlx.quant.matrix import ExpertStack
 
 
@@ -37,7 +37,7 @@ class Experts(Module, ABC):
     ) -> mx.array:
         """The same, given each choice's slot in `stack`. In prefill, `absent` says how many of the slots are -1."""
         if len(x) > MAX_DECODE_TOKENS:
-            return expert_chunk(x, slots, weights, shared, stack, self.limit, absent)
+            return weighted_sum(self.ops.expert_outputs(x, slots, stack, self.limit, absent), weights, shared)
         hidden = self.ops.expert_up(x, slots, stack, self.limit)
         return self.ops.expert_down(hidden, slots, weights, shared, stack.w2)
 

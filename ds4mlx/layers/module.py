@@ -60,8 +60,7 @@ def compiled_for_decode(method: Method) -> Method:
 
     def bind(module: Module) -> Callable[..., Any]:
         function = partial(method, weakref.proxy(module))  # a cycle would keep the weights after the engine closes
-        on_gpu = mx.default_device() == mx.gpu and module.ops.kernels != "ops"
-        return _compiled(function, module.ops) if on_gpu else function
+        return _compiled(function, module.ops) if mx.default_device() == mx.gpu else function
 
     return cached_property(bind)  # type: ignore[return-value]
 
@@ -85,7 +84,7 @@ def _compiled(function: Callable[..., Any], ops: Ops) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         nonlocal count
-        if (tokens := len(args[0])) > MAX_DECODE_TOKENS:
+        if (tokens := len(args[0])) > MAX_DECODE_TOKENS or ops.collected is not None:
             return function(*args)
         if tokens not in checked:  # a kernel's self-check evaluates, which it cannot do while it is traced
             function(*args)
@@ -94,6 +93,10 @@ def _compiled(function: Callable[..., Any], ops: Ops) -> Callable[..., Any]:
             traces.function = mx.compile(partial(trace))  # MLX tells functions apart by address
             traces.dropped = len(ops.dropped)
             count = 0
-        return traces.function(*args)
+        try:
+            return traces.function(*args)
+        except BaseException:  # such as Ctrl-C: MLX would take the unfinished trace for a whole one
+            traces.dropped = -1
+            raise
 
     return call

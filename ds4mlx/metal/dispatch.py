@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, Literal
 
 import mlx.core as mx
 
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.errors import KernelError
 from ds4mlx.metal import launch
+from ds4mlx.metal.calls import Call
+from ds4mlx.metal.matmuls import CheckedMatmul
 from ds4mlx.metal.op import Arguments, Op, P, R
 from ds4mlx.metal.ops import (
     attention,
@@ -26,8 +31,12 @@ from ds4mlx.metal.ops import (
 )
 from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, reason
 from ds4mlx.metal.tuning.tuner import Tuner
+from ds4mlx.quant.matrix import ExpertStack
 
 Kernels = Literal["auto", "metal", "ops"]
+
+STEP_LAUNCHES = 870
+"""About how many GPU launches a V4.1-Flash step takes with every kernel in use."""
 
 
 class Ops:
@@ -37,20 +46,22 @@ class Ops:
     variant also runs the reference on the same arguments, and a kernel that fails to build or to match is dropped.
     Unless `exact`, work that falls to MLX is done for all of a step's rows at once, which may change their bits.
 
-    "auto" also tunes each job that has several layouts, at its first call. In a run over several machines, `broadcast`
-    turns each such decision, a string or None, into the first machine's; all must make the same calls.
+    "auto" also tunes each job that has several layouts, at its first call. In a run over several machines, `gather`
+    gives every rank's value, so that all take the same decisions; all must make the same calls.
     """
 
     def __init__(
-        self, kernels: Kernels = "auto", exact: bool = True, broadcast: Callable[[Any], Any] | None = None
+        self, kernels: Kernels = "auto", exact: bool = True, gather: Callable[[Any], list[Any]] | None = None
     ) -> None:
         self.exact = exact
-        self._tuner = Tuner(exact)
-        self._broadcast = broadcast
-        self.choices: dict[str, str] = {}  # job to layout
         self.kernels = "ops" if kernels == "auto" and not launch.available() else kernels
+        self.choices: dict[str, str] = {}  # job to layout
         self.dropped: dict[str, str] = {}  # operation name to reason
         self.all: list[Op[..., Any]] = []
+        self._tuner = Tuner(exact)
+        self._gather = gather
+        self._checks_matmuls = kernels != "metal" and launch.available()
+        self.collected: dict[Hashable, Call] | None = None  # while `collecting`
 
         self.linear = self._bind(matvec.LINEAR)
         self.linear_pair = self._bind(matvec.LINEAR_PAIR)
@@ -69,6 +80,13 @@ class Ops:
         self.attend = self._bind(attention.ATTEND)
         self.engram_gate = self._bind(engram.ENGRAM_GATE)
         self.markov_chain = self._bind(markov.MARKOV_CHAIN)
+        self._sorted_experts = self._matmul(
+            experts.EXPERT_OUTPUTS, experts.sorted_expert_outputs, experts.expert_outputs
+        )
+
+    def expert_outputs(self, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int) -> mx.array:
+        """Each chosen expert's output for a prefill chunk, [rows, k, dim]. `absent` counts the slots that are -1."""
+        return self._sorted_experts(x, slots, stack, limit, absent=absent)
 
     @property
     def in_use(self) -> list[str]:
@@ -77,63 +95,104 @@ class Ops:
             return []
         return [f"{op.name} {op.version}" for op in self.all if op.launch and op.name not in self.dropped]
 
+    @contextmanager
+    def collecting(self) -> Iterator[dict[Hashable, Call]]:
+        """Collects one call of each signature. Meanwhile references do the work, so no kernel is built or tuned."""
+        self.collected = {}
+        try:
+            yield self.collected
+        finally:
+            self.collected = None
+
     def _bind(self, op: Op[P, R]) -> Callable[P, R]:
         self.all.append(op)
         native: Callable[..., R] = op.native or op.reference
         reference = batch_invariant_reference(op) if self.exact else native
-        if self.kernels == "ops" or op.launch is None:
-            return reference
-        run: Callable[..., R] = op.launch
-        most_rows = op.most_rows
-        checked = self.kernels == "auto"
-        launcher = launch.Launcher(self.choices, asks=checked)
-        instead = {None: reference, launch.NATIVE: native, launch.BY_ROW: batch_invariant_reference(op)}
+        kernel = reference if self.kernels == "ops" or op.launch is None else self._kernel(op, reference)
+        if op.native:
+            prefill = self._matmul(op, op.native, kernel)
+        else:
+            prefill = kernel if op.most_rows > MAX_DECODE_TOKENS else reference
 
         def dispatch(*args: Any) -> R:
-            nonlocal most_rows
-            if len(args[0]) > most_rows:
+            if self.collected is not None:
+                self.collected.setdefault(Call(op, args).signature, Call(op, args))
+                return native(*args)
+            return prefill(*args) if len(args[0]) > MAX_DECODE_TOKENS else kernel(*args)
+
+        return dispatch  # type: ignore[return-value]
+
+    def _kernel(self, op: Op[..., R], reference: Callable[..., R]) -> Callable[..., R]:
+        """The kernel, tuned and checked as its variants are met, or `reference` once it has been dropped."""
+        assert op.launch
+        run = op.launch
+        name = op.name
+        launcher = launch.Launcher(self.choices, checks=self.kernels == "auto")
+        instead = {
+            None: reference,
+            launch.NATIVE: op.native or op.reference,
+            launch.BY_ROW: batch_invariant_reference(op),
+        }
+
+        def kernel(*args: Any) -> R:
+            if name in self.dropped:
                 return reference(*args)
+            launcher.unchecked.clear()  # what an interrupted call has left
             try:
                 result = run(launcher, *args)
             except launch.Declined as declined:
                 return instead[declined.choice](*args)
             except launch.Undecided as undecided:
                 options = undecided.options
-                self.choices[options.job] = self._agreed(self._tuner.choose(op, options, args), op, args)
-                return dispatch(*args)
+                self.choices[options.job] = self._of_ranks(self._tuner.choose(op, options, args), op, args)[0]
+                return kernel(*args)
             except FAILURES as error:
-                if not checked:
-                    raise KernelError(f"The {op.name} kernel cannot run: {error} Use kernels 'auto'.") from error
                 fault: str | None = reason(error)
+                if self.kernels == "metal":
+                    raise KernelError(f"The {name} kernel cannot run: {error} Use kernels 'auto'.") from error
             else:
-                if not (checked and launcher.untried):
+                if not launcher.unchecked:
                     return result
-                try:
-                    fault = fault_of(op, result, args)
-                except KeyboardInterrupt:
-                    launcher.forget()  # or the variant would pass for checked
-                    raise
-            launcher.untried = False
-            if not (fault := self._agreed(fault, op, args) or fault):
-                return result
-            most_rows = 0
-            self._drop(op, fault)
-            return reference(*args)
+                fault = fault_of(op, result, args)
+            if self._judge(op, name, _kernel_notice(op), fault, args):
+                return reference(*args)
+            launcher.accept()
+            return result
 
-        return dispatch  # type: ignore[return-value]
+        return kernel
 
-    def _agreed(self, decision: Any, op: Op[..., Any], args: Arguments) -> Any:
-        # Machines meet these in different variants: each holds its own experts, and only the first one's drafts count.
-        if self._broadcast is None or op.routed or op is markov.MARKOV_CHAIN:
-            return decision
-        mx.eval(args[: op.row_args])  # so that all have run the same collectives, whether they tuned or not
-        return self._broadcast(decision)
-
-    def _drop(self, op: Op[..., Any], fault: str) -> None:
-        self.dropped[op.name] = fault
-        logging.getLogger("ds4mlx").warning(
-            "The %s kernel failed its self-check (%s), so plain MLX does its work: replies are right, but slower. "
-            "Please report this, with the output of `ds4mlx doctor`.",
-            op.name,
-            fault,
+    def _matmul(self, op: Op[..., R], fast: Callable[..., R], safe: Callable[..., R]) -> Callable[..., R]:
+        if not self._checks_matmuls:
+            return fast
+        notice = (
+            f"MLX's matmul for {op.name} in prefill failed its check (%s), so prompts go through it "
+            f"{MAX_DECODE_TOKENS} tokens at a time: replies are right, but long prompts are several times slower."
         )
+        return CheckedMatmul(op, fast, safe, partial(self._judge, op, f"{op.name} in prefill", notice))
+
+    def _judge(self, op: Op[..., Any], name: str, notice: str, fault: str | None, args: Arguments) -> str | None:
+        """The fault that any rank has found, if one has. Then `name` is dropped, and the user is told."""
+        fault = next(filter(None, self._of_ranks(fault, op, args)), None)
+        if fault:
+            self.dropped[name] = fault
+            logging.getLogger("ds4mlx").warning(
+                f"{notice} Please report this, with the output of `ds4mlx doctor`.", fault
+            )
+        return fault
+
+    def _of_ranks(self, decision: Any, op: Op[..., Any], args: Arguments) -> list[Any]:
+        """Every rank's decision, or only this one's where ranks may differ.
+
+        Each rank holds its own experts, and only the first one's drafts count.
+        """
+        if self._gather is None or op.routed or op is markov.MARKOV_CHAIN:
+            return [decision]
+        mx.eval(args[: op.row_args])  # so that all have run the same collectives, whether they tuned or not
+        return self._gather(decision)
+
+
+def _kernel_notice(op: Op[..., Any]) -> str:
+    return (
+        f"The {op.name} kernel failed its self-check (%s), so plain MLX does its work: replies are right, but slower. "
+        f"For V4.1-Flash, that adds about {op.fallback_launches:,} GPU launches to a token's {STEP_LAUNCHES}."
+    )

@@ -11,13 +11,25 @@ import numpy as np
 from ds4mlx.quant.matrix import DENSE, FP8, Format, Matrix
 from ds4mlx.quant.rows import RowFormat, Rows, pack
 
+_OUTLIER = 400  # standard deviations, as in real activations
+_OUTLIER_SHARE = 1 / 512
+
 
 class RandomInputs:
+    """A seeded source of arrays of the kinds that the operations take."""
+
     def __init__(self, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
 
     def normal(self, *shape: int, dtype: mx.Dtype = mx.float32, mean: float = 0, spread: float = 1) -> mx.array:
         return mx.array(mean + spread * self._random.standard_normal(shape, np.float32), dtype)
+
+    def heavy_tailed(self, *shape: int, dtype: mx.Dtype = mx.float32) -> mx.array:
+        """Like activations: normal but for a few large outliers, with a scale that differs from row to row."""
+        values = self._random.standard_normal(shape, np.float32)
+        values[self._random.random(shape, np.float32) < _OUTLIER_SHARE] *= _OUTLIER
+        scales = 2 ** self._random.uniform(-6, 1, (shape[0], *[1] * (len(shape) - 1)))
+        return mx.array((values * scales).astype(np.float32), dtype)
 
     def shares(self, *shape: int) -> mx.array:
         """float32, between 0 and 1."""
@@ -51,7 +63,7 @@ def random_slots(rows: int, chosen: int, experts: int, seed: int = 0) -> mx.arra
 def random_matrix(format: Format, shape: Sequence[int], seed: int = 0, dtype: mx.Dtype = mx.bfloat16) -> Matrix:
     """Every code occurs, but for FP8's NaNs. `dtype` is that of dense weights, or of affine scales."""
     random = np.random.default_rng(seed)
-    (*leading, columns) = shape
+    *leading, columns = shape
     codes = random.integers(256, size=(*leading, columns * (format.bits or 8) // 8), dtype=np.uint8)
     if format == DENSE:
         arrays = [mx.array(codes.view(np.int8)).astype(dtype) * (columns**-0.5 / 74)]

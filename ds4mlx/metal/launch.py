@@ -13,13 +13,19 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVarTuple
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
 
 Constant = bool | int | float | str | mx.Dtype
+Shape = tuple[int, ...]
+Prepared = Callable[[Sequence[Any]], list[mx.array]]
+"""A launch that lacks only its inputs."""
+
+Sizes = TypeVarTuple("Sizes")
+_Variant = tuple[str, int]  # a kernel's name, and its row count
 
 NATIVE = "mlx"
 """The choice of MLX's own operation, on all of a step's rows at once, over a kernel's layouts."""
@@ -28,7 +34,7 @@ BY_ROW = "mlx by row"
 """The same on one row at a time, which is sure to keep rows independent."""
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
-_MOST_PLANS = 4096  # shapes follow the context's length, so a long run would otherwise collect plans without end
+_MOST_PLANS = 1024  # shapes follow the context's length, so a long run would otherwise collect plans without end
 
 
 def available() -> bool:
@@ -55,65 +61,74 @@ class LaunchOptions(NamedTuple):
 
 
 class Undecided(Exception):
-    """Asks the caller to choose for this job, and to call again."""
+    """The signal that a job has no layout yet. The caller chooses one, and calls again."""
 
     def __init__(self, options: LaunchOptions) -> None:
         self.options = options
 
 
 class Declined(Exception):
-    """No kernel is to run: there is none for these arguments, or else MLX's own operation was chosen."""
+    """The signal that no kernel is to run: there is none for these arguments, or MLX's own operation was chosen."""
 
     def __init__(self, choice: str | None = None) -> None:
         self.choice = choice
 
 
-class Launcher(dict[tuple[Any, ...], Callable[..., list[mx.array]]]):
-    """One operation's prepared launches: `launcher[plan, *sizes](inputs=[...])` runs the Launch `plan(*sizes)`.
+class Launcher:
+    """One operation's prepared launches: `launcher(plan, *sizes)(inputs)` runs the Launch `plan(*sizes)`.
 
-    A decode step makes some 800 of these calls, so all but the first are one dictionary look-up. A plan may also
-    give Options, which `choices` (job to layout) decides, or None if the kernel does not cover such sizes. A launcher
-    that `asks` raises Undecided for a job that `choices` lacks.
+    A decode step makes some 800 of these calls, so all but the first are one dictionary look-up. A plan may also give
+    LaunchOptions, which `choices` (job to layout) decides, or None if the kernel does not cover such sizes.
+
+    A launcher that `asks` raises Undecided for a job that `choices` lacks. One that `checks` also asks, and lists a
+    variant in `unchecked` at every launch until `accept` is called, so an interrupted check is simply done again.
     """
 
-    def __init__(self, choices: Mapping[str, str] | None = None, asks: bool = False) -> None:
+    def __init__(self, choices: Mapping[str, str] | None = None, asks: bool = False, checks: bool = False) -> None:
         self.choices = {} if choices is None else choices
-        self._asks = asks
-        self.untried = False  # set when a launch needs a Metal compile that has not been checked yet
-        self._kernels: dict[tuple[str, int], Any] = {}
+        self.unchecked: set[_Variant] = set()
+        self._asks = asks or checks
+        self._checks = checks
+        self._accepted: set[_Variant] = set()
+        self._prepared: dict[tuple[Any, ...], Prepared] = {}
 
-    def forget(self) -> None:
-        """Make every variant new again."""
-        self.clear()
-        self._kernels.clear()
+    def __call__(self, plan: Callable[[*Sizes], Launch | LaunchOptions | None], *sizes: *Sizes) -> Prepared:
+        prepared = self._prepared.get((plan, sizes))
+        if prepared is None:
+            prepared = self._resolve(plan(*sizes))
+            if len(self._prepared) >= _MOST_PLANS:
+                self._prepared.clear()
+            if not self.unchecked:
+                self._prepared[plan, sizes] = prepared
+        return prepared
 
-    def __missing__(self, key: tuple[Any, ...]) -> Callable[..., list[mx.array]]:
-        plan: Launch | LaunchOptions | None = key[0](*key[1:])
-        if len(self) >= _MOST_PLANS:
-            self.clear()
+    def accept(self) -> None:
+        """The variants in `unchecked` have passed."""
+        self._accepted |= self.unchecked
+        self.unchecked.clear()
+
+    def _resolve(self, plan: Launch | LaunchOptions | None) -> Prepared:
         if plan is None:
-            self[key] = partial(_decline, None)
-        elif isinstance(plan, Launch):
-            self[key] = self._prepare(plan)
-        elif self._asks and plan.job not in self.choices:
+            return partial(_decline, None)
+        if isinstance(plan, Launch):
+            return self._prepare(plan)
+        if self._asks and plan.job not in self.choices:
             raise Undecided(plan)
-        elif (choice := self.choices.get(plan.job, "")) in (NATIVE, BY_ROW):
-            self[key] = partial(_decline, choice)
-        else:
-            self[key] = self._prepare(plan.launches.get(choice) or next(iter(plan.launches.values())))
-        return self[key]
+        choice = self.choices.get(plan.job, "")
+        if choice in (NATIVE, BY_ROW):
+            return partial(_decline, choice)
+        return self._prepare(plan.launches.get(choice) or next(iter(plan.launches.values())))
 
-    def _prepare(self, launch: Launch) -> Callable[..., list[mx.array]]:
+    def _prepare(self, launch: Launch) -> Prepared:
         shapes, dtypes = zip(*launch.outputs.values(), strict=True)
         header, body = assemble(launch)
         name = f"{launch.source}_{hashlib.sha256(header.encode()).hexdigest()[:8]}"
         # MLX passes inputs of under 8 elements in another address space, so each row count may be a new compile.
-        variant = name, min(shapes[0][0], MAX_DECODE_TOKENS)
-        if variant not in self._kernels:
-            self._kernels[variant] = mx.fast.metal_kernel(name, list(launch.inputs), list(launch.outputs), body, header)
-            self.untried = True
-        kernel = self._kernels[variant]
-        (x, y, z) = launch.threadgroups
+        variant = name, min(shapes[0][0], MAX_DECODE_TOKENS + 1)
+        if self._checks and variant not in self._accepted:
+            self.unchecked.add(variant)
+        kernel: Any = mx.fast.metal_kernel(name, list(launch.inputs), list(launch.outputs), body, header)
+        x, y, z = launch.threadgroups
         grid = (x * launch.threads, y, z)
         group = (launch.threads, 1, 1)
         # Not `partial`, which copies its keywords at each call: a fifth of the cost of a launch.

@@ -17,6 +17,8 @@ _SHAPES = (8, 4), (16, 4), (8, 2), (16, 2), (32, 2), (32, 1)  # lanes and depth,
 
 
 class Layout(NamedTuple):
+    """The division of a matvec among a threadgroup's threads."""
+
     lanes: int  # of a SIMD group, that share a matrix row
     depth: int  # matrix rows that each lane works on
     simds: int  # SIMD groups in a threadgroup

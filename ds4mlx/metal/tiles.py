@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
-from ds4mlx.metal.op import arrays
+from ds4mlx.metal.compare import arrays
 
 R = TypeVar("R")
 
@@ -21,9 +21,21 @@ def by_row(function: Callable[..., R], *per_row: mx.array | None) -> R:
     return _joined([function(*piece) for piece in _pieces(per_row, 1)])
 
 
+def invariant(function: Callable[..., R], *per_row: Any) -> R:
+    """`function`, batch-invariant in a step: on a GPU, which picks its reductions by shape, each row runs alone."""
+    if mx.default_device() == mx.cpu or len(per_row[0]) > MAX_DECODE_TOKENS:
+        return function(*per_row)
+    return by_row(function, *per_row)
+
+
 def tiled(function: Callable[..., R], row_bytes: int, *per_row: mx.array | None) -> R:
     """`function` of as many rows at a time as keep a temporary of `row_bytes` a row in TILE_BYTES. A step is whole."""
-    pieces = _pieces(per_row, max(MAX_DECODE_TOKENS, TILE_BYTES // row_bytes))
+    return in_pieces(function, max(MAX_DECODE_TOKENS, TILE_BYTES // row_bytes), *per_row)
+
+
+def in_pieces(function: Callable[..., R], rows: int, *per_row: mx.array | None) -> R:
+    """`function` of `rows` rows at a time. If that makes several pieces, each is evaluated before the next."""
+    pieces = _pieces(per_row, rows)
     results = []
     for piece in pieces:
         results.append(function(*piece))

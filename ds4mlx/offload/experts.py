@@ -11,7 +11,7 @@ import numpy as np
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts
-from ds4mlx.metal.ops.experts import expert_outputs, weighted_sum
+from ds4mlx.metal.ops.experts import weighted_sum
 from ds4mlx.offload.cache import ExpertCache
 
 
@@ -102,7 +102,7 @@ class StreamedExperts(Experts):
                 output = self._apply(x, slots, weights, shared, stack, absent)
                 mx.eval(output)
                 return output
-            part = expert_outputs(x, slots, stack, self.limit, absent)
+            part = self.ops.expert_outputs(x, slots, stack, self.limit, absent)
             outputs = part if outputs is None else outputs + part
             mx.eval(outputs)
         assert outputs is not None

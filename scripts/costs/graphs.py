@@ -49,6 +49,7 @@ class Node(NamedTuple):
     name: str  # of the primitive or, for a custom kernel, of its source
     inputs: list[Value]
     outputs: list[Value]
+    source: str = ""  # of a custom kernel, as Metal would be given it
 
     @property
     def launches(self) -> int:
@@ -96,15 +97,17 @@ def graph(build: Callable[[], Any]) -> Graph:
             names.extend(name for name, *_ in entry["outputs"])
         elif entry["type"] == "primitive":
             name = entry["name"]
+            source = ""
             if name == "CustomKernel":
+                source = entry["arguments"][1]
                 name = re.sub(r"^custom_kernel_|_[0-9a-f]{8}_.*", "", entry["arguments"][0])
             inputs, outputs = ([Value(n, tuple(s), d) for n, s, d in entry[side]] for side in ("inputs", "outputs"))
-            result.nodes.append(Node(name, inputs, outputs))
+            result.nodes.append(Node(name, inputs, outputs, source))
 
     def traced(_: mx.array) -> list[mx.array]:
-        # The exporter cannot describe FP8 casts, so casts of the same shape and dtype stand in.
+        # The exporter cannot describe FP8 casts or `contiguous`, so operations of the same shape and dtype stand in.
         casts = {"to_fp8": lambda x: x.astype(mx.uint8), "from_fp8": lambda x, dtype=mx.bfloat16: x.astype(dtype)}
-        with _deferred() as wanted, mock.patch.multiple(mx, **casts):
+        with _deferred() as wanted, mock.patch.multiple(mx, contiguous=mx.negative, **casts):
             outputs = build()
         result.waits = wanted.waits
         trees = [*wanted.trees, outputs]

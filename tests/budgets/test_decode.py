@@ -21,7 +21,8 @@ def tokens(session, draft, stats=None, prompt=(5, 6, 7)):
 
 @pytest.fixture
 def engine(small):
-    with ds4mlx.load(small) as engine:
+    """Without self-checks, whose evaluations are no part of a step."""
+    with ds4mlx.load(small, kernels="metal" if mx.metal.is_available() else "ops") as engine:
         engine.tokenizer.eos_id = -1
         yield engine
 

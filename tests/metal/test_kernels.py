@@ -7,6 +7,7 @@ import pytest
 
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
+from ds4mlx.metal.calls import Call
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Launcher
 from ds4mlx.metal.selfcheck import batch_invariant_reference, fault_of, independent
@@ -47,6 +48,22 @@ def test_a_verify_step_at_the_test_sizes(gpu, name):
 def test_1_6_and_8_rows(gpu, name, config, dtype):
     for rows in (6, 8) if OPS[name].row_args else (6,):  # each is compared with one row alone too
         check(OPS[name], config, rows, dtype)
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        *((name, "v41-tiny") for name in OTHERS),
+        *(pytest.param(name, config, marks=slow) for name in OTHERS for config in ("v41", "v4")),
+    ],
+)
+def test_no_kernel_is_blamed_on_inputs_with_outliers(gpu, monkeypatch, name, config):
+    if gpu:
+        monkeypatch.setattr(gpu, "orders", list(gpu.orders)[:1])
+    op = OPS[name]
+    for example in op.examples(CONFIGS[config], 6, mx.bfloat16):
+        args = Call(op, example).heavy_tailed(6)
+        assert fault_of(op, op.launch(Launcher(), *args), args) is None
 
 
 @slow

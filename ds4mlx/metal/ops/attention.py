@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import MOST_THREADS, spread
-from ds4mlx.metal.launch import Constant, Launch, Launcher
+from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants, rotate
-from ds4mlx.metal.tiles import tiled
+from ds4mlx.metal.tiles import invariant, tiled
 from ds4mlx.quant.rows import RowFormat, Rows, attention_formats, unpack
 
 SELECTION_UNIT = 512
@@ -50,22 +50,27 @@ def attend(
                 (table, topk_indices[:, i : i + SELECTION_UNIT])
                 for i in range(0, topk_indices.shape[1], SELECTION_UNIT)
             ]
-        rows = [_gather(source, ids) for source, ids in lists]
-        logits = [
-            mx.where(ids[:, None] >= 0, heads @ keys.swapaxes(1, 2), -mx.inf)
-            for keys, (_, ids) in zip(rows, lists, strict=True)
-        ]
-        peak = reduce(mx.maximum, (part.max(axis=2, keepdims=True) for part in logits), sink[:, None])
-        total = mx.exp(sink[:, None] - peak)
-        output = mx.array(0.0)
-        for part, values in zip(logits, rows, strict=True):
-            shares = mx.exp(part - peak)
-            total = total + shares.sum(axis=2, keepdims=True)
-            output = output + shares @ values
-        return rotate(output / total, cos_sin, back=True).flatten(1).astype(q.dtype)
+        listed = [array for source, ids in lists for array in (_gather(source, ids), ids[:, None] >= 0)]
+        output = invariant(partial(_weighted_values, sink), heads, *listed)
+        return rotate(output, cos_sin, back=True).flatten(1).astype(q.dtype)
 
-    listed = window_indices.shape[1] + (0 if topk_indices is None else topk_indices.shape[1])
-    return tiled(tile, 4 * max(listed * window.format.width, q.shape[1]), q, cos_sin, window_indices, topk_indices)
+    entries = window_indices.shape[1] + (0 if topk_indices is None else topk_indices.shape[1])
+    return tiled(tile, 4 * max(entries * window.format.width, q.shape[1]), q, cos_sin, window_indices, topk_indices)
+
+
+def _weighted_values(sink: mx.array, heads: mx.array, *listed: mx.array) -> mx.array:
+    """Softmax attention for scaled queries. `listed` alternates between some keys and the mask of those that count."""
+    keys = listed[0::2]
+    masks = listed[1::2]
+    logits = [mx.where(mask, heads @ part.swapaxes(1, 2), -mx.inf) for part, mask in zip(keys, masks, strict=True)]
+    peak = reduce(mx.maximum, (part.max(axis=2, keepdims=True) for part in logits), sink[:, None])
+    total = mx.exp(sink[:, None] - peak)
+    output = mx.array(0.0)
+    for part, values in zip(logits, keys, strict=True):
+        shares = mx.exp(part - peak)
+        total = total + shares.sum(axis=2, keepdims=True)
+        output = output + shares @ values
+    return output / total
 
 
 def _gather(source: Rows, ids: mx.array) -> mx.array:
@@ -89,23 +94,23 @@ def _launch(
 ) -> mx.array:
     sizes = q.shape, q.dtype, cos_sin.shape[1], window.format
     if table is None or topk_indices is None:
-        launch = gpu[_plan, *sizes, None, window_indices.shape[1], 0, query_eps]
+        launch = gpu(_plan, *sizes, None, window_indices.shape[1], 0, query_eps)
         inputs = [q, cos_sin, window_indices, window.data]
     else:
-        launch = gpu[_plan, *sizes, table.format, window_indices.shape[1], topk_indices.shape[1], query_eps]
+        launch = gpu(_plan, *sizes, table.format, window_indices.shape[1], topk_indices.shape[1], query_eps)
         inputs = [q, cos_sin, window_indices, window.data, topk_indices, table.data]
     if len(q) > MAX_DECODE_TOKENS:
-        return launch(inputs=[*inputs, sink])[0]
-    sums, softmaxes = launch(inputs=inputs)
-    return gpu[_plan_merge, *sizes](inputs=[sums, softmaxes, sink, cos_sin])[0]
+        return launch([*inputs, sink])[0]
+    sums, softmaxes = launch(inputs)
+    return gpu(_plan_merge, *sizes)([sums, softmaxes, sink, cos_sin])[0]
 
 
-def _sizes(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, width: int) -> dict[str, Constant]:
+def _sizes(shape: Shape, dtype: mx.Dtype, rotary: int, width: int) -> dict[str, Constant]:
     return {"T": dtype, "HEADS": shape[1] // width, "WIDTH": width, "ROTARY": rotary}
 
 
 def _plan(
-    shape: tuple[int, int],
+    shape: Shape,
     dtype: mx.Dtype,
     rotary: int,
     window: RowFormat,
@@ -137,8 +142,8 @@ def _plan(
     return Launch(
         "attend",
         inputs=("q", "cos_sin", "window_indices", "window")
-        + ("topk_indices", "table") * bool(table)
-        + ("sink",) * whole,
+        + (("topk_indices", "table") if table else ())
+        + (("sink",) if whole else ()),
         outputs={"out": (shape, dtype)} if whole else unfinished,
         constants=constants,
         threadgroups=(math.ceil(heads / 8), splits, rows),
@@ -146,7 +151,7 @@ def _plan(
     )
 
 
-def _plan_merge(shape: tuple[int, int], dtype: mx.Dtype, rotary: int, window: RowFormat) -> Launch:
+def _plan_merge(shape: Shape, dtype: mx.Dtype, rotary: int, window: RowFormat) -> Launch:
     rows = shape[0]
     width = window.width
     heads = shape[1] // window.width
@@ -175,4 +180,12 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield q, cos_sin, window_indices, slots, window, draw.rows(block, window_format), sink, query_eps
 
 
-ATTEND = Op(attend, row_args=4, launch=_launch, examples=_examples, most_rows=math.inf)
+ATTEND = Op(
+    attend,
+    row_args=4,
+    launch=_launch,
+    examples=_examples,
+    most_rows=math.inf,
+    batch_invariant=True,
+    fallback_launches=1600,
+)

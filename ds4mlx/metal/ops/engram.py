@@ -10,7 +10,7 @@ import mlx.core as mx
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import threads_for
-from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.launch import Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 
 
@@ -28,10 +28,10 @@ def engram_gate(streams: mx.array, projected: mx.array, weight: mx.array, eps: f
 
 
 def _launch(gpu: Launcher, streams: mx.array, projected: mx.array, weight: mx.array, eps: float) -> mx.array:
-    return gpu[_plan, streams.shape, streams.dtype, projected.dtype, eps](inputs=[streams, projected, weight])[0]
+    return gpu(_plan, streams.shape, streams.dtype, projected.dtype, eps)([streams, projected, weight])[0]
 
 
-def _plan(shape: tuple[int, int, int], dtype: mx.Dtype, projected: mx.Dtype, eps: float) -> Launch:
+def _plan(shape: Shape, dtype: mx.Dtype, projected: mx.Dtype, eps: float) -> Launch:
     rows, n, dim = shape
     threads = threads_for(dim // 4)
     return Launch(
@@ -54,4 +54,12 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield streams, projected, draw.normal(n, dim), config.rms_norm_eps
 
 
-ENGRAM_GATE = Op(engram_gate, row_args=2, launch=_launch, examples=_examples, most_rows=math.inf)
+ENGRAM_GATE = Op(
+    engram_gate,
+    row_args=2,
+    launch=_launch,
+    examples=_examples,
+    most_rows=math.inf,
+    activations=(0, 1),
+    fallback_launches=30,
+)

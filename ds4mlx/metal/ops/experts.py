@@ -8,13 +8,14 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
-from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions
+from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions, Shape
 from ds4mlx.metal.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form, Matrix
 
-_MOST_GATHERED = 32_768  # rows in one product: MLX's sorted kernel has given wrong results beyond
+MAX_GATHER_ROWS = 32_768
+"""The most rows in one sorted `gather_qmm`, which has given wrong results beyond that on some GPUs."""
 
 
 def expert_up(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
@@ -25,30 +26,32 @@ def expert_up(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) ->
 
 def expert_down(hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix) -> mx.array:
     """`shared`, float32 [rows, dim], plus each expert's output times its weight, in order. Slot -1 adds nothing."""
-    outputs = _gathered(hidden[:, :, None], w2, mx.maximum(slots, 0), ordered=False).squeeze(2)
-    return weighted_sum(mx.where(slots[..., None] >= 0, outputs, 0), weights, shared)
+    return weighted_sum(_down(hidden, slots, w2), weights, shared)
 
 
-def expert_chunk(
-    x: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, stack: ExpertStack, limit: float, absent: int = 0
-) -> mx.array:
-    """Both halves for a prefill chunk. Sorted by expert, MLX does them as matrix products.
+def expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
+    """Each chosen expert's output, [rows, k, dim], by the products that a step uses; zeros where a slot is -1."""
+    return _down(expert_up(x, slots, stack, limit), slots, stack.w2)
+
+
+def sorted_expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int) -> mx.array:
+    """`expert_outputs` for a prefill chunk. Sorted by expert, MLX does them as matrix products.
 
     `absent` must count the slots that are -1. They cost no work.
     """
-    return weighted_sum(expert_outputs(x, slots, stack, limit, absent), weights, shared)
-
-
-def expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int) -> mx.array:
-    """What `expert_chunk` weights and adds: [rows, k, dim], with zeros where a slot is -1."""
     order = mx.argsort(slots.flatten())
     parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
-    for start in range(absent, slots.size, _MOST_GATHERED):
-        part = order[start : start + _MOST_GATHERED]
+    for start in range(absent, slots.size, MAX_GATHER_ROWS):
+        part = order[start : start + MAX_GATHER_ROWS]
         ordered = slots.flatten()[part]
         hidden = _hidden(x[part // slots.shape[1]][:, None], ordered, stack, limit, ordered=True)
         parts.append(_gathered(hidden, stack.w2, ordered, ordered=True))
     return mx.concatenate(parts)[mx.argsort(order)].reshape(*slots.shape, -1)
+
+
+def _down(hidden: mx.array, slots: mx.array, w2: Matrix) -> mx.array:
+    outputs = _gathered(hidden[:, :, None], w2, mx.maximum(slots, 0), ordered=False).squeeze(2)
+    return mx.where(slots[..., None] >= 0, outputs, 0)
 
 
 def _hidden(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, ordered: bool) -> mx.array:
@@ -60,7 +63,7 @@ def _hidden(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, orde
 def _gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool) -> mx.array:
     x = x.astype(working_dtype(x, x.dtype))
     if w.form.dtype not in (mx.uint8, x.dtype) and slots.size < w.shape[0]:
-        # MLX would first convert the scales of the whole stack, which may be a pool of thousands of experts.
+        # MLX would first convert the scales of the whole stack, which may be a cache of thousands of experts.
         w = w[slots.flatten()]
         slots = mx.arange(slots.size).reshape(slots.shape)
     if w.format == DENSE:
@@ -76,16 +79,16 @@ def weighted_sum(outputs: mx.array, weights: mx.array, total: mx.array) -> mx.ar
 
 def _launch_up(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
     w1, _, w3 = stack
-    return gpu[_plan_up, slots.shape, x.dtype, limit, w1.form, w3.form](inputs=[slots, x, *w1.arrays, *w3.arrays])[0]
+    return gpu(_plan_up, slots.shape, x.dtype, limit, w1.form, w3.form)([slots, x, *w1.arrays, *w3.arrays])[0]
 
 
 def _launch_down(
     gpu: Launcher, hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix
 ) -> mx.array:
-    return gpu[_plan_down, slots.shape, hidden.dtype, w2.form](inputs=[slots, weights, shared, hidden, *w2.arrays])[0]
+    return gpu(_plan_down, slots.shape, hidden.dtype, w2.form)([slots, weights, shared, hidden, *w2.arrays])[0]
 
 
-def _plan_up(slots: tuple[int, int], dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> LaunchOptions | None:
+def _plan_up(slots: Shape, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> LaunchOptions | None:
     rows, chosen = slots
     inputs, constants = operands(dtype, 1, 0, (w1, w3))
     outputs = {"y": ((rows, chosen, w1.rows), dtype)}
@@ -98,7 +101,7 @@ def _plan_up(slots: tuple[int, int], dtype: mx.Dtype, limit: float, w1: Form, w3
     return options(f"expert_up, {chosen} of", (w1, w3), dtype, layouts(w1, chosen * w1.rows), launch, chosen)
 
 
-def _plan_down(slots: tuple[int, int], dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
+def _plan_down(slots: Shape, dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
     rows, chosen = slots
     inputs, constants = operands(dtype, 1, 0, (w2,))
     inputs = ["slots", "weights", "shared", *inputs]
@@ -134,5 +137,14 @@ def _down_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argum
     )
 
 
-EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True)
-EXPERT_DOWN = Op(expert_down, row_args=4, launch=_launch_down, examples=_down_examples, routed=True)
+EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True, fallback_launches=240)
+EXPERT_DOWN = Op(
+    expert_down,
+    row_args=4,
+    launch=_launch_down,
+    examples=_down_examples,
+    routed=True,
+    activations=(0, 3),
+    fallback_launches=160,
+)
+EXPERT_OUTPUTS = Op(expert_outputs, row_args=2, routed=True)

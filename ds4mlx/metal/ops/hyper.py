@@ -7,23 +7,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from functools import reduce
 from typing import NamedTuple
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.metal.compare import close
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import spread, threads_for
-from ds4mlx.metal.launch import Constant, Launch, Launcher
+from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.quant.matrix import DENSE, Matrix
 
-_Shape = tuple[int, int, int]  # of the streams
-
 
 class Mixer(NamedTuple):
-    """One sublayer's parameters."""
+    """The parameters of one sublayer's hyper-connection."""
 
     fn: mx.array  # float32 [2n + n², n * dim]
     scale: mx.array  # float32 [3]
@@ -55,12 +55,12 @@ def hc_input(
     flat = mx.fast.rms_norm(streams.flatten(1).astype(mx.float32), None, mixer.norm_eps)
     z = linear(flat, Matrix(DENSE, mixer.fn), mx.float32)
     parts = zip(z.split((n, 2 * n), axis=1), mixer.scale.split(3), mixer.base.split((n, 2 * n)), strict=True)
-    z_read, z_gain, z_carry = (part * scale + base for part, scale, base in parts)
-    new_pre = mx.sigmoid(z_read) + eps
-    new_gain = 2 * mx.sigmoid(z_gain)
-    new_carry = _sinkhorn(mx.softmax(z_carry.reshape(-1, n, n), axis=2) + eps, eps, mixer.iterations)
+    z_pre, z_post, z_comb = (part * scale + base for part, scale, base in parts)
+    new_pre = mx.sigmoid(z_pre) + eps
+    new_post = 2 * mx.sigmoid(z_post)
+    new_comb = _sinkhorn(mx.softmax(z_comb.reshape(-1, n, n), axis=2) + eps, eps, mixer.iterations)
     x = mx.fast.rms_norm(hc_read(streams, new_pre if pre is None else pre), mixer.norm, mixer.norm_eps)
-    return streams, x, new_pre, new_gain, new_carry
+    return streams, x, new_pre, new_post, new_comb
 
 
 def hc_write(streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> mx.array:
@@ -73,15 +73,31 @@ def hc_write(streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> 
 
 def hc_read(streams: mx.array, pre: mx.array) -> mx.array:
     """The streams' weighted sum, [rows, dim], in their dtype."""
-    return (pre[:, :, None] * streams).sum(axis=1).astype(streams.dtype)
+    return _sum(pre[:, :, None] * streams, axis=1).squeeze(1).astype(streams.dtype)
 
 
 def _sinkhorn(comb: mx.array, eps: float, iterations: int) -> mx.array:
     """Normalize columns, then rows and columns in turn, towards a doubly stochastic matrix."""
     delta = mx.array(eps)
     for axis in [1] + [2, 1] * (iterations - 1):
-        comb = comb / (comb.sum(axis=axis, keepdims=True) + delta)
+        comb = comb / (_sum(comb, axis) + delta)
     return comb
+
+
+def _sum(x: mx.array, axis: int) -> mx.array:
+    """The sum over a short axis, which is kept.
+
+    On a GPU it is made of additions, which are batch-invariant, and which `mx.compile` fuses with their neighbours.
+    """
+    if mx.default_device() == mx.cpu:
+        return x.sum(axis=axis, keepdims=True)
+    return reduce(mx.add, x.split(x.shape[axis], axis))
+
+
+def _input_agrees(got: tuple[mx.array, ...], expected: tuple[mx.array, ...], args: Arguments) -> bool:
+    """An outlier in the streams that rounds the other way moves all else, so that is judged on the kernel's streams."""
+    *_, pre, mixer = args
+    return close(got[0], expected[0], args) and close(got, hc_input(got[0], None, None, None, pre, mixer), args)
 
 
 def _launch_input(
@@ -97,34 +113,34 @@ def _launch_input(
     shape = streams.shape
     dtype = streams.dtype
     if y is None:
-        (shares,) = gpu[_plan_project, shape, dtype, None](inputs=[streams, fn])
+        (shares,) = gpu(_plan_project, shape, dtype, None)([streams, fn])
     else:
-        shares, streams = gpu[_plan_project, shape, dtype, y.dtype](inputs=[streams, fn, y, post, comb])
+        shares, streams = gpu(_plan_project, shape, dtype, y.dtype)([streams, fn, y, post, comb])
     inputs = [streams, shares, scale, base, norm] if pre is None else [streams, shares, scale, base, norm, pre]
-    x, pre, post, comb = gpu[_plan_input, shape, dtype, pre is not None, norm_eps, eps, iterations](inputs=inputs)
+    x, pre, post, comb = gpu(_plan_input, shape, dtype, pre is not None, norm_eps, eps, iterations)(inputs)
     return streams, x, pre, post, comb
 
 
 def _launch_write(gpu: Launcher, streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> mx.array:
-    return gpu[_plan_write, streams.shape, streams.dtype, y.dtype](inputs=[streams, y, post, comb])[0]
+    return gpu(_plan_write, streams.shape, streams.dtype, y.dtype)([streams, y, post, comb])[0]
 
 
 def _launch_read(gpu: Launcher, streams: mx.array, pre: mx.array) -> mx.array:
-    return gpu[_plan_read, streams.shape, streams.dtype](inputs=[streams, pre])[0]
+    return gpu(_plan_read, streams.shape, streams.dtype)([streams, pre])[0]
 
 
-def _slice(shape: _Shape) -> int:
+def _slice(shape: Shape) -> int:
     """Channels for each threadgroup of the projection. 64 make the release's 80 threadgroups."""
     _, n, dim = shape
     return 64 if dim % 64 == 0 and n <= 4 else 32
 
 
-def _sizes(shape: _Shape, dtype: mx.Dtype) -> dict[str, Constant]:
+def _sizes(shape: Shape, dtype: mx.Dtype) -> dict[str, Constant]:
     _, n, dim = shape
     return {"T": dtype, "STREAMS": n, "DIM": dim, "MIXES": n * (2 + n), "SLICE": _slice(shape)}
 
 
-def _plan_project(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> Launch | None:
+def _plan_project(shape: Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> Launch | None:
     rows, n, dim = shape
     if n > 8:  # a slice of `fn` would not fit in registers
         return None
@@ -147,12 +163,12 @@ def _plan_project(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> L
     )
 
 
-def _plan_input(shape: _Shape, dtype: mx.Dtype, given: bool, norm_eps: float, eps: float, iterations: int) -> Launch:
+def _plan_input(shape: Shape, dtype: mx.Dtype, given: bool, norm_eps: float, eps: float, iterations: int) -> Launch:
     rows, n, dim = shape
     threads = threads_for(dim // 4)
     return Launch(
         "hc_input",
-        inputs=("streams", "shares", "scale", "base", "norm") + ("pre",) * given,
+        inputs=("streams", "shares", "scale", "base", "norm") + (("pre",) if given else ()),
         outputs={
             "x": ((rows, dim), dtype),
             "next_read": ((rows, n), mx.float32),
@@ -172,13 +188,13 @@ def _plan_input(shape: _Shape, dtype: mx.Dtype, given: bool, norm_eps: float, ep
     )
 
 
-def _plan_write(shape: _Shape, dtype: mx.Dtype, y_dtype: mx.Dtype) -> Launch:
+def _plan_write(shape: Shape, dtype: mx.Dtype, y_dtype: mx.Dtype) -> Launch:
     inputs = ("streams", "y", "post", "comb")
     constants = _sizes(shape, dtype) | {"Y": y_dtype}
     return Launch("hc_write", inputs, {"written": (shape, dtype)}, constants, *spread(shape[2] // 4, shape[0]))
 
 
-def _plan_read(shape: _Shape, dtype: mx.Dtype) -> Launch:
+def _plan_read(shape: Shape, dtype: mx.Dtype) -> Launch:
     rows, _, dim = shape
     constants = _sizes(shape, dtype)
     return Launch("hc_read", ("streams", "pre"), {"x": ((rows, dim), dtype)}, constants, *spread(dim // 4, rows))
@@ -218,6 +234,33 @@ def _input_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argu
     yield write[0], None, None, None, pre, mixer
 
 
-HC_INPUT = Op(hc_input, row_args=5, launch=_launch_input, examples=_input_examples, most_rows=math.inf)
-HC_WRITE = Op(hc_write, row_args=4, launch=_launch_write, examples=_write_examples, most_rows=math.inf)
-HC_READ = Op(hc_read, row_args=2, launch=_launch_read, examples=_read_examples, most_rows=math.inf)
+HC_INPUT = Op(
+    hc_input,
+    row_args=5,
+    launch=_launch_input,
+    examples=_input_examples,
+    agrees=_input_agrees,
+    most_rows=math.inf,
+    activations=(0, 1),
+    batch_invariant=True,
+    fallback_launches=4000,
+)
+HC_WRITE = Op(
+    hc_write,
+    row_args=4,
+    launch=_launch_write,
+    examples=_write_examples,
+    most_rows=math.inf,
+    activations=(0, 1),
+    batch_invariant=True,
+    fallback_launches=20,
+)
+HC_READ = Op(
+    hc_read,
+    row_args=2,
+    launch=_launch_read,
+    examples=_read_examples,
+    most_rows=math.inf,
+    batch_invariant=True,
+    fallback_launches=20,
+)

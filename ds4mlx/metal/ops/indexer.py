@@ -13,7 +13,7 @@ import mlx.core as mx
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.launch import Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants
 from ds4mlx.metal.tiles import tiled
@@ -70,16 +70,16 @@ def _launch_scores(
 ) -> mx.array:
     inputs = [queries, weights, visible, keys.data, count]
     if blocks is None:
-        return gpu[_plan_scores, weights.shape, keys.format, count, 0](inputs=inputs)[0]
-    return gpu[_plan_scores, weights.shape, keys.format, count, block_size](inputs=[*inputs, blocks])[0]
+        return gpu(_plan_scores, weights.shape, keys.format, count, 0)(inputs)[0]
+    return gpu(_plan_scores, weights.shape, keys.format, count, block_size)([*inputs, blocks])[0]
 
 
 def _launch_blocks(gpu: Launcher, scores: mx.array, visible: mx.array, block_size: int) -> mx.array:
-    return gpu[_plan_blocks, scores.shape, block_size](inputs=[scores, visible])[0]
+    return gpu(_plan_blocks, scores.shape, block_size)([scores, visible])[0]
 
 
-def _plan_scores(shape: tuple[int, int], format: RowFormat, count: int, block_size: int) -> Launch | None:
-    (rows, heads) = shape
+def _plan_scores(shape: Shape, format: RowFormat, count: int, block_size: int) -> Launch | None:
+    rows, heads = shape
     groups = 4
     tiles = min(256 // format.width, 2)  # keys get 64 of a lane's registers
     if not tiles:
@@ -87,7 +87,7 @@ def _plan_scores(shape: tuple[int, int], format: RowFormat, count: int, block_si
     sizes = {"HEADS": heads, "WIDTH": format.width, "BLOCK_SIZE": block_size, "TILES": tiles, "THREADS": 32 * groups}
     return Launch(
         "index_scores",
-        inputs=("queries", "weights", "visible", "keys", "count") + ("blocks",) * bool(block_size),
+        inputs=("queries", "weights", "visible", "keys", "count") + (("blocks",) if block_size else ()),
         outputs={"scores": ((rows, count), mx.float32)},
         constants=format_constants("KEY", format) | sizes,
         threadgroups=(rows, math.ceil(count / (groups * tiles * 8)), 1),
@@ -95,7 +95,7 @@ def _plan_scores(shape: tuple[int, int], format: RowFormat, count: int, block_si
     )
 
 
-def _plan_blocks(shape: tuple[int, int], block_size: int) -> Launch:
+def _plan_blocks(shape: Shape, block_size: int) -> Launch:
     rows = shape[0]
     blocks = math.ceil(shape[1] / block_size)
     outputs = {"best": ((rows, blocks), mx.float32)}
@@ -122,5 +122,21 @@ def _block_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argu
         yield RandomInputs().normal(rows, count), count - count * mx.arange(rows) // rows, spec.block_size
 
 
-INDEX_SCORES = Op(index_scores, row_args=4, launch=_launch_scores, examples=_score_examples, most_rows=math.inf)
-BLOCK_SCORES = Op(block_scores, row_args=2, launch=_launch_blocks, examples=_block_examples, most_rows=math.inf)
+INDEX_SCORES = Op(
+    index_scores,
+    row_args=4,
+    launch=_launch_scores,
+    examples=_score_examples,
+    most_rows=math.inf,
+    activations=(1,),
+    fallback_launches=230,
+)
+BLOCK_SCORES = Op(
+    block_scores,
+    row_args=2,
+    launch=_launch_blocks,
+    examples=_block_examples,
+    most_rows=math.inf,
+    batch_invariant=True,
+    fallback_launches=10,
+)

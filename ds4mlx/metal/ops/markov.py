@@ -9,9 +9,10 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ds4mlx.config import Config
+from ds4mlx.metal.compare import close
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.launch import Launch, Launcher
-from ds4mlx.metal.op import Arguments, Op, close
+from ds4mlx.metal.launch import Launch, Launcher, Shape
+from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.quant.matrix import DENSE, Matrix
 
@@ -20,7 +21,7 @@ _THREADS = 256  # and tokens, for each threadgroup
 
 
 class MarkovHead(NamedTuple):
-    """Dense weights, in the dtype that they are stored in."""
+    """The drafter's Markov and confidence weights: dense, in the dtype that they are stored in."""
 
     embed: mx.array  # [vocab, rank]
     head: mx.array  # [vocab, rank]
@@ -54,26 +55,26 @@ def _launch(
     shared = [logits, embed, head] if noise is None else [logits, embed, head, noise]
     state = [first]
     for draft in range(len(logits)):
-        state = gpu[_plan_step, embed.shape, draft, noise is not None](inputs=shared + state)
+        state = gpu(_plan_step, embed.shape, draft, noise is not None)(shared + state)
     biased, bids = state
-    launch = gpu[_plan_drafts, embed.shape, hidden.shape, hidden.dtype]
-    drafts, confidences = launch(inputs=[bids, first, hidden, embed, confidence])
+    launch = gpu(_plan_drafts, embed.shape, hidden.shape, hidden.dtype)
+    drafts, confidences = launch([bids, first, hidden, embed, confidence])
     return drafts, biased, confidences
 
 
-def _sizes(table: tuple[int, int]) -> dict[str, int]:
+def _sizes(table: Shape) -> dict[str, int]:
     vocab, rank = table
     return {"VOCAB": vocab, "RANK": rank, "THREADS": _THREADS, "PARTS": math.ceil(vocab / _THREADS)}
 
 
-def _plan_step(table: tuple[int, int], draft: int, noisy: bool) -> Launch | None:
+def _plan_step(table: Shape, draft: int, noisy: bool) -> Launch | None:
     if table[1] % 4:  # the kernels load four channels at a time
         return None
     sizes = _sizes(table)
     state = ("earlier_logits", "earlier_bids") if draft else ("first",)
     return Launch(
         "markov_step",
-        inputs=("logits", "embed", "head") + ("noise",) * noisy + state,
+        inputs=("logits", "embed", "head") + (("noise",) if noisy else ()) + state,
         outputs={"biased": ((draft + 1, table[0]), mx.float32), "bids": ((draft + 1, sizes["PARTS"], 2), mx.uint32)},
         constants=sizes | {"FOLLOWS": draft > 0, "NOISY": noisy},
         threadgroups=(sizes["PARTS"], 1, 1),
@@ -81,7 +82,7 @@ def _plan_step(table: tuple[int, int], draft: int, noisy: bool) -> Launch | None
     )
 
 
-def _plan_drafts(table: tuple[int, int], hidden: tuple[int, int], dtype: mx.Dtype) -> Launch:
+def _plan_drafts(table: Shape, hidden: Shape, dtype: mx.Dtype) -> Launch:
     block, dim = hidden
     return Launch(
         "markov_drafts",
@@ -121,4 +122,12 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield draw.normal(block, vocab), draw.normal(block, dim, dtype=dtype), noise, mx.array([vocab - 1]), weights
 
 
-MARKOV_CHAIN = Op(markov_chain, row_args=0, launch=_launch, examples=_examples, agrees=_agrees)
+MARKOV_CHAIN = Op(
+    markov_chain,
+    row_args=0,
+    launch=_launch,
+    examples=_examples,
+    agrees=_agrees,
+    activations=(0, 1),
+    fallback_launches=60,
+)

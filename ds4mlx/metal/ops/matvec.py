@@ -8,7 +8,7 @@ import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import random_matrix, random_rows
-from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions, dtype_name
+from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions, Shape, dtype_name
 from ds4mlx.metal.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.tiles import by_row, tiled
@@ -74,19 +74,19 @@ def _product(x: mx.array, w: Matrix) -> mx.array:
 
 
 def _launch_linear(gpu: Launcher, x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
-    return gpu[_plan_linear, x.shape, x.dtype, dtype, w.form](inputs=[x, *w.arrays])[0]
+    return gpu(_plan_linear, x.shape, x.dtype, dtype, w.form)([x, *w.arrays])[0]
 
 
 def _launch_pair(gpu: Launcher, x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-    y, z = gpu[_plan_linear, x.shape, x.dtype, dtype, a.form, b.form](inputs=[x, *a.arrays, *b.arrays])
+    y, z = gpu(_plan_linear, x.shape, x.dtype, dtype, a.form, b.form)([x, *a.arrays, *b.arrays])
     return y, z
 
 
 def _launch_swiglu(gpu: Launcher, x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
-    return gpu[_plan_swiglu, len(x), x.dtype, limit, w1.form, w3.form](inputs=[x, *w1.arrays, *w3.arrays])[0]
+    return gpu(_plan_swiglu, len(x), x.dtype, limit, w1.form, w3.form)([x, *w1.arrays, *w3.arrays])[0]
 
 
-def _plan_linear(shape: tuple[int, int], dtype: mx.Dtype, result: mx.Dtype, *forms: Form) -> LaunchOptions | None:
+def _plan_linear(shape: Shape, dtype: mx.Dtype, result: mx.Dtype, *forms: Form) -> LaunchOptions | None:
     rows, width = shape
     groups = width // forms[0].columns
     inputs, constants = operands(dtype, rows, width, forms)
@@ -143,6 +143,12 @@ def _swiglu_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arg
     yield random_rows((rows, config.hidden_size), dtype), *pair, config.swiglu_limit
 
 
-LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear)
-LINEAR_PAIR = Op(linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair)
-SWIGLU = Op(swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu)
+LINEAR = Op(
+    linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear, fallback_launches=170
+)
+LINEAR_PAIR = Op(
+    linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair, fallback_launches=60
+)
+SWIGLU = Op(
+    swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu, fallback_launches=80
+)

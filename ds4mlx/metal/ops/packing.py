@@ -10,7 +10,7 @@ import mlx.core as mx
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Constant, Launch, Launcher
+from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.quant.rows import E2M1_MAX, E4M3_MAX, RowFormat, attention_formats, pack, q4p, unpack
 
@@ -35,8 +35,8 @@ def rotate(x: mx.array, cos_sin: mx.array, back: bool = False) -> mx.array:
     sin = -cos_sin[:, None, 1::2] if back else cos_sin[:, None, 1::2]
     real = x[..., -dims::2]
     imaginary = x[..., 1 - dims :: 2]
-    turned = mx.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=-1)
-    return mx.concatenate([x[..., :-dims], turned.flatten(-2)], axis=-1)
+    rotated = mx.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=-1)
+    return mx.concatenate([x[..., :-dims], rotated.flatten(-2)], axis=-1)
 
 
 def format_constants(name: str, format: RowFormat) -> dict[str, Constant]:
@@ -54,12 +54,12 @@ def format_constants(name: str, format: RowFormat) -> dict[str, Constant]:
 def _launch(
     gpu: Launcher, x: mx.array, cos_sin: mx.array, norm: mx.array | None, eps: float, hadamard: bool, format: RowFormat
 ) -> mx.array:
-    launch = gpu[_plan, x.shape, x.dtype, cos_sin.shape[1], None if norm is None else eps, hadamard, format]
-    return launch(inputs=[x, cos_sin] if norm is None else [x, cos_sin, norm])[0]
+    launch = gpu(_plan, x.shape, x.dtype, cos_sin.shape[1], None if norm is None else eps, hadamard, format)
+    return launch([x, cos_sin] if norm is None else [x, cos_sin, norm])[0]
 
 
 def _plan(
-    shape: tuple[int, int], dtype: mx.Dtype, rotary: int, eps: float | None, hadamard: bool, format: RowFormat
+    shape: Shape, dtype: mx.Dtype, rotary: int, eps: float | None, hadamard: bool, format: RowFormat
 ) -> Launch | None:
     if hadamard and format.width not in (32, 64, 128, 256):  # the kernel's butterflies stay inside one SIMD group
         return None
@@ -80,9 +80,10 @@ def _plan(
 def _agrees(got: mx.array, expected: mx.array, args: Arguments) -> bool:
     """A last bit can tip a code or a scale, so a few blocks may differ, by no more than the grid's widest step."""
     format: RowFormat = args[-1]
-    ours, theirs = (unpack(packed.reshape(-1, format.nbytes), format) for packed in (got, expected))
-    step = mx.abs(theirs).max(axis=1, keepdims=True) / (2 if format.bits == 4 else 8)
-    tipped = (ours != theirs).reshape(-1, math.gcd(format.block, format.width)).any(axis=1)
+    size = math.gcd(format.block, format.width)
+    ours, theirs = (unpack(packed.reshape(-1, format.nbytes), format).reshape(-1, size) for packed in (got, expected))
+    step = mx.maximum(mx.abs(theirs).max(axis=1, keepdims=True), format.floor) / (2 if format.bits == 4 else 8)
+    tipped = (ours != theirs).any(axis=1)
     return bool((mx.abs(ours - theirs) <= step).all()) and bool(tipped.sum() <= 1 + tipped.size // 100)
 
 
@@ -91,7 +92,7 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
     eps = config.rms_norm_eps
     generation = config.generation
     cos_sin = draw.cos_sin(rows, config.layers[0].rope.dims)
-    (window, compressed) = attention_formats(config)
+    window, compressed = attention_formats(config)
     key = q4p(config.index_head_dim)
     for format, pieces, normed, hadamard in (
         (window, 1, True, False),
@@ -103,4 +104,13 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield draw.normal(rows, pieces * format.width, dtype=dtype), cos_sin, norm, eps, hadamard, format
 
 
-PACK_ROWS = Op(pack_rows, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, most_rows=math.inf)
+PACK_ROWS = Op(
+    pack_rows,
+    row_args=2,
+    launch=_launch,
+    examples=_examples,
+    agrees=_agrees,
+    most_rows=math.inf,
+    batch_invariant=True,
+    fallback_launches=1200,
+)

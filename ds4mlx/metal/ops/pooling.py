@@ -10,7 +10,7 @@ import mlx.core as mx
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import threads_for
-from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.launch import Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 
 
@@ -45,17 +45,17 @@ def _launch(
     norm: mx.array,
     eps: float,
 ) -> mx.array:
-    launch = gpu[_plan, members.shape, values.shape[1], 0 if ape is None else len(ape), len(norm), norm.dtype, eps]
-    return launch(inputs=[members, values, gates, norm] if ape is None else [members, values, gates, norm, ape])[0]
+    launch = gpu(_plan, members.shape, values.shape[1], 0 if ape is None else len(ape), len(norm), norm.dtype, eps)
+    return launch([members, values, gates, norm] if ape is None else [members, values, gates, norm, ape])[0]
 
 
-def _plan(shape: tuple[int, int], stride: int, period: int, width: int, dtype: mx.Dtype, eps: float) -> Launch:
+def _plan(shape: Shape, stride: int, period: int, width: int, dtype: mx.Dtype, eps: float) -> Launch:
     groups, size = shape
     threads = threads_for(width // 4)
     sizes = {"MEMBERS": size, "STRIDE": stride, "PERIOD": period, "WIDTH": width, "THREADS": threads}
     return Launch(
         "pool",
-        inputs=("members", "values", "gates", "norm") + ("ape",) * bool(period),
+        inputs=("members", "values", "gates", "norm") + (("ape",) if period else ()),
         outputs={"pooled": ((groups, width), dtype)},
         constants={**sizes, "T": dtype, "NORM_EPS": eps},
         threadgroups=(groups, 1, 1),
@@ -77,4 +77,6 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
             yield members, values, gates, ape, draw.normal(width, dtype=dtype, mean=1, spread=0.2), config.rms_norm_eps
 
 
-POOL = Op(pool, row_args=1, launch=_launch, examples=_examples, most_rows=math.inf)
+POOL = Op(
+    pool, row_args=1, launch=_launch, examples=_examples, most_rows=math.inf, activations=(1, 2), fallback_launches=40
+)

@@ -8,9 +8,10 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ds4mlx.config import Config
+from ds4mlx.metal.compare import close
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.launch import Launch, Launcher
-from ds4mlx.metal.op import Arguments, Op, close
+from ds4mlx.metal.launch import Launch, Launcher, Shape
+from ds4mlx.metal.op import Arguments, Op
 
 
 def route(
@@ -33,12 +34,12 @@ def route(
 def _launch(
     gpu: Launcher, logits: mx.array, given: mx.array | None, bias: mx.array | None, k: int, scale: float
 ) -> tuple[mx.array, mx.array]:
-    launch = gpu[_plan, logits.shape, given is not None, k, scale]
-    experts, weights = launch(inputs=[logits, bias if given is None else given])
+    launch = gpu(_plan, logits.shape, given is not None, k, scale)
+    experts, weights = launch([logits, bias if given is None else given])
     return experts, weights
 
 
-def _plan(shape: tuple[int, int], given: bool, k: int, scale: float) -> Launch | None:
+def _plan(shape: Shape, given: bool, k: int, scale: float) -> Launch | None:
     rows, experts = shape
     if experts > 32 * 32:  # their scores would not fit in one SIMD group's registers
         return None
@@ -75,4 +76,6 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield draw.normal(rows, experts, spread=3), *choice, k, config.routed_scaling_factor
 
 
-ROUTE = Op(route, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, most_rows=math.inf)
+ROUTE = Op(
+    route, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, most_rows=math.inf, fallback_launches=280
+)

@@ -10,7 +10,7 @@ import mlx.core as mx
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.grids import threads_for
-from ds4mlx.metal.launch import Launch, Launcher
+from ds4mlx.metal.launch import Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.tiles import tiled
 
@@ -44,15 +44,15 @@ def _launch(gpu: Launcher, scores: mx.array, blocks: mx.array | None, k: int, bl
         blocks = mx.array([[0] * 8])
         block_size = 0
     while True:
-        ids, scores = gpu[_plan, scores.shape, k](inputs=[scores, blocks, block_size])
+        ids, scores = gpu(_plan, scores.shape, k)([scores, blocks, block_size])
         if ids.shape[1] == k:
             return ids
         blocks = ids
         block_size = 1
 
 
-def _plan(shape: tuple[int, int], k: int) -> Launch | None:
-    (rows, count) = shape
+def _plan(shape: Shape, k: int) -> Launch | None:
+    rows, count = shape
     threads = threads_for(k)
     if 2 * k > threads * _PER_THREAD:  # a round would not halve what is left
         return None
@@ -81,4 +81,12 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
 
 
 # On Metal the reference's argpartition is a full sort.
-TOP_K = Op(top_k, row_args=2, launch=_launch, examples=_examples, most_rows=math.inf)
+TOP_K = Op(
+    top_k,
+    row_args=2,
+    launch=_launch,
+    examples=_examples,
+    most_rows=math.inf,
+    batch_invariant=True,
+    fallback_launches=100,
+)

@@ -21,7 +21,7 @@ _MARGIN = 0.97  # what is closer than this to the untimed default is noise, and 
 
 
 class Timing(NamedTuple):
-    """How one contender did."""
+    """One candidate's times, and whether it is right and batch-invariant."""
 
     seconds: Sequence[float] = ()  # for each of TIMED_ROWS; none after a fault
     independent: bool = False
@@ -29,7 +29,7 @@ class Timing(NamedTuple):
 
 
 Timings = Mapping[str, Timing]
-"""By contender. The first is the default layout."""
+"""By candidate. The first is the default layout."""
 
 
 def benchmark(op: Op[..., Any], options: LaunchOptions, args: Arguments) -> Timings:
@@ -47,7 +47,7 @@ def benchmark(op: Op[..., Any], options: LaunchOptions, args: Arguments) -> Timi
 
 
 def winner(timings: Timings, exact: bool) -> str:
-    """The fastest, by the geometric mean over TIMED_ROWS, of those that are right and, if `exact`, independent."""
+    """The fastest, by the geometric mean over TIMED_ROWS, of those that are right and, if `exact`, batch-invariant."""
     default = next(iter(timings))
     if all(entry.fault for name, entry in timings.items() if name not in (NATIVE, BY_ROW)):
         return default  # for the self-check to drop, with a notice

@@ -34,7 +34,7 @@ def setting() -> dict[str, str]:
 
 
 class Records:
-    """Timings by job. They are measurements, not choices, so they serve runs with and without `exact`."""
+    """The stored timings, by job. They are measurements, not choices, so they serve runs with and without `exact`."""
 
     def __init__(self) -> None:
         self.setting = setting()

@@ -10,7 +10,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from ds4mlx.metal.op import Arguments, arrays
+from ds4mlx.metal.compare import arrays
+from ds4mlx.metal.op import Arguments
 
 _BATCH_SECONDS = 0.008  # forty times the wait for a result
 _MOST_CALLS = 256

@@ -29,7 +29,7 @@ def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
     step = random_rows(x.shape, x.dtype), *rest
     count = min(math.ceil(PAST_CACHE / nbytes), _MOST_TRIALS)
     if op.routed:
-        trials = [(step[0], _slots(step, turn), *step[2:]) for turn in range(count)]
+        trials = [(step[0], _slots(step, trial), *step[2:]) for trial in range(count)]
     else:
         trials = [step, *(_with_matrices(step, _copy) for _ in range(count - 1))]
     mx.eval([trial[: op.row_args] for trial in trials])
@@ -72,11 +72,11 @@ def _cancelling(count: int, groups: int, width: int) -> np.ndarray:
     return random.permuted(np.concatenate([half, -half], axis=1)[:, :groups], axis=1)
 
 
-def _slots(step: Arguments, turn: int) -> mx.array:
-    """Rows share some experts, as neighbouring tokens do: six rows of six choose among 24. Each turn has others."""
+def _slots(step: Arguments, trial: int) -> mx.array:
+    """Rows share some experts, as neighbouring tokens do: six rows of six choose among 24. Each trial has others."""
     chosen = step[1].shape[1]
     experts = _matrices(step)[0].shape[0]
-    return (random_slots(MAX_DECODE_TOKENS, chosen, 4 * chosen, turn) + 4 * chosen * turn) % experts
+    return (random_slots(MAX_DECODE_TOKENS, chosen, 4 * chosen, trial) + 4 * chosen * trial) % experts
 
 
 def _copy(matrix: Matrix) -> Matrix:

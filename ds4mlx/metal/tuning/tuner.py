@@ -21,7 +21,10 @@ BUDGET_SECONDS = 240  # mostly for compiling: some 150 variants for V4.1-Flash
 
 
 class Tuner:
-    """Starts no contest once it has spent `seconds` on them: the other jobs keep their default until another run."""
+    """The autotuner: it benchmarks a job's candidates, or reads their stored timings, and picks the fastest.
+
+    It starts no benchmark once it has spent `seconds` on them. The other jobs keep their default until another run.
+    """
 
     def __init__(self, exact: bool, seconds: float = BUDGET_SECONDS) -> None:
         self._exact = exact
@@ -45,7 +48,7 @@ class Tuner:
                 logging.getLogger("ds4mlx").warning(
                     "Tuning the kernels for this Mac and model. That is done once, and may take a few minutes."
                 )
-            mx.eval(args[: op.row_args])  # the model's own work is neither timed nor blamed on a contender
+            mx.eval(args[: op.row_args])  # the model's own work is neither timed nor blamed on a candidate
             start = perf_counter()
             timings = benchmark(op, options, args)
             self._spent += perf_counter() - start

@@ -6,12 +6,12 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from ds4mlx.metal.compare import arrays
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.launch import Launcher
 from ds4mlx.metal.layouts import Layout, layouts
-from ds4mlx.metal.op import arrays
-from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_chunk, expert_down, expert_up
+from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_down, expert_up, sorted_expert_outputs, weighted_sum
 from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
 
@@ -102,8 +102,10 @@ def test_a_chunk_equals_the_steps_in_products_of_bounded_rows(monkeypatch, absen
     expected = expert_down(expert_up(x, slots, stack, 1.0), slots, weights, shared, stack.w2)
     gathered, product, missing = [], mx.gather_qmm, (slots < 0).sum().item()
     monkeypatch.setattr(mx, "gather_qmm", lambda x, *a, **k: gathered.append(len(x)) or product(x, *a, **k))
-    monkeypatch.setattr("ds4mlx.metal.ops.experts._MOST_GATHERED", 8)
-    assert mx.allclose(expert_chunk(x, slots, weights, shared, stack, 1.0, missing), expected, atol=1e-6)
+    monkeypatch.setattr("ds4mlx.metal.ops.experts.MAX_GATHER_ROWS", 8)
+    assert mx.allclose(
+        weighted_sum(sorted_expert_outputs(x, slots, stack, 1.0, missing), weights, shared), expected, atol=1e-6
+    )
     assert max(gathered, default=0) <= 8 and sum(gathered) == 3 * (slots.size - missing)
 
 

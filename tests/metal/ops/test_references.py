@@ -31,7 +31,7 @@ def test_a_faulty_kernel_is_dropped_with_one_notice(gpu, monkeypatch, caplog, fa
         assert mx.array_equal(linear(ops, rows), linear(Ops("ops"), rows))
     assert list(ops.dropped) == ["linear"]
     (notice,) = caplog.messages
-    assert "linear kernel" in notice and "ds4mlx doctor" in notice
+    assert "linear kernel" in notice and "ds4mlx doctor" in notice and "170 GPU launches" in notice
 
 
 def test_metal_is_unchecked(gpu, monkeypatch, caplog):
@@ -45,16 +45,14 @@ def test_metal_names_a_kernel_that_cannot_be_built(simulator, monkeypatch):
         linear(Ops("metal"))
 
 
-def test_the_reference_runs_once_for_each_variant(gpu, monkeypatch):
+def test_the_reference_runs_once_for_each_variant(simulator, monkeypatch):
     monkeypatch.setattr(launch, "available", lambda: True)
     products, product = [], mx.quantized_matmul
     monkeypatch.setattr(mx, "quantized_matmul", lambda x, *a, **k: products.append(len(x)) or product(x, *a, **k))
     ops = Ops("auto")
-    for rows in 1, 1, 2, 2, 1, 9:
+    for rows in 1, 1, 2, 2, 1:
         linear(ops, rows)
-    assert (
-        products == [1, 1, 1, 9] and not ops.dropped
-    )  # the reference takes two rows one by one, and a prefill at once
+    assert products == [1, 1, 1] and not ops.dropped  # the reference takes two rows one by one
 
 
 def test_auto_without_a_gpu_is_quietly_plain(monkeypatch, caplog):

@@ -4,17 +4,17 @@ import mlx.core as mx
 import pytest
 
 from ds4mlx.metal import launch
+from ds4mlx.metal.compare import close
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows
 from ds4mlx.metal.launch import BY_ROW, NATIVE
-from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.metal.tuning import records, trials, tuner
 from ds4mlx.metal.tuning.benchmark import Timing, winner
 from ds4mlx.quant.matrix import FP8
 
 
-def test_the_fastest_independent_contender_wins_unless_inexact():
+def test_the_fastest_independent_candidate_wins_unless_inexact():
     timings = {
         "default": Timing((4, 8), True),
         "faster": Timing((3, 7), True),
@@ -27,7 +27,7 @@ def test_the_fastest_independent_contender_wins_unless_inexact():
 
 
 @pytest.fixture
-def contests(gpu, monkeypatch, tmp_path):
+def benchmarks(gpu, monkeypatch, tmp_path):
     held, benchmark = [], tuner.benchmark
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(launch, "available", lambda: True)
@@ -37,7 +37,7 @@ def contests(gpu, monkeypatch, tmp_path):
     return held
 
 
-def test_a_job_is_tuned_once_for_each_setting(contests, monkeypatch):
+def test_a_job_is_tuned_once_for_each_setting(benchmarks, monkeypatch):
     x, w = random_rows((1, 256), mx.bfloat16), random_matrix(FP8, (16, 256))
 
     def run():
@@ -45,10 +45,10 @@ def test_a_job_is_tuned_once_for_each_setting(contests, monkeypatch):
         assert close(ops.linear(x, w, x.dtype), linear(x, w, x.dtype), (x,)) and not ops.dropped
         return ops.choices
 
-    assert run() == run() and len(contests) == 1
-    assert all(entry.independent and entry.seconds for name, entry in contests[0].items() if name != NATIVE)
+    assert run() == run() and len(benchmarks) == 1
+    assert all(entry.independent and entry.seconds for name, entry in benchmarks[0].items() if name != NATIVE)
     records.Records().path.write_text('{"version": 1, "jobs": [')
     run()
     monkeypatch.setattr(records.platform, "platform", lambda: "a later macOS")
     run()
-    assert len(contests) == 3
+    assert len(benchmarks) == 3

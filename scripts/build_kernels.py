@@ -1,0 +1,93 @@
+"""Build every kernel variant that the released models can launch, with Apple's compiler. It needs no GPU or weights.
+
+    python scripts/build_kernels.py              # needs Xcode's Metal toolchain
+    python scripts/build_kernels.py --list       # anywhere: only count the variants
+
+A variant is one text that MLX would compile: a kernel with its sizes, dtypes, row count and layout.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from costs.graphs import as_on_metal, graph
+from costs.traced import hollow_runner
+from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
+from ds4mlx.config import Config
+from ds4mlx.engine.warmup import collect_calls
+from ds4mlx.metal.calls import Call
+from ds4mlx.metal.launch import Declined, Launcher, Undecided
+
+MLX_INCLUDE = Path(mx.__file__).parent / "include"
+PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts it before every custom kernel
+
+
+def variants(config: Config) -> dict[str, str]:
+    """Each variant's source text, with the name of its kernel."""
+    with as_on_metal():
+        runner = hollow_runner(config)
+
+        def launch_all() -> list[Any]:
+            return [result for call in collect_calls(runner, runner.model.ops) for result in _launches(call)]
+
+        return {node.source: node.name for node in graph(launch_all).nodes if node.source}
+
+
+def _launches(call: Call) -> Iterator[Any]:
+    """The call's lazy results, at each row count and in each layout that tuning may choose."""
+    launch = call.op.launch
+    assert launch
+    for rows in call.row_counts:
+        args = call.op.select(call.args, mx.zeros(rows, mx.int32))
+        try:
+            with suppress(Declined):
+                yield launch(Launcher(asks=True), *args)
+        except Undecided as undecided:
+            for layout in undecided.options.launches:
+                yield launch(Launcher({undecided.options.job: layout}), *args)
+
+
+def build(standard: str, source: str) -> str:
+    """The compiler's errors, or nothing if the source builds."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.metal")
+        path.write_text(PRELUDE + source)
+        command = ["xcrun", "-sdk", "macosx", "metal", f"-std={standard}", "-fno-fast-math", "-I", str(MLX_INCLUDE)]
+        done = subprocess.run([*command, path, "-o", path.with_suffix(".metallib")], capture_output=True, text=True)
+    return (done.stderr or f"exit status {done.returncode}") if done.returncode else ""
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--std", default="metal3.2", help="the language version: metal3.2 on macOS 15, metal4.0 on 26")
+    parser.add_argument("--list", action="store_true", help="count the variants, and build none")
+    args = parser.parse_args()
+    sources = variants(V41_FLASH) | variants(V4_FLASH)
+    for name, count in sorted(Counter(sources.values()).items()):
+        print(f"{count:5} {name}", flush=True)
+    if args.list:
+        return 0
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        errors = dict(zip(sources, pool.map(partial(build, args.std), sources), strict=True))
+    failed = {sources[source]: error for source, error in errors.items() if error}
+    for name, error in failed.items():
+        print(f"{name} does not build:\n{error}", file=sys.stderr)
+    print(f"{sum(not error for error in errors.values())} of {len(errors)} variants build.")
+    return 1 if failed else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -7,6 +7,7 @@ import random
 import shutil
 import signal
 import stat
+from itertools import groupby
 
 import pytest
 from safetensors import safe_open
@@ -122,6 +123,22 @@ def in_a_child(function, *arguments):
     child = multiprocessing.get_context("fork").Process(target=function, args=arguments)
     child.start()
     return child
+
+
+def test_the_header_is_written_alone_between_two_syncs(path, monkeypatch):
+    """Or a power cut could leave a header that points to pages which never reached the disk."""
+    events = []
+    pwrite = os.pwrite
+
+    def recording(descriptor, data, offset):
+        events.append("write" if offset else "header")
+        return pwrite(descriptor, data, offset)
+
+    monkeypatch.undo()
+    monkeypatch.setattr(os, "pwrite", recording)
+    monkeypatch.setattr(os, "fsync", lambda file: events.append("sync"))
+    write(path, SECOND)
+    assert [event for event, _ in groupby(events)] == ["write", "sync", "header", "sync", "write", "sync"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

@@ -1,41 +1,50 @@
 """An engine in the shape of an mlx-lm model. A conversion's `model_file` imports `Model` and `ModelArgs` from here.
 
 mlx-lm does the sampling and the scoring. The weights are read, planned and run by ds4mlx, so experts can stream and the
-Engram tables stay on disk. Nothing here imports mlx-lm.
+Engram tables stay on disk. Only mlx-lm imports this module, as it brings in transformers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
+from mlx_lm.models.base import BaseModelArgs
 
 from ds4mlx.engine.loading import load
 from ds4mlx.engine.session import Session
 from ds4mlx.errors import InputError
 
-_OPTIONS = ("dtype", "kernels", "exact", "memory", "context", "expert_slots")
 
+@dataclass
+class ModelArgs(BaseModelArgs):
+    """The options of `load`, which mlx-lm picks from the config and its `model_config` by these names.
 
-@dataclass(frozen=True)
-class ModelArgs:
-    """mlx-lm does not tell a model its folder, so the folder's own module subclasses this and sets `model_file`."""
+    mlx-lm does not tell a model its folder, so the folder's own module subclasses this and sets `model_file`.
+    """
 
     model_file: ClassVar[str]
-    options: dict[str, Any]
+    ds4mlx_dtype: str | None = None
+    ds4mlx_kernels: str | None = None
+    ds4mlx_exact: bool | None = None
+    ds4mlx_memory: int | str | None = None
+    ds4mlx_context: int | None = None
+    ds4mlx_expert_slots: int | None = None
+    ds4mlx_prefill_chunk: int | None = None
 
-    @classmethod
-    def from_dict(cls, config: Mapping[str, Any]) -> Self:
-        """Takes the options of `load` from the config, to which `mlx_lm.load` adds its `model_config`."""
-        return cls({name: config[f"ds4mlx_{name}"] for name in _OPTIONS if f"ds4mlx_{name}" in config})
+    @property
+    def options(self) -> dict[str, Any]:
+        return {name.removeprefix("ds4mlx_"): value for name, value in asdict(self).items() if value is not None}
 
 
 class Model(nn.Module):
+    """An engine behind mlx-lm's model interface."""
+
     def __init__(self, args: ModelArgs) -> None:
         super().__init__()
         self.args = args
@@ -70,7 +79,7 @@ class Model(nn.Module):
 
 
 class Sessions:
-    """mlx-lm's cache protocol over one session for each row of a batch. A row that has not begun has None."""
+    """A KV cache as mlx-lm knows one, made of a session for each row of a batch, or None until that row begins."""
 
     state = ()  # the arrays that mlx-lm should evaluate; a session leaves none lazy
 

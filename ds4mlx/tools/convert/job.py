@@ -8,9 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from safetensors import safe_open
+
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback, nearest_folder, require_space
-from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.writer import writing
 from ds4mlx.hub import Repository
@@ -24,6 +25,8 @@ _ERRORS = "squared_errors"  # in a shard's metadata, so that a resumed run still
 
 
 class ConversionJob:
+    """One run of a conversion: the shards that are still to be written, and the disk space that they need."""
+
     def __init__(
         self, catalog: Catalog, output: Output, shards: list[OutputShard], progress: ProgressCallback | None
     ) -> None:
@@ -54,7 +57,7 @@ class ConversionJob:
         downloading = Meter("Downloading", downloads, self._progress if downloads else None)
         converting = Meter("Converting", sum(shard.source_bytes for shard in self.shards), self._progress)
         with ThreadPoolExecutor(READ_AHEAD, "ds4mlx-convert") as threads:
-            transcriber = ShardWriter(threads, converting.advance, calibration)
+            writer = ShardWriter(threads, converting.advance, calibration)
             for shard, fetched, spent in steps:
                 for source in fetched:
                     assert self._hub
@@ -62,7 +65,7 @@ class ConversionJob:
                 if self._share(shard):
                     converting.advance(shard.size)
                 else:
-                    self._write(shard, transcriber)
+                    self._write(shard, writer)
                 for source in spent:
                     source.path.unlink(missing_ok=True)
 
@@ -97,12 +100,12 @@ class ConversionJob:
             self.require_space()
         return self._may_link
 
-    def _write(self, shard: OutputShard, transcriber: ShardWriter) -> None:
+    def _write(self, shard: OutputShard, writer: ShardWriter) -> None:
         with writing(self._output.path / shard.name, self._output.scratch) as write:
             if shard.verbatim:
-                transcriber.copy(shard.verbatim, write)
+                writer.copy(shard.verbatim, write)
             else:
-                errors = transcriber.fill(shard, write)
+                errors = writer.fill(shard, write)
                 write(0, shard.header.encode({_ERRORS: json.dumps(errors)}))
 
 
@@ -112,13 +115,12 @@ def _bytes_to_fetch(source: Shard) -> int:
 
 def measured_errors(output: Output, shards: Sequence[OutputShard]) -> dict[str, float]:
     """For each part that changed, its squared error as a share of its squared size."""
-    folder = Folder(output.path)
     squares = Counter[str]()
     energies = Counter[str]()
     for shard in shards:
         if any(piece.format for piece in shard.pieces):
-            length = int.from_bytes(folder.read(shard.name, 0, 8), "little")
-            metadata = json.loads(folder.read(shard.name, 8, length))["__metadata__"]
+            with safe_open(output.path / shard.name, "numpy") as file:
+                metadata = file.metadata()
             for part, (square, energy) in json.loads(metadata[_ERRORS]).items():
                 squares[part] += square
                 energies[part] += energy

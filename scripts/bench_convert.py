@@ -150,6 +150,7 @@ def bench_demo(_, out):
         "q3, calibrated": {"recipe": "q3", **guided},
         "q2": {"recipe": "q2"},
         "q2, calibrated": {"recipe": "q2", **guided},
+        **{f"{bits}-bit dense weights": {"dense_bits": bits} for bits in (6, 5, 4)},
         "6-bit Engram": {"engram_bits": 6},
         "4-bit Engram": {"engram_bits": 4},
     }.items():

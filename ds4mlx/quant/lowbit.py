@@ -21,7 +21,7 @@ _TINY = 1e-9
 
 
 class _Fit(NamedTuple):
-    """For each group, the levels scale × (code − centre), about the group's mean."""
+    """A candidate quantization: for each group, the levels scale × (code − centre), about the group's mean."""
 
     scale: mx.array
     centre: mx.array
@@ -29,7 +29,7 @@ class _Fit(NamedTuple):
 
 
 def search(weights: mx.array, format: Format, importance: mx.array | None = None) -> Matrix:
-    """`weights` [rows, columns] in the affine `format` (2, 3, 4, 6 or 8 bits), with BF16 scales and biases.
+    """`weights` [rows, columns] in the affine `format` (2 to 6, or 8 bits), with BF16 scales and biases.
 
     The squared error of each column counts in proportion to `importance` [columns], which is positive. A pass rounds
     every weight to its nearest level, then refits the levels to those codes by least squares. Up to 4 bits there are
@@ -89,5 +89,6 @@ def _total(values: mx.array) -> mx.array:
 def _pack(codes: mx.array, bits: int) -> mx.array:
     """Each row's codes end to end, lowest bit first, as uint32 words."""
     run = 8 // math.gcd(bits, 8)  # the fewest codes that fill whole bytes
-    joined = _total(codes.reshape(-1, run) << mx.arange(0, run * bits, bits, dtype=mx.uint32))
+    word = mx.uint64 if run * bits > 32 else mx.uint32
+    joined = _total(codes.reshape(-1, run).astype(word) << mx.arange(0, run * bits, bits, dtype=word))
     return joined.view(mx.uint8)[:, : run * bits // 8].reshape(len(codes), -1).view(mx.uint32)

@@ -8,7 +8,7 @@ import mlx.core as mx
 
 
 class Format(NamedTuple):
-    """MLX's description of a packing: its quantization mode, the bits of a weight, and the weights under one scale."""
+    """A quantization format, as MLX describes one: its mode, the bits of a weight, and the weights under one scale."""
 
     mode: Literal["dense", "mxfp8", "mxfp4", "affine"]
     bits: int = 0
@@ -64,7 +64,7 @@ class Matrix:
 
 
 class Form(NamedTuple):
-    """All that a kernel's source depends on: hashable, and the same for a matrix and a stack of such."""
+    """A matrix's format and shape, without its data. A stack has the form of one of its matrices."""
 
     format: Format
     rows: int

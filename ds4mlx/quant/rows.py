@@ -16,7 +16,7 @@ E2M1_MAX = 6.0
 
 
 class RowFormat(NamedTuple):
-    """A row of `width` channels, stored as codes, then a BF16 tail, then scales, then padding to 4 bytes.
+    """The layout of a KV cache row of `width` channels: codes, a BF16 tail, scales, and padding to 4 bytes.
 
     Codes are E4M3 (8 bits) or E2M1 (4 bits; the even channel in the low nibble), with one scale for each `block`.
     """
@@ -72,7 +72,7 @@ def attention_formats(config: Config) -> AttentionFormats:
 
 
 class Rows(NamedTuple):
-    """Packed rows: uint8 [count, format.nbytes]."""
+    """Quantized KV cache rows with their format: uint8 [count, format.nbytes]."""
 
     data: mx.array
     format: RowFormat

@@ -38,6 +38,8 @@ _ELSEWHERE = "score less of the text with --max-tokens, or set TMPDIR to a folde
 
 @dataclass(frozen=True)
 class Comparison:
+    """How far a model's predictions are from those of a reference model."""
+
     perplexity: float  # the reference's
     kl: float  # the mean over tokens of KL(reference ‖ model), in nats
     kl_p99: float
@@ -46,6 +48,8 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `evaluate`: a model's perplexity on a text, and perhaps its distance from another model."""
+
     tokens: int
     context: int
     perplexity: float

@@ -21,7 +21,7 @@ def squares(matrix, weights):
     "draw", [lambda r, s: r.standard_normal(s), lambda r, s: r.standard_t(5, s)], ids=["normal", "t5"]
 )
 @pytest.mark.parametrize("group", [32, 64])
-@pytest.mark.parametrize(("bits", "limit"), [(2, 0.7), (3, 0.8), (4, 0.8), (6, 1.0), (8, 1.0)])
+@pytest.mark.parametrize(("bits", "limit"), [(2, 0.7), (3, 0.8), (4, 0.8), (5, 1.0), (6, 1.0), (8, 1.0)])
 def test_the_error_is_below_plain_roundings_at_the_same_size(draw, group, bits, limit):
     weights, format = fp4_weights(draw), Format("affine", bits, group)
     ours, plain = search(weights, format), Matrix(format, *mx.quantize(weights.astype(mx.bfloat16), group, bits))
@@ -36,7 +36,7 @@ def test_importance_moves_the_error_to_the_columns_that_matter_least():
     assert guided < 0.8 * blind
 
 
-@pytest.mark.parametrize("bits", [2, 3, 4, 6, 8])
+@pytest.mark.parametrize("bits", [2, 3, 4, 5, 6, 8])
 @pytest.mark.parametrize("scale", [2.0**-60, 1.0, 2.0**40])
 def test_groups_with_one_or_two_values_are_kept(bits, scale):
     spike = np.where(np.arange(64) == 5, 6.0, 0.0)

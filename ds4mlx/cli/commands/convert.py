@@ -31,6 +31,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     choice("--fit", metavar="SIZE", help="pick the best mix that stays resident on a Mac of this size, such as 256GB")
     add("--engram-bits", type=int, choices=(8, 6, 4), default=8, help="6 or 4 shrinks the Engram tables on disk")
+    add(
+        "--dense-bits",
+        type=int,
+        choices=(6, 5, 4),
+        help="also quantize the dense weights and the head, for faster decoding at some loss; `plan` shows the gain",
+    )
     add("--calibrate", type=path, metavar="FILE", help="weight the errors of 2- and 3-bit experts by this text")
     add("--memory", metavar="SIZE", help="a budget for running the source while calibrating")
     add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N while calibrating")
@@ -52,6 +58,7 @@ def run(args: argparse.Namespace) -> None:
             args.recipe,
             fit=args.fit,
             engram_bits=args.engram_bits,
+            dense_bits=args.dense_bits,
             calibration_text=text,
             memory=args.memory,
             expert_slots=args.expert_slots,
@@ -91,7 +98,9 @@ def _report(conversion: Conversion, dry_run: bool) -> None:
         for part, (before, after) in conversion.sizes.items()
     ]
     rows.append(("Total", *(format_bytes(sum(column)) for column in zip(*conversion.sizes.values(), strict=True)), ""))
-    print(f"Recipe {recipe.name}" + (f": {describe_experts(recipe.expert_bits)}" if recipe.name == "mixed" else ""))
+    dense = f" with {recipe.dense_bits}-bit dense weights" if recipe.dense_bits else ""
+    experts = f": {describe_experts(recipe.expert_bits)}" if recipe.name == "mixed" else ""
+    print(f"Recipe {recipe.name}{dense}{experts}")
     console().print(table(("", "Source", "Output", "Relative squared error" if errors else ""), rows, right=(1, 2, 3)))
     if not conversion.shards_to_write:
         print(f"{out} has all its shards already.")
@@ -101,3 +110,5 @@ def _report(conversion: Conversion, dry_run: bool) -> None:
         print(f"It needs {needed} of disk, and {format_bytes(conversion.free_bytes)} is free{verdict}.")
     else:
         print(f"Done. Run it with: ds4mlx chat {out}")
+        if errors:
+            print(f"Measure what it has lost with: ds4mlx eval {out} --text FILE --against SOURCE")

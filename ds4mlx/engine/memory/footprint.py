@@ -28,7 +28,7 @@ _PER_EXPERT = 5000
 
 @dataclass(frozen=True)
 class Stack:
-    """The weights of the backbone or of the drafter."""
+    """The sizes in bytes of the backbone's weights, or of the drafter's."""
 
     dense: int = 0
     experts: int = 0

@@ -78,6 +78,7 @@ def model_card(
         f"Source: {f'`{hub_id}` at `{commit}`' if hub_id else f'a local checkpoint with the fingerprint `{commit}`'}",
         *([f"Routed experts: {describe_experts(stamp['expert_bits'])}"] if "experts" in errors else []),
         *(["Their scales were searched with weights from a calibration text"] if stamp["calibration"] else []),
+        *([f"Dense weights and the head: {stamp['dense_bits']}-bit"] if stamp.get("dense_bits") else []),
         *([f"Engram tables: {stamp['engram_bits']}-bit"] if "engram" in errors else []),
     ]
     return "\n".join(

@@ -48,6 +48,7 @@ def convert(
     *,
     fit: int | str | None = None,
     engram_bits: int = 8,
+    dense_bits: int | None = None,
     calibration_text: str | None = None,
     memory: int | str | None = None,
     expert_slots: int | None = None,
@@ -61,10 +62,11 @@ def convert(
     `recipe` is "native", "q8", "q3" or "q2". `fit`, a Mac's memory such as "256GB", instead picks the best mix that
     stays resident on it. `calibration_text` weights the errors of 2- and 3-bit experts by their inputs on that text,
     which the source reads under `memory` and `expert_slots`, as in `load`.
+    `dense_bits`, 6, 5 or 4, also quantizes the dense weights and the head, which makes decoding faster and less exact.
     A Hub id is read from `download_dir` if it is already there, and otherwise fetched a shard at a time.
     """
     machine.configure_mlx()
-    check_choices(recipe, engram_bits, fitting=fit is not None, calibrating=calibration_text is not None)
+    check_choices(recipe, engram_bits, dense_bits, fitting=fit is not None, calibrating=calibration_text is not None)
     found = hub.find(source, revision, download_dir)
     folder = found.folder if isinstance(found, hub.Located) else None
     if calibration_text is not None:
@@ -80,9 +82,9 @@ def convert(
             f"{source} has {bits}-bit experts already, whose loss no card would show. Convert the release."
         )
     if fit is None:
-        chosen = Recipe.named(recipe, catalog.config, engram_bits)
+        chosen = Recipe.named(recipe, catalog.config, engram_bits, dense_bits)
     else:
-        chosen = _fitted(catalog, fit, engram_bits, output.stamp)
+        chosen = _fitted(catalog, fit, engram_bits, dense_bits, output.stamp)
     text = calibration_text if min(chosen.expert_bits) < RELEASED_BITS else None
     stamp = _stamp(identity, chosen, text)
     output.check(stamp)
@@ -121,16 +123,18 @@ def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: l
         output.put(name, content.encode())
 
 
-def _fitted(catalog: Catalog, mac: int | str, engram_bits: int, begun: dict[str, Any] | None) -> Recipe:
+def _fitted(
+    catalog: Catalog, mac: int | str, engram_bits: int, dense_bits: int | None, begun: dict[str, Any] | None
+) -> Recipe:
     """The best recipe for a Mac, or the one that an earlier run chose for it: plans change between releases."""
-    if begun and begun["engram_bits"] == engram_bits:
-        recorded = Recipe(begun["recipe"], tuple(begun["expert_bits"]), engram_bits)
+    if begun and begun["engram_bits"] == engram_bits and begun.get("dense_bits") == dense_bits:
+        recorded = Recipe(begun["recipe"], tuple(begun["expert_bits"]), engram_bits, dense_bits)
         if "fit" in begun:
             if begun["fit"] == Budget.of_mac(mac).physical:
                 return recorded
         elif len(recorded.expert_bits) == len(catalog.config.layers) and weights_fit(catalog, mac, recorded):
             return recorded  # ds4mlx 0.1 did not record the size
-    return best_fit(catalog, mac, engram_bits)
+    return best_fit(catalog, mac, engram_bits, dense_bits)
 
 
 def _open_folder(folder: Path, output: Output) -> tuple[Catalog, str]:
@@ -156,5 +160,6 @@ def _stamp(source: str, recipe: Recipe, text: str | None) -> dict[str, Any]:
         "recipe": recipe.name,
         "expert_bits": list(recipe.expert_bits),
         "engram_bits": recipe.engram_bits,
+        "dense_bits": recipe.dense_bits,
         "calibration": text and hashlib.sha256(text.encode(errors="replace")).hexdigest()[:32],
     }

@@ -15,7 +15,7 @@ from ds4mlx.tools.convert.recipe import EXPERT_BITS, Recipe
 from ds4mlx.units import format_bytes
 
 
-def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
+def best_fit(catalog: Catalog, mac: int | str, engram_bits: int = 8, dense_bits: int | None = None) -> Recipe:
     """The best recipe that a Mac with this much memory holds whole, drafter and all, at its default limit."""
     budget = Budget.of_mac(mac)
     config = catalog.config
@@ -23,7 +23,7 @@ def best_fit(catalog: Catalog, mac: int | str, engram_bits: int) -> Recipe:
     def plan(recipe: Recipe) -> Plan:
         return full_plan(Footprint.of(catalog, form=recipe.form), budget)
 
-    ladder = list(_ladder(config, engram_bits))
+    ladder = list(_ladder(config, engram_bits, dense_bits))
     if (first := bisect_left(ladder, True, key=lambda recipe: plan(recipe).fits)) < len(ladder):
         return ladder[first]
     raise ResourceError(
@@ -38,16 +38,16 @@ def weights_fit(catalog: Catalog, mac: int | str, recipe: Recipe) -> bool:
     return footprint.backbone.total + footprint.drafter.total <= Budget.of_mac(mac).working_set
 
 
-def _ladder(config: Config, engram_bits: int) -> Iterator[Recipe]:
+def _ladder(config: Config, engram_bits: int, dense_bits: int | None = None) -> Iterator[Recipe]:
     """Recipes from the best to the smallest, a layer at a time.
 
     A layer goes to 2 bits only when all are at 3, as that step adds about four times the error for each byte saved.
     Middle layers go first. That is a rule of thumb: the first feed every other layer, and the last write the logits.
     """
-    yield from (Recipe.named(name, config, engram_bits) for name in ("native", "q8"))
+    yield from (Recipe.named(name, config, engram_bits, dense_bits) for name in ("native", "q8"))
     bits = [EXPERT_BITS["q8"]] * len(config.layers)
     outwards = sorted(range(len(bits)), key=lambda layer: abs(2 * layer + 1 - len(bits)))
     for name in "q3", "q2":
         for layer in outwards:
             bits[layer] = EXPERT_BITS[name]
-            yield Recipe(name if layer == outwards[-1] else "mixed", tuple(bits), engram_bits)
+            yield Recipe(name if layer == outwards[-1] else "mixed", tuple(bits), engram_bits, dense_bits)

@@ -47,6 +47,8 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class OutputShard:
+    """One safetensors file of a conversion, with the pieces that it will hold."""
+
     name: str
     pieces: list[Piece]
     verbatim: Shard | None = None  # a file of the source that will do as it is

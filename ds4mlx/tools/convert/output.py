@@ -24,7 +24,7 @@ _SCRATCH = ".converting"
 
 
 class Output:
-    """Making one changes nothing on disk. `stamp` is what an earlier run recorded of its source and recipe."""
+    """The folder that a conversion writes. `stamp` is what an earlier run recorded there of its source and recipe."""
 
     def __init__(self, path: Path, source: Path | None) -> None:
         self.path = path

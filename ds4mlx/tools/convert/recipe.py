@@ -15,17 +15,21 @@ from ds4mlx.quant.matrix import FP4, FP8, Form, Format
 RELEASED_BITS = 4
 EXPERT_BITS = {"native": RELEASED_BITS, "q8": RELEASED_BITS, "q3": 3, "q2": 2}
 ENGRAM_BITS = (8, 6, 4)
+DENSE_BITS = (6, 5, 4)
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The bits that a conversion gives to each kind of weight."""
+
     name: str  # a key of EXPERT_BITS, or "mixed"
     expert_bits: tuple[int, ...]  # for each layer of the backbone
     engram_bits: int
+    dense_bits: int | None = None  # of the backbone's FP8 matrices and the head, if they are to be smaller
 
     @classmethod
-    def named(cls, name: str, config: Config, engram_bits: int = 8) -> Recipe:
-        return cls(name, (EXPERT_BITS[name],) * len(config.layers), engram_bits)
+    def named(cls, name: str, config: Config, engram_bits: int = 8, dense_bits: int | None = None) -> Recipe:
+        return cls(name, (EXPERT_BITS[name],) * len(config.layers), engram_bits, dense_bits)
 
     def form(self, entry: Entry, stored: StoredMatrix) -> Form:
         """What `stored` becomes. Nothing is ever widened, so a source that is small enough is copied."""
@@ -38,6 +42,8 @@ class Recipe:
         group = 32 if columns % 64 else 64
         if entry.kind == "rows" and self.engram_bits < 8:
             return Format("affine", self.engram_bits, group)
+        if self.dense_bits and _takes_dense_bits(entry):
+            return Format("affine", self.dense_bits, group)
         if self.name == "native":
             return None
         if entry.kind == "experts" and entry.name.startswith("layers."):
@@ -49,11 +55,21 @@ class Recipe:
         return {"FP8": FP8, "FP4": FP4}.get(entry.released)
 
 
-def check_choices(recipe: str, engram_bits: int, fitting: bool, calibrating: bool) -> None:
+def _takes_dense_bits(entry: Entry) -> bool:
+    """The large matrices that every token reads. Those that choose experts or keys are small, and stay as they are."""
+    if entry.name == "head":
+        return True
+    in_backbone = entry.name.startswith("layers.") and ".indexer." not in entry.name
+    return in_backbone and entry.kind == "matrix" and entry.released == "FP8"
+
+
+def check_choices(recipe: str, engram_bits: int, dense_bits: int | None, fitting: bool, calibrating: bool) -> None:
     if recipe not in EXPERT_BITS:
         raise InputError(f"There is no recipe {recipe!r}. Choose one of {', '.join(EXPERT_BITS)}.")
     if type(engram_bits) is not int or engram_bits not in ENGRAM_BITS:
         raise InputError(f"Engram tables can have 8, 6 or 4 bits, not {engram_bits!r}.")
+    if dense_bits is not None and (type(dense_bits) is not int or dense_bits not in DENSE_BITS):
+        raise InputError(f"Dense weights can have 6, 5 or 4 bits, not {dense_bits!r}. Leave it out to keep their 8.")
     if fitting and recipe != "native":
         raise InputError(f"A size to fit chooses the recipe itself. Leave out either it or {recipe}.")
     if calibrating and not fitting and EXPERT_BITS[recipe] == RELEASED_BITS:

@@ -28,6 +28,8 @@ Errors = dict[str, list[float]]
 
 
 class _Band(NamedTuple):
+    """Some rows of a matrix, or a run of bytes to copy: the unit that is read, converted and written."""
+
     sources: Sequence[Tensor]
     offsets: list[int]  # in the output, for each tensor that it becomes
     piece: Piece | None = None  # None for a plain copy
@@ -35,6 +37,8 @@ class _Band(NamedTuple):
 
 @dataclass
 class ShardWriter:
+    """The writer of output shards, which reads ahead on `threads` while it quantizes."""
+
     threads: Executor
     advance: Callable[[int], None]
     calibration: Calibration | None
@@ -68,6 +72,9 @@ class ShardWriter:
 
     def _quantize(self, piece: Piece, data: list[Bytes], sums: list[float]) -> list[Bytes]:
         assert piece.matrix and piece.format
+        tall, wide = piece.matrix.tile
+        codes, *scaling = data
+        data = [codes, *(part.repeat(wide, axis=1).repeat(tall, axis=0)[: len(codes)] for part in scaling)]
         arrays = (mx.array(raw).view(dtype) for raw, (_, dtype) in zip(data, layout(piece.matrix.form), strict=True))
         weights = Matrix(piece.matrix.format, *arrays).dequantize()
         importance = self.calibration.of(*piece.importance) if self.calibration and piece.importance else None
@@ -97,9 +104,12 @@ def _bands(shard: OutputShard) -> Iterator[_Band]:
                 yield from _copies(source, offsets[target.name])
             continue
         rows = piece.matrix.rows
-        step = max(1, _BAND // piece.matrix.columns)
+        weights, *scaling = piece.matrix.parts
+        tall = piece.matrix.tile[0]  # rows that share their stored scales
+        step = tall * max(1, _BAND // piece.matrix.columns // tall)
         for start in range(0, rows, step):
-            sources = [tensor.band(start, min(start + step, rows)) for tensor in piece.sources]
+            stop = min(start + step, rows)
+            sources = [weights.band(start, stop), *(part.band(start // tall, -(-stop // tall)) for part in scaling)]
             yield _Band(sources, [offsets[t.name] + start * (t.nbytes // rows) for t in piece.targets], piece)
 
 

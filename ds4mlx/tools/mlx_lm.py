@@ -6,6 +6,7 @@ Engram tables stay on disk. Only mlx-lm imports this module, as it brings in tra
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.base import BaseModelArgs
 
+from ds4mlx.checkpoint.releases import MODEL_TYPES
 from ds4mlx.engine.loading import load
 from ds4mlx.engine.session import Session
 from ds4mlx.errors import InputError
@@ -50,6 +52,7 @@ class Model(nn.Module):
         self.args = args
         self.engine = load(Path(args.model_file).parent, **args.options)
         self.model_type = self.engine.config.model_type
+        logging.getLogger("transformers.configuration_utils").addFilter(_is_worth_showing)
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
         """mlx-lm has only listed the tensors. Dropping them here keeps it from reading a second copy."""
@@ -78,10 +81,22 @@ class Model(nn.Module):
         return mx.stack(rows)
 
 
+def _is_worth_showing(record: logging.LogRecord) -> bool:
+    """mlx-lm next has transformers load only the tokenizer, for which it need not know the model's type."""
+    return not record.getMessage().startswith(tuple(f"You are using a model of type `{t}`" for t in MODEL_TYPES))
+
+
+class _OpaqueState:
+    """A cache's `state` with no array in it. mlx-lm refuses to save one, and quotes it in the error."""
+
+    def __str__(self) -> str:
+        return "ds4mlx holds this cache. Use its own `Session.save`, or `ds4mlx serve`, which keeps prompts on disk."
+
+
 class Sessions:
     """A KV cache as mlx-lm knows one, made of a session for each row of a batch, or None until that row begins."""
 
-    state = ()  # the arrays that mlx-lm should evaluate; a session leaves none lazy
+    state = _OpaqueState()  # mlx-lm also evaluates it, but a session leaves nothing lazy
 
     def __init__(self, sessions: Sequence[Session | None]) -> None:
         self.sessions = list(sessions)

@@ -1,12 +1,13 @@
 """Converted models under the real mlx-lm."""
 
 import copy
+import logging
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 from mlx_lm.generate import generate_step
-from mlx_lm.models.cache import make_prompt_cache, trim_prompt_cache
+from mlx_lm.models.cache import make_prompt_cache, save_prompt_cache, trim_prompt_cache
 from mlx_lm.perplexity import eval_ppl
 
 import ds4mlx
@@ -93,3 +94,15 @@ def test_a_cache_can_be_copied_and_trimmed(loaded):
     model(mx.array([[20, 21]]), cache=cache)
     assert trim_prompt_cache(cache, 2) == 2 and cache[0].size() == len(prompt) and cache[0].nbytes > 0
     assert mx.array_equal(model(ending, cache=cache), expected)
+
+
+def test_saving_a_cache_is_refused_with_a_remedy(loaded, tmp_path):
+    with pytest.raises(ValueError, match="ds4mlx serve"):
+        save_prompt_cache(str(tmp_path / "cache.safetensors"), make_prompt_cache(loaded[0]))
+    assert not list(tmp_path.iterdir())
+
+
+def test_loading_warns_of_nothing(folder, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    mlx_lm.load(str(folder), trust_remote_code=True)[0].engine.close()
+    assert not caplog.messages

@@ -1,19 +1,26 @@
-"""Models that mlx-vlm has converted."""
+"""Models that other programs have converted."""
 
 import re
+import shutil
 
 import mlx.core as mx
+import mlx_lm
 import numpy as np
 import pytest
 
 import ds4mlx
 from ds4mlx import CheckpointError
 from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.checkpoint.releases import V41_FIELDS
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.tools.evaluate import evaluate
-from tests.checkpoint.editing import INDEX, all_values, edited_tensors, released_values
+from make_checkpoint import make_checkpoint
+from tests.checkpoint.editing import INDEX, all_values, edited_json, edited_tensors
+from tests.checkpoint.layouts import PROJECTIONS, V4_LAYOUTS, V41_LAYOUTS, write_both
+from tests.checkpoint.small import small_config
+from tests.hub.mock import MODEL
 
-PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+LAYOUTS = V41_LAYOUTS | V4_LAYOUTS
 
 
 def restate(folder, **packing):
@@ -42,7 +49,7 @@ def restate(folder, **packing):
 
 
 @pytest.mark.parametrize("packing", [{"group_size": 32, "bits": 4}, {"group_size": 32, "bits": 5}, {"mode": "mxfp4"}])
-def test_its_layout_loads(scratch_copy, packing):
+def test_mlx_vlms_layout_loads(scratch_copy, packing):
     held = restate(scratch_copy, **packing)
     weights = Weights(Checkpoint(scratch_copy))
     loaded = all_values(weights)
@@ -52,17 +59,60 @@ def test_its_layout_loads(scratch_copy, packing):
     assert weights.array("layers.0.hc_attn_fn").dtype == mx.float32
 
 
-def test_deepseeks_names_with_affine_weights_and_a_drafter_run(scratch_copy):
-    """The form of mlx-community's 2-bit model: every expert by itself, and all but the gates and norms requantized."""
+def logits(folder):
+    with ds4mlx.load(folder, dtype="float32") as engine:
+        return engine.session().logits(list(range(20, 24)))
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_published_layout_gives_the_logits_of_the_same_values_in_ours(request, name, tmp_path, caplog):
+    ours, theirs = tmp_path / "ours", tmp_path / "theirs"
+    write_both(request.getfixturevalue("v4_tiny" if name in V4_LAYOUTS else "small"), LAYOUTS[name], ours, theirs)
+    assert mx.array_equal(logits(theirs), logits(ours))
+    with Checkpoint(ours) as expected, Checkpoint(theirs) as found:
+        assert found.identity == expected.identity  # which covers the drafter too
+        assert bool(found.config.draft) == (LAYOUTS[name].drafter is not None)
+    assert not caplog.records
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["Engram in a subfolder", "the drafter in a subfolder"])
+def test_subfolders_are_downloaded_and_run_with_drafts_and_streamed_experts(hub, small, tmp_path, name):
+    write_both(small, LAYOUTS[name], tmp_path / "ours", tmp_path / "theirs")
+    hub.publish(tmp_path / "theirs")
+    options = {"max_tokens": 3, "seed": 0}
+    with ds4mlx.load(tmp_path / "ours") as ours, ds4mlx.load(MODEL, expert_slots=4) as theirs:
+        reply = ds4mlx.generate(theirs, [5, 6], draft=True, **options)
+        assert reply.token_ids == ds4mlx.generate(ours, [5, 6], draft=False, **options).token_ids
+    assert reply.stats.drafted
+
+
+def test_an_incomplete_drafter_is_left_out_with_a_warning(small, scratch_copy, caplog):
     with edited_tensors(scratch_copy) as tensors:
-        for name in [*(name.removesuffix(".scale") for name in tensors if name.endswith(".scale")), "embed", "head"]:
-            parts = mx.quantize(mx.array(released_values(tensors, name)).astype(mx.bfloat16), 32, 2)
-            tensors.pop(f"{name}.scale", None)
-            for suffix, dtype, part in zip(("weight", "scales", "biases"), ("U32", "BF16", "BF16"), parts, strict=True):
-                tensors[f"{name}.{suffix}"] = dtype, part.shape, bytes(part)
-    with ds4mlx.load(scratch_copy) as engine:
-        plain, drafted = (ds4mlx.generate(engine, [5, 6], max_tokens=4, seed=0, draft=d) for d in (False, True))
-    assert plain.token_ids == drafted.token_ids and drafted.stats.drafted
+        del tensors["mtp.0.ffn.experts.1.w2.weight"]
+    assert mx.array_equal(logits(scratch_copy), logits(small))
+    (warning,) = caplog.messages
+    assert "left out" in warning and "mtp.0.ffn.experts.1.w2" in warning
+    assert Checkpoint(scratch_copy).config.draft is None
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "compress_rope_theta", "swiglu_limit", "hc_sinkhorn_iters"])
+def test_a_lost_setting_gets_the_releases_value_and_is_named(scratch_copy, caplog, key):
+    with edited_json(scratch_copy / "config.json") as config:
+        config["text_config"][key] = V41_FIELDS[key]
+    expected = Checkpoint(scratch_copy).config
+    with edited_json(scratch_copy / "config.json") as config:
+        del config["text_config"][key]
+    assert Checkpoint(scratch_copy).config == expected
+    (warning,) = caplog.messages
+    assert f"lacks {key}" in warning
+
+
+def test_a_model_without_its_engram_tables_is_refused_in_one_line(small, tmp_path):
+    write_both(small, LAYOUTS["Engram in a subfolder"], tmp_path / "ours", tmp_path / "theirs")
+    shutil.rmtree(tmp_path / "theirs" / "engram")
+    with pytest.raises(CheckpointError, match=r"\A.* has no Engram tables.*\Z"):
+        Checkpoint(tmp_path / "theirs")
 
 
 def test_a_packing_that_we_lack_is_named(scratch_copy):
@@ -87,3 +137,22 @@ def test_what_mlx_vlm_itself_writes_loads(small, tmp_path, options, limit):
     assert evaluate(tmp_path / "theirs", "Rivers run down to the sea.", small, dtype="float32").against.kl < 0.05
     with ds4mlx.load(tmp_path / "theirs") as engine:
         assert ds4mlx.generate(engine, "Hello", max_tokens=2, seed=0).token_ids
+
+
+@pytest.mark.slow
+def test_what_mlx_vlm_itself_writes_of_v4_holds_the_same_values(v4_tiny, tmp_path):
+    pytest.importorskip("mlx_vlm", reason="the peers extra is not installed")
+    from mlx_vlm.convert import convert
+
+    convert(str(v4_tiny), str(tmp_path / "theirs"))
+    ours, theirs = (all_values(Weights(Checkpoint(folder))) for folder in (v4_tiny, tmp_path / "theirs"))
+    assert theirs.keys() == {name for name in ours if not name.startswith("mtp.")}
+    for name, values in theirs.items():
+        np.testing.assert_allclose(values, ours[name], rtol=2**-8, err_msg=name)  # it narrows some to bfloat16
+
+
+def test_what_mlx_lm_itself_writes_gives_the_same_logits(tmp_path):
+    """It refuses a model with Engram, so this one has none."""
+    make_checkpoint(small_config(engram_layer_ids=[]), tmp_path / "ours")
+    mlx_lm.convert(str(tmp_path / "ours"), str(tmp_path / "theirs"))
+    assert mx.array_equal(logits(tmp_path / "theirs"), logits(tmp_path / "ours"))

@@ -13,6 +13,9 @@ from ds4mlx.generations import GENERATIONS, Generation
 MAX_DECODE_TOKENS = 8
 """A decode step has 1 to this many tokens, and is batch-invariant. Anything longer is a prefill chunk."""
 
+MAX_SHORT_TOKENS = 255
+"""A prefill chunk of up to this many tokens can use its routed experts in any slots of a stack."""
+
 BLOCK = 32
 """Channels that share one scale in FP8 and FP4 weights."""
 

@@ -1,4 +1,4 @@
-"""The expert pool: its reads against plain parallel `pread`, the host's bookkeeping, and what its guesses are worth.
+"""The expert cache: its reads against plain parallel `pread`, two slowed disks against one, and what a turn costs.
 
     python scripts/bench_pool.py [--folder DIR]
 
@@ -10,23 +10,26 @@ import os
 import random
 import statistics
 import tempfile
+import threading
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
-import ds4mlx
+from costs.conversation import CHOSEN, EXPERTS, LAYERS, imitated_routing, mean_turn
 from ds4mlx.checkpoint.files import Folder
+from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.offload.cache import ExpertCache
-from ds4mlx.offload.slots import THREADS
+from ds4mlx.offload.channel import THREADS
+from ds4mlx.offload.mirrors import Mirror
+from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.timing import time_reads
 from ds4mlx.quant.matrix import FP4
-
-LAYERS = 40
-EXPERTS = 384
-CHOSEN = 6
 
 
 def write_experts(path, count, rows, columns):
@@ -48,72 +51,95 @@ def write_experts(path, count, rows, columns):
     return [StoredExpert(*matrices[first : first + 3]) for first in range(0, len(matrices), 3)]
 
 
-def reads(folder):
-    experts = write_experts(folder / "released-size", 128, 2304, 5120)
-    shard = experts[0].w1.parts[0].shard
+def reads(experts):
     size = experts[0].nbytes
-    pool = ExpertCache({"": experts}, THREADS, page_cache=False)
     buffers = np.ones((THREADS, size), np.uint8)
-    file = shard.open(False)
+    file = experts[0].w1.parts[0].shard.open(False)
 
-    scattered = random.Random(0).sample(range(len(experts)), len(experts))  # as misses are
+    def plain(count):
+        """One thread and one read for each expert."""
+        scattered = random.sample(range(len(experts)), 96)
+        started = time.perf_counter()
+        for first in range(0, len(scattered), count):
+            batch = scattered[first : first + count]
+            list(threads.map(lambda key, buffer: file.read(key * size, [buffer.data]), batch, buffers))
+        return len(scattered) * size / (time.perf_counter() - started)
 
-    def pooled(batch):
-        for slot in pool.fetch(batch).values():
-            pool.slots.wait(slot)
-
-    def plain(batch):
-        list(threads.map(lambda key, buffer: file.read(key * size, [buffer.data]), batch, buffers))
-
-    with closing(pool.slots), ThreadPoolExecutor(THREADS) as threads:
+    with closing(Reader(page_cache=False)) as reader, ThreadPoolExecutor(THREADS) as threads:
         for count in 1, CHOSEN, THREADS:
-            speeds = {pooled: [], plain: []}
-            for reader in [plain, pooled] * 4:
-                started = time.perf_counter()
-                for first in range(0, 96, count):
-                    reader(scattered[first : first + count])
-                speeds[reader].append(96 * size / (time.perf_counter() - started) / 1e9)
-            ours, theirs = (statistics.median(each[1:]) for each in speeds.values())
-            print(f"{count:2} at once: pool {ours:.2f} GB/s, pread {theirs:.2f} GB/s, {ours / theirs:.0%}")
+            rounds = [(plain(count), time_reads(experts, reader, count).bytes_per_second) for _ in range(4)]
+            theirs, ours = np.median(rounds[1:], axis=0) / 1e9
+            print(f"{count:2} at once: ours {ours:.2f} GB/s, pread {theirs:.2f} GB/s, {ours / theirs:.0%}")
 
 
-def bookkeeping(folder):
-    """At the released count of experts, each tiny, with a skew in demand that gives a realistic hit rate."""
+class SlowedDisks:
+    """Mock disks, one for each folder, that serve reads one after another at a fixed rate and move no bytes."""
+
+    def __init__(self, rates):
+        self._rates = rates
+        self._free_at = defaultdict(float)
+        self._lock = threading.Lock()
+
+    def read(self, file, offset, buffers):
+        disk = file.path.parent
+        with self._lock:
+            done = max(self._free_at[disk], time.perf_counter()) + sum(map(len, buffers)) / self._rates[disk]
+            self._free_at[disk] = done
+        time.sleep(max(0, done - time.perf_counter()))
+
+
+def two_disks(experts, folder):
+    shard = experts[0].w1.parts[0].shard
+    folder.mkdir()
+    os.link(shard.path, folder / shard.path.name)
+    mirror = Mirror(folder, {shard: Folder(folder).shard(shard.path.name)})
+
+    def speed(mirrors, rate, misses):
+        disks = SlowedDisks({shard.path.parent: 1e9, folder: rate})
+        with mock.patch.object(OpenShard, "read", lambda *call: disks.read(*call)), closing(Reader(mirrors)) as reader:
+            return time_reads(experts, reader, misses).bytes_per_second
+
+    for misses in 1, 3:
+        alone = speed([], 1e9, misses)
+        equal, half = (speed([mirror], rate, misses) / alone for rate in (1e9, 0.5e9))
+        print(f"{misses} at once: {equal:.2f} times as fast with an equal mirror, {half:.2f} with one half as fast")
+
+
+def bookkeeping(folder, routing):
+    """The engine thread's time in the cache, at the released count of experts, each tiny."""
     experts = write_experts(folder / "tiny", LAYERS * EXPERTS, 32, 32)
-    draw = random.Random(0)
-    pool = ExpertCache({str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}, 4500)
-    demand = [(rank + 2) ** -1.4 for rank in range(EXPERTS)]
+    layers = {str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}
     seconds = []
-    with closing(pool.slots):
-        for token in range(1200):
-            if token == 800:
-                pool.hits = 0
-                pool.misses = 0
-                seconds = []
-            choices = [list(dict.fromkeys(draw.choices(keys, demand, k=40)))[:CHOSEN] for keys in pool.keys.values()]
+    with closing(Reader()) as reader:
+        cache = ExpertCache(layers, 4444, reader)
+        for token in routing[:1200].tolist():
             started = time.thread_time()
-            for keys in choices:
-                for slot in pool.fetch(keys).values():
-                    pool.slots.wait(slot)
-                pool.guess(keys)
+            for layer, keys in zip(cache.keys.values(), token, strict=True):
+                for slot in cache.fetch(layer, keys).values():
+                    cache.slots.wait(slot)
             seconds.append(time.thread_time() - started)
-    rate = pool.hits / (pool.hits + pool.misses)
-    print(f"bookkeeping: {1e3 * statistics.mean(seconds):.2f} ms a token at {rate:.0%} hits")
+    rate = cache.hits / (cache.hits + cache.misses)
+    print(f"bookkeeping: {1e3 * statistics.mean(seconds[800:]):.2f} ms a token at {rate:.0%} hits")
 
 
-def guesses():
-    """On the demo, the only trained router at hand."""
-    with ds4mlx.load(expert_slots=8) as engine:
-        for question in "What is ds4mlx?", "How do I get started?", "What is DSpark?":
-            ds4mlx.generate(engine, question, temperature=0, draft=False)
-        print(f"next-router guesses on the demo: {engine.pools.all[0].trust:.0%} came true")
+def turns(routing):
+    for slots in 1767, 4444, 10_804:
+        turn = mean_turn(routing, slots, prompt=50, reply=60)
+        print(f"{slots:6,} slots: a prompt reads {turn.prompt:,.0f} experts, its reply {turn.reply:,.0f}")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--folder", type=Path)
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
-        os.environ["XDG_CACHE_HOME"] = name
-        reads(Path(name))
-        bookkeeping(Path(name))
-        guesses()
+        folder = Path(name)
+        experts = write_experts(folder / "released-size", 128, 2304, 5120)
+        reads(experts)
+        two_disks(experts, folder / "mirror")
+        routing = imitated_routing(3500)
+        bookkeeping(folder, routing)
+        turns(routing)
+
+
+if __name__ == "__main__":
+    main()

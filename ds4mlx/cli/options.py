@@ -25,6 +25,7 @@ LOAD_OPTIONS = (
     "expert_slots",
     "prefill_chunk",
     "page_cache",
+    "mirrors",
     "cache_dir",
     "cache_size",
 )
@@ -48,6 +49,13 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
         "--page-cache",
         action=argparse.BooleanOptionalAction,
         help="--no-page-cache reads streamed experts past the system's file cache",
+    )
+    add(
+        "--mirror",
+        dest="mirrors",
+        action="append",
+        metavar="FOLDER",
+        help="a copy of the model on another disk, to share the reads of streamed experts; may be repeated",
     )
     add("--dtype", choices=("bfloat16", "float32"), help="of the activations; default: bfloat16")
     add(

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import logging
+import os
+from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -31,6 +34,8 @@ from ds4mlx.folders import cache_folder
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.offload.manager import ExpertCacheManager
+from ds4mlx.offload.mirrors import open_mirrors
+from ds4mlx.offload.reader import Reader
 from ds4mlx.text.engram_vocab import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
 
@@ -50,6 +55,7 @@ def load(
     cache_dir: PathLike | None = None,
     cache_size: int | str = DISK_BYTES,
     page_cache: bool = True,
+    mirrors: PathLike | Iterable[PathLike] = (),
     remember_experts: bool = True,
     download_dir: PathLike | None = None,
     progress: ProgressCallback | None = None,
@@ -71,6 +77,7 @@ def load(
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
         cache_size: The most that `cache_dir` may hold.
         page_cache: False reads streamed experts past the system's file cache.
+        mirrors: Other copies of the model's folder, on other disks, that share the reads of streamed experts.
         remember_experts: False leaves no record of which streamed experts were used, for the next warm start.
         download_dir: Where a Hub model goes, if not to the Hub's own cache.
         progress: Called with a stage's name, its bytes done and its bytes in all.
@@ -88,6 +95,7 @@ def load(
     }
     cache_bytes = parse_size(cache_size)
     prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
+    mirror_folders = _paths(mirrors)
     with ExitStack() as held, machine.awake():
         ranks = None if group is None else held.enter_context(closing(Ranks(group)))
         ranks = ranks if ranks and ranks.size > 1 else None
@@ -102,6 +110,7 @@ def load(
             checkpoint = held.enter_context(Checkpoint(folder))
             tokenizer = Tokenizer(folder, checkpoint.config)
             plan = planned(checkpoint)
+            copies = open_mirrors(checkpoint, mirror_folders)
         if ranks:
             plan = common_plan(ranks, checkpoint, plan, exact, **plan_options)
         if notice := advice(plan, context is not None) if budget.asked or not plan.slots or memory is None else None:
@@ -111,7 +120,8 @@ def load(
             if 2 * plan.total > plan.budget.bytes:
                 held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
             ops = Ops(kernels, exact, ranks.gather if ranks else None)
-            runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, page_cache, progress)
+            reader = held.enter_context(closing(Reader(copies, page_cache))) if plan.slots else None
+            runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, reader, progress)
             if pools:
                 held.callback(pools.close)
         if budget.gpu and kernels != "metal":
@@ -134,7 +144,7 @@ def _build(
     ops: Ops,
     dtype: mx.Dtype,
     ranks: Ranks | None,
-    page_cache: bool,
+    reader: Reader | None,
     progress: ProgressCallback | None,
 ) -> tuple[ModelRunner, ExpertCacheManager | None]:
     items = plan.items
@@ -148,7 +158,7 @@ def _build(
         config = weights.narrowed(config)
     with ExitStack() as unfinished:
         pools = None
-        if plan.slots:
+        if reader:
             layers = {
                 name: [layer[expert] for expert in weights.held(len(layer))]
                 for name, layer in checkpoint.experts.items()
@@ -156,7 +166,7 @@ def _build(
             }
             share = f"-{ranks.rank}-of-{ranks.size}" if ranks else ""
             record = cache_folder() / "experts" / f"{checkpoint.identity_v1}{share}.json"
-            pools = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, page_cache)
+            pools = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, reader)
             unfinished.callback(pools.close)
         ctx = BuildContext(
             config,
@@ -171,6 +181,13 @@ def _build(
         meter.finish()
         unfinished.pop_all()
     return runner, pools
+
+
+def _paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
+    """One path or several, as a list."""
+    if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable):
+        return [as_path(paths)]
+    return [as_path(path) for path in paths]
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:

@@ -58,13 +58,15 @@ class LayerwisePrefill:
         for layer in self.runner.model.engrams:
             if layer >= len(self._after[0]):
                 self.runner.model.prefetch(layer, self.states[0])
-        for layer in range(len(self._after[-1]), self.runner.depth + 1):
-            for coming, tokens in list(enumerate(self._work))[layer : layer + 2]:
-                self.runner.prefetcher.expect(coming, tokens)
-            for index, after in enumerate(self._after):
-                if len(after) <= layer:
-                    self._advance(layer, index)
-                    yield
+        prefetcher = self.runner.prefetcher
+        rows = [[chunk.kept(reach) for chunk in self.chunks] for reach in self.runner.reach]
+        with prefetcher.prefill(rows) as prefill:
+            for layer in range(len(self._after[-1]), self.runner.depth + 1):
+                for index, after in enumerate(self._after):
+                    if len(after) <= layer:
+                        with prefetcher.chunk(prefill, layer, index, self.states[index].batch.ids):
+                            self._advance(layer, index)
+                        yield
 
     def commit(self) -> list[Snapshot]:
         """Bring the cache to the last chunk's end. Returns the state at the end of each chunk."""

@@ -76,7 +76,6 @@ class ModelRunner:
     def draft(self, cache: Cache, noise: mx.array | None = None) -> Draft:
         """The drafter's lazy block after the first token that the cache has not run."""
         assert self.drafter is not None
-        self.prefetcher.begin_step()
         return self.drafter(self.model, cache.tokens[cache.length], cache.length, cache.layers[self.depth :], noise)
 
     def observe_chunk(self, state: ForwardState, caches: list[LayerCache]) -> None:

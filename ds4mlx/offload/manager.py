@@ -14,6 +14,8 @@ from ds4mlx.files import atomic_write
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.offload.cache import ExpertCache
 from ds4mlx.offload.experts import StreamedExperts
+from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.staging import Staging
 
 VERSION = 1
 
@@ -21,37 +23,37 @@ VERSION = 1
 class ExpertCacheManager:
     """The owner of a model's expert caches, one for each shape and format of expert.
 
-    `slots` are divided among them by their numbers of experts, with at least `least` for each.
+    `slots` are divided among them by their numbers of experts, with at least `least` for each. They share `reader`,
+    which the caller closes after them.
     """
 
     def __init__(
-        self, layers: Mapping[str, Sequence[StoredExpert]], slots: int, least: int, record: Path, page_cache: bool
+        self, layers: Mapping[str, Sequence[StoredExpert]], slots: int, least: int, record: Path, reader: Reader
     ) -> None:
         kinds: dict[object, dict[str, Sequence[StoredExpert]]] = defaultdict(dict)
         for name, layer in layers.items():
             kinds[tuple(matrix.form for matrix in layer[0])][name] = layer
         total = sum(map(len, layers.values()))
         self.all = [
-            ExpertCache(kind, max(least, slots * sum(map(len, kind.values())) // total), page_cache)
+            ExpertCache(kind, max(least, slots * sum(map(len, kind.values())) // total), reader)
             for kind in kinds.values()
         ]
         self.of = {name: cache for cache in self.all for name in cache.keys}
+        self.reader = reader
+        self._staging = {cache: Staging(cache) for cache in self.all}
         self._record = record
         self._recorded: int | None = None  # how many uses the record has seen; while None, it is never written
 
     @property
     def counts(self) -> tuple[int, int, int]:
         """Hits, misses and bytes read, so far."""
-        hits, misses, read = zip(
-            *((cache.hits, cache.misses, cache.slots.bytes_read) for cache in self.all), strict=True
-        )
-        return sum(hits), sum(misses), sum(read)
+        return sum(cache.hits for cache in self.all), sum(cache.misses for cache in self.all), self.reader.bytes_read
 
     def streamed_experts(self, ctx: BuildContext, held: range) -> StreamedExperts:
         """The routed experts of the MoE layer that `ctx` builds. This is the hook of that name in `BuildContext`."""
         name = f"{ctx.weights.prefix}experts"
         cache = self.of[name]
-        return StreamedExperts(ctx, held, cache, cache.keys[name])
+        return StreamedExperts(ctx, held, self._staging[cache], cache.keys[name])
 
     def warm(self, progress: ProgressCallback | None, *, remember: bool) -> None:
         """Read the experts that earlier runs used most. A record that is damaged or of another version is ignored."""
@@ -72,8 +74,11 @@ class ExpertCacheManager:
                 cache.warm(keys, meter.advance)
 
     def rest(self) -> None:
-        for cache in self.all:
+        """Leave no read under way and no staging area, and try again any mirror that has failed."""
+        for cache, staging in self._staging.items():
+            staging.reset()
             cache.rest()
+        self.reader.reconnect()
 
     def remember(self) -> None:
         """Write the record, if it has news. It only saves time, so a folder that refuses it is no error."""

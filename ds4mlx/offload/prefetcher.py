@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -10,7 +12,8 @@ import mlx.core as mx
 import numpy as np
 
 from ds4mlx.layers.moe import MoE, Router
-from ds4mlx.offload.experts import StreamedExperts
+from ds4mlx.offload.experts import PromptChunk, StreamedExperts
+from ds4mlx.offload.staging import Prefill
 
 
 class StreamedLayer(NamedTuple):
@@ -19,15 +22,27 @@ class StreamedLayer(NamedTuple):
     router: Router
     experts: StreamedExperts
 
-    def predict(self, x: mx.array) -> tuple[mx.array, mx.array]:
+    def predict(self, x: mx.array) -> Callable[[], None]:
         """Run the router early, on the MoE input of the layer before."""
-        prediction = self.router(x, None)
-        mx.async_eval(prediction)
-        return prediction
+        tokens = self.experts.chunk.tokens if self.experts.chunk else len(x)
+        if not tokens:
+            return lambda: None
+        chosen, weights = self.router(x if tokens == len(x) else x[-tokens:], None)
+        mx.async_eval(chosen, weights)
+        return partial(self._read_ahead, chosen, weights)
 
-    def prefetch(self, chosen: mx.array, weights: mx.array) -> None:
-        likeliest_first = np.array(chosen).ravel()[np.argsort(-np.array(weights).ravel())]
-        self.experts.cache.guess(key for key in self.experts.keys_of(likeliest_first.tolist()) if key >= 0)
+    def hashed_keys(self, ids: Sequence[int]) -> list[int]:
+        """The experts of these tokens, if the layer routes by token id."""
+        if self.router.tid2eid is None:
+            return []
+        keys = self.experts.keys_of(np.unique(self.router.tid2eid[list(ids)]))
+        return [key for key in keys.tolist() if key >= 0]
+
+    def _read_ahead(self, chosen: mx.array, weights: mx.array) -> None:
+        """An expert is the likelier, the more weight the tokens give it in all."""
+        totals = np.bincount(np.array(chosen).ravel(), np.array(weights).ravel())
+        likeliest_first = np.argsort(-totals)[: np.count_nonzero(totals)]
+        self.experts.read_ahead(key for key in self.experts.keys_of(likeliest_first).tolist() if key >= 0)
 
 
 class ExpertPrefetcher:
@@ -42,17 +57,33 @@ class ExpertPrefetcher:
             if following.router.tid2eid is None:
                 layer.experts.lookahead = following
 
-    def begin_step(self, ids: Sequence[int] = ()) -> None:
-        """End any prefill, and start reading the experts that hash routing gives these token ids."""
-        for cache in self._caches:
-            if cache.prefilling:
-                cache.rest()
-        for router, experts in self._layers:
-            if ids and router.tid2eid is not None:
-                experts.cache.prefetch(set(experts.keys_of(router.tid2eid[list(ids)].ravel().tolist())) - {-1})
+    def begin_step(self, ids: Sequence[int]) -> None:
+        """Start reading the experts that hash routing gives a decode step's tokens."""
+        for layer in self._layers:
+            if keys := layer.hashed_keys(ids):
+                layer.experts.cache.prefetch(keys)
 
-    def expect(self, layer: int, tokens: int) -> None:
-        """Prefill will soon take this many tokens through a layer."""
-        if layer < len(self._layers):
-            router, experts = self._layers[layer]
-            experts.cache.expect(experts.expert_keys, tokens * router.k * len(experts.held) // router.count)
+    @contextmanager
+    def prefill(self, rows: Sequence[Sequence[int]]) -> Iterator[Prefill]:
+        """Around a prompt's way through the layers. `rows` has the tokens that each layer outputs, by chunk."""
+        prefill = Prefill(rows)
+        for cache in self._caches:
+            cache.begin_prompt(sum(rows[0]))
+        try:
+            yield prefill
+        finally:  # only a flag, as the garbage collector may end a prefill on any thread
+            prefill.finished = True
+
+    @contextmanager
+    def chunk(self, prefill: Prefill, depth: int, number: int, ids: Sequence[int]) -> Iterator[None]:
+        """Around the work of the layer at `depth` on one chunk, whose tokens are `ids`."""
+        layers = self._layers[depth : depth + 2]
+        try:
+            for place, layer in enumerate(layers, depth):
+                layer.experts.chunk = chunk = PromptChunk(prefill, place, number)
+                if chunk.tokens and (keys := layer.hashed_keys(ids[-chunk.tokens :])):
+                    layer.experts.read_ahead(keys)
+            yield
+        finally:
+            for layer in layers:
+                layer.experts.chunk = None

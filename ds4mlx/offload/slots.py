@@ -1,119 +1,115 @@
-"""A stack of experts in MLX's memory, and the threads that fill it behind MLX's back."""
+"""A stack of experts in MLX's memory, which a `Reader` fills behind MLX's back."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future
-from functools import partial
-from queue import SimpleQueue
+from collections.abc import Collection, Iterable
 
 import mlx.core as mx
 
-from ds4mlx.checkpoint.shard import coalesce
 from ds4mlx.checkpoint.stored import StoredExpert, allocate, bytes_of
+from ds4mlx.offload.channel import Copy, Priority, Transfer
+from ds4mlx.offload.reader import Reader
 from ds4mlx.quant.matrix import ExpertStack, Form
-
-THREADS = 16
-_TOGETHER = [(0, 1, 2)]
-_APART = [(0,), (1,), (2,)]
 
 
 class Slots:
-    """It keeps two rules: no slot is written while queued work may read it, nor by two fills at once.
+    """Room for `count` experts. No slot is written while queued work or a copy reads it, nor by two fills at once."""
 
-    The threads are its own, so that Engram's rows never queue behind a layer of experts.
-    """
-
-    def __init__(self, forms: Iterable[Form], count: int, page_cache: bool) -> None:
+    def __init__(self, forms: Iterable[Form], count: int, reader: Reader) -> None:
         self.count = count
-        self._page_cache = page_cache
         self.stack = ExpertStack(*(allocate(form, count) for form in forms))
-        self.filling: dict[int, list[Future[None]]] = {}  # until someone has waited for the slot
-        self.bytes_read = 0
+        self.filling: dict[int, Transfer] = {}  # by slot, until someone has waited for it
+        self.lent: Collection[int] = ()  # the slots that queued work may be reading
+        self._reader = reader
         self._views = [bytes_of(matrix.arrays) for matrix in self.stack]
-        self._reader: mx.array | None = None
-        self._lent: Collection[int] = ()
-        self._jobs: SimpleQueue[tuple[Future[None], Callable[[], None]] | None] = SimpleQueue()
-        self._threads = [
-            threading.Thread(target=_work, args=(self._jobs,), name="ds4mlx-experts", daemon=True)
-            for _ in range(THREADS)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._copies: dict[int, list[Transfer]] = {}  # by the slot that they read
+        self._borrower: mx.array | None = None
 
-    def read(self, slot: int, expert: StoredExpert, urgent: bool = False) -> None:
-        """Start to fill a slot from disk. If `urgent`, each projection gets a thread."""
-        self._start(slot, [partial(self._read, slot, expert, some) for some in (_APART if urgent else _TOGETHER)])
-        self.bytes_read += expert.nbytes
+    def read(self, slot: int, expert: StoredExpert, priority: Priority) -> None:
+        """Start to fill a slot from disk."""
+        matrices = zip(expert, self._views, strict=True)
+        reads = (read for matrix, views in matrices for read in matrix.reads([view[slot] for view in views]))
+        self._start(slot, Transfer.of_reads(reads, priority))
 
     def copy(self, slot: int, source: int) -> None:
-        """Start to fill a slot from another, which must not change until this one has been waited for."""
-        self._start(slot, [partial(self._copy, slot, source)])
+        """Start to fill a slot from another, which is whole."""
+        transfer = Transfer([Copy(view[slot], view[source]) for views in self._views for view in views], Priority.MISS)
+        self._start(slot, transfer, source)
+
+    def is_whole(self, slot: int) -> bool:
+        """Whether the slot's last fill is complete."""
+        return slot not in self.filling or self.filling[slot].complete
+
+    def is_from_disk(self, slot: int) -> bool:
+        """Whether the slot has a read that nobody has waited for yet."""
+        return slot in self.filling and not isinstance(self.filling[slot].pieces[0], Copy)
+
+    def promote(self, slot: int) -> None:
+        """Put the slot's fill, if it has one, before all that nobody waits for."""
+        if slot in self.filling:
+            self._reader.promote(self.filling[slot])
 
     def wait(self, slot: int) -> None:
-        """Returns once the slot is whole. A slot whose fill has failed raises that error until it is settled."""
-        for future in self.filling.get(slot, ()):
-            future.result()
-        self.filling.pop(slot, None)
+        """Return once the slot is whole. If its fill has failed, raise that error until `settle` is called."""
+        if transfer := self.filling.get(slot):
+            self._reader.settle(transfer)
+            if transfer.error:
+                raise transfer.error
+            assert transfer.complete
+            del self.filling[slot]
 
-    def settle(self, slots: Iterable[int]) -> list[int]:
-        """Drop the fills that have not begun, and wait for the others. Returns the slots that are left spoilt."""
-        fills = {slot: self.filling[slot] for slot in slots if slot in self.filling}
-        for futures in fills.values():
-            for future in futures:
-                future.cancel()
-        return [slot for slot, futures in fills.items() if sum(f.cancelled() or bool(f.exception()) for f in futures)]
+    def cancel(self, slot: int) -> bool:
+        """Stop the slot's fill, without waiting for it. Returns whether the slot is whole all the same."""
+        if self.is_whole(slot):
+            self.filling.pop(slot, None)
+            return True
+        self._reader.cancel(self.filling[slot])
+        return False
 
-    def lend(self, slots: Collection[int], reader: mx.array) -> None:
-        """Queue `reader`, the last of the work that reads these slots."""
-        self.recall()  # in a step the work before it is done by now, so this does not wait
-        self._reader = reader
-        self._lent = slots
-        mx.async_eval(reader)
+    def settle(self) -> list[int]:
+        """Stop every fill, and wait until none writes. Returns the slots that are not whole."""
+        for transfer in self.filling.values():
+            self._reader.cancel(transfer)
+        for transfer in self.filling.values():
+            self._reader.settle(transfer)
+        return [slot for slot, transfer in self.filling.items() if not transfer.complete]
+
+    def lend(self, slots: Collection[int], borrower: mx.array) -> None:
+        """Queue `borrower`, the last of the work that reads these slots."""
+        self.recall()  # the work before it is usually done by now, so this does not wait
+        self._borrower = borrower
+        self.lent = slots
+        mx.async_eval(borrower)
 
     def recall(self) -> None:
-        """Wait until no slot is being read."""
-        if self._reader is not None:
-            mx.eval(self._reader)
-        self._reader = None
-        self._lent = ()
+        """Wait until no queued work reads a slot."""
+        try:
+            if self._borrower is not None:
+                mx.eval(self._borrower)
+        finally:  # work that has failed reads no more either
+            self._borrower = None
+            self.lent = ()
+
+    def reset(self) -> None:
+        """After `settle`, forget the fills."""
+        self.filling.clear()
+        self._copies.clear()
+        self.recall()
 
     def close(self) -> None:
-        self.settle(list(self.filling))
-        for _ in self._threads:
-            self._jobs.put(None)
-        for thread in self._threads:
-            thread.join()
+        self.settle()
         vars(self).clear()
 
-    def _start(self, slot: int, jobs: list[Callable[[], None]]) -> None:
-        if slot in self._lent:
+    def _start(self, slot: int, transfer: Transfer, source: int | None = None) -> None:
+        if slot in self.lent:
             self.recall()
-        if slot in self.filling:
-            self.settle([slot])
-        # On record before they are queued, so that Ctrl-C cannot leave a write that nobody knows of.
-        self.filling[slot] = futures = [Future[None]() for _ in jobs]
-        for job in zip(futures, jobs, strict=True):
-            self._jobs.put(job)
-
-    def _read(self, slot: int, expert: StoredExpert, projections: tuple[int, ...]) -> None:
-        reads = (read for p in projections for read in expert[p].reads([view[slot] for view in self._views[p]]))
-        for read in coalesce(reads):
-            read.run(self._page_cache)
-
-    def _copy(self, slot: int, source: int) -> None:
-        for views in self._views:
-            for view in views:
-                view[slot] = view[source]
-
-
-def _work(jobs: SimpleQueue[tuple[Future[None], Callable[[], None]] | None]) -> None:
-    for future, job in iter(jobs.get, None):
-        if future.set_running_or_notify_cancel():
-            try:
-                job()
-            except BaseException as error:
-                future.set_exception(error)
-            else:
-                future.set_result(None)
+        for copy in self._copies.get(slot, ()):
+            self._reader.settle(copy)
+        self._copies.pop(slot, None)
+        if earlier := self.filling.get(slot):
+            self._reader.cancel(earlier)
+            self._reader.settle(earlier)
+        self.filling[slot] = transfer  # before it is queued, so that Ctrl-C cannot leave a write that nobody knows of
+        if source is not None:
+            self._copies[source] = [*(copy for copy in self._copies.get(source, ()) if not copy.complete), transfer]
+        self._reader.submit(transfer)

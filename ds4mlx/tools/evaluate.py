@@ -69,7 +69,8 @@ def evaluate(
 ) -> Evaluation:
     """Score every token of `text`, or its first `max_tokens`, in separate passages of `context` tokens.
 
-    `model` and the reference `against` are folders or Hub ids. `options` are those of `load`, and apply to both.
+    `model` and the reference `against` are folders or Hub ids. `options` are those of `load`, and apply to both,
+    but for `mirrors`, which are copies of `model`.
     """
     check_text(text, "text")
     for name, value, least in ("context", context, 2), ("max_tokens", max_tokens, 1):
@@ -86,6 +87,7 @@ def evaluate(
         readings = [held.enter_context(closing(_Reading(checkpoint))) for checkpoint in checkpoints]
         for reading, stage in zip(readings, ("Scoring", "Scoring the reference"), strict=False):
             reading.take(cut, stage, progress, context=context, **options)
+            options.pop("mirrors", None)
         loss, *compared = _measure(readings, targets)
     perplexity = _perplexity(loss)
     error = perplexity * float(loss.std()) / math.sqrt(len(loss))

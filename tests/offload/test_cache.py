@@ -1,104 +1,114 @@
-"""Whatever is asked of a pool, a slot that it hands out holds that expert's bytes."""
+"""Whatever is asked of a cache, a slot that it hands out holds that expert's bytes."""
 
 import random
-from contextlib import closing
 
 import mlx.core as mx
-import numpy as np
 import pytest
 
-from ds4mlx.checkpoint.files import Folder
-from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
-from ds4mlx.offload.cache import ExpertCache
-from ds4mlx.quant.matrix import FP4
-
-LAYERS, EXPERTS, SIDE = 3, 6, 32
-CODES, SCALES = SIDE * SIDE // 2, SIDE
+from ds4mlx.offload.channel import Priority
+from ds4mlx.offload.staging import Prefill, Staging
+from tests.offload.disks import EXPERTS, LAYERS, fetched, holds, layer_of, marked_layers, opened
 
 
-def marked_layers(folder, start=0, stride=4096):
-    """In a sparse file. Every byte of an expert is its number plus one."""
-    size = 3 * (CODES + SCALES)
-    with (folder / "shard").open("wb") as file:
-        for number in range(LAYERS * EXPERTS):
-            file.seek(start + number * stride)
-            file.write(bytes([number + 1]) * size)
-    shard = Folder(folder).shard("shard")
-
-    def matrix(offset):
-        codes = Tensor(shard, offset, CODES, "I8", (SIDE, SIDE // 2))
-        return StoredMatrix(FP4, SIDE, SIDE, (codes, Tensor(shard, offset + CODES, SCALES, "F8_E8M0", (SIDE, 1))))
-
-    starts = range(start, start + LAYERS * EXPERTS * stride, stride)
-    experts = [StoredExpert(*map(matrix, range(first, first + size, size // 3))) for first in starts]
-    return {str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}
+def staged(staging, prefill, band, keys, last=True):
+    area = staging.stage(prefill, band, keys, last)
+    slots = {key: area[key - band.start] for key in keys}
+    assert holds(staging.cache, slots)
+    return slots
 
 
-def holds(stack, slot, key):
-    return all((np.array(array[slot]).view(np.uint8) == key + 1).all() for m in stack for array in m.arrays)
-
-
-def fetched(pool, keys):
-    found = pool.fetch(keys)
-    for slot in found.values():
-        pool.slots.wait(slot)
-    return all(holds(pool.slots.stack, found[key], key) for key in keys)
-
-
-@pytest.mark.parametrize("count", [2, 5, 6, 12, 15, 18])
+@pytest.mark.parametrize("count", [2, 5, 6, 7, 12, 15, 18])
 def test_any_run_of_calls(tmp_path, count):
-    draw, pool = random.Random(count), ExpertCache(marked_layers(tmp_path), count)
-    with closing(pool.slots):
-        for _ in range(400):
-            layer, move = pool.keys[str(draw.randrange(LAYERS))], draw.random()
+    """Decode steps, short prompts and two long ones, in any order."""
+    draw = random.Random(count)
+    with opened(marked_layers(tmp_path), count) as (cache, _):
+        staging = Staging(cache)
+        prefills = [Prefill([]), Prefill([])]
+        for _ in range(600):
+            layer = cache.keys[str(draw.randrange(LAYERS))]
+            prefill = draw.choice(prefills)
+            move = draw.random()
             if move < 0.4:
-                assert fetched(pool, draw.sample(layer, draw.randint(1, min(count, EXPERTS))))
-            elif move < 0.7:
-                band = layer[draw.randrange(0, EXPERTS, pool.staging_size) :][: pool.staging_size]
-                needed = draw.sample(band, draw.randint(0, len(band)))
-                stack = pool.stage(band, needed)
-                assert all(holds(stack, key - band.start, key) for key in needed)
-            elif move < 0.85:
-                pool.expect(layer, 1000)
-            elif move < 0.95:
-                pool.prefetch(draw.sample(layer, 2))
+                staging.make_room(2)
+                keys = draw.sample(layer, draw.randint(1, min(cache.capacity, EXPERTS)))
+                ages = {key: draw.randrange(9) for key in keys}
+                assert fetched(cache, keys) if move < 0.25 else holds(cache, cache.fetch_for_prompt(layer, ages))
+            elif move < 0.65:
+                band = layer[draw.randrange(0, EXPERTS, staging.size) :][: staging.size]
+                slots = staged(staging, prefill, band, draw.sample(band, draw.randint(0, len(band))), move < 0.55)
+                cache.keep(layer, slots, {key: draw.randrange(3) for key in slots})
+                if move < 0.55:
+                    staging.done(prefill, band)
+            elif move < 0.75:
+                staging.read_ahead(prefill, layer, draw.sample(layer, 4))
+            elif move < 0.87:
+                cache.guess(layer, draw.sample(layer, 3), 2, draw.choice([Priority.GUESS, Priority.AHEAD]))
+            elif move < 0.92:
+                cache.prefetch(draw.sample(layer, 2))
+            elif move < 0.98:
+                prefill.finished = True
+                prefills[prefills.index(prefill)] = Prefill([])
+                cache.begin_prompt(20)
             else:
-                pool.rest()
+                staging.reset()
+                cache.rest()
 
 
-@pytest.mark.parametrize("start", [2**32 - 6000, 2**36 - 6000])
+@pytest.mark.parametrize("start", [2**32 - 2000, 2**36 - 2000])
 def test_experts_past_2_to_the_32_and_36_bytes(tmp_path, start):
-    pool = ExpertCache(marked_layers(tmp_path, start), 6)
-    with closing(pool.slots):
-        assert fetched(pool, [0, 1, 2, 17])
+    with opened(marked_layers(tmp_path, start), 6) as (cache, _):
+        assert fetched(cache, [0, 1, 2]) and fetched(cache, [17])
 
 
-def test_the_least_recently_used_goes_and_prefill_spares_the_rest(tmp_path):
-    pool = ExpertCache(marked_layers(tmp_path), 15)
-    with closing(pool.slots):
-        assert fetched(pool, [0, 1, 2]) and pool.misses == 3
-        for layer in pool.keys.values():
-            pool.stage(layer, layer)
-        assert pool.slots.bytes_read == LAYERS * EXPERTS * pool.experts[0].nbytes  # those three were copied
-        assert fetched(pool, [2, 1, 0]) and fetched(pool, range(3, 16)) and pool.hits == 3
-        assert fetched(pool, [0, 1]) and pool.hits == 5
+def test_the_least_recently_used_goes(tmp_path):
+    with opened(marked_layers(tmp_path), 3) as (cache, _):
+        for key in 0, 1, 2, 0, 3:
+            assert fetched(cache, [key])
+        assert [key in cache for key in range(4)] == [True, False, True, True]
+        assert (cache.hits, cache.misses) == (1, 4)
+
+
+def test_staging_moves_what_is_in_its_way_and_copies_what_the_cache_holds(tmp_path):
+    with opened(marked_layers(tmp_path), 9) as (cache, reader):
+        for key in range(9):
+            assert fetched(cache, [key])
+        staging = Staging(cache)
+        prefill = Prefill([])
+        staged(staging, prefill, layer_of(6), [6, 7, 8, 9])  # the last three keys lay where the area now is
+        assert reader.bytes_read == 10 * cache.experts[0].nbytes
+        prefill.finished = True
+        staging.make_room(1)
+        assert cache.capacity == 9 and fetched(cache, [6, 7, 8]) and cache.hits == 3
+
+
+def test_steps_and_other_prompts_leave_a_prefill_its_staged_experts(tmp_path):
+    with opened(marked_layers(tmp_path), 15) as (cache, reader):
+        staging = Staging(cache)
+        long, short = Prefill([]), Prefill([])
+        staged(staging, long, layer_of(0), range(6))
+        staging.read_ahead(long, layer_of(6), range(6, 12))
+        staging.done(long, layer_of(0))
+        for key in 0, 12:
+            staged(staging, short, layer_of(key), [key])
+            staging.read_ahead(short, layer_of(key ^ 12), [key ^ 12])
+            staging.done(short, layer_of(key))
+            staging.make_room(3)
+            assert fetched(cache, [key + 1, key + 2, key + 3])
+        staged(staging, long, layer_of(6), range(6, 12))
+        assert reader.bytes_read == (12 + 1 + 6) * cache.experts[0].nbytes
 
 
 def test_a_slot_is_not_refilled_under_queued_work(tmp_path):
-    pool = ExpertCache(marked_layers(tmp_path), 1)
-    with closing(pool.slots):
-        assert fetched(pool, [4])
+    with opened(marked_layers(tmp_path), 1) as (cache, _):
+        assert fetched(cache, [4])
         slow = (mx.ones((700, 700)) @ mx.ones((700, 700))).sum().astype(mx.uint8) * 0
-        pool.slots.lend([0], reader := pool.slots.stack.w1.arrays[1] + slow)
-        assert fetched(pool, [9]) and (reader == 5).all()
+        cache.slots.lend([0], borrower := cache.slots.stack.w1.arrays[1] + slow)
+        assert fetched(cache, [9]) and (borrower == 5).all()
 
 
-def test_guesses_are_acted_on_only_while_they_come_true(tmp_path):
-    pool, reads = ExpertCache(marked_layers(tmp_path), 4), []
-    with closing(pool.slots):
-        for right in [True] * 60 + [False] * 60:
-            before, key = pool.slots.bytes_read, len(reads) % 9
-            pool.guess([key if right else 9 + key])
-            reads.append(pool.slots.bytes_read > before)
-            assert fetched(pool, [key])
-    assert [reads[0], reads[59], reads[-1]] == [False, True, False]
+def test_a_wrong_guess_is_the_first_to_go(tmp_path):
+    with opened(marked_layers(tmp_path), 4) as (cache, _):
+        assert fetched(cache, [0, 1])
+        cache.guess(layer_of(6), [6], 1, Priority.GUESS)
+        assert fetched(cache, [7]) and fetched(cache, [8])
+        assert [key in cache for key in (0, 1, 6)] == [True, True, False]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import threading
 
 import mlx.core as mx
@@ -11,6 +12,8 @@ import pytest
 import ds4mlx
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.folders import cache_folder
+from ds4mlx.offload.channel import Priority
+from ds4mlx.offload.slots import Slots
 from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
 from tests.goldens import V4_IDS, feed
@@ -45,13 +48,14 @@ def results(engine):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
-def test_any_pool_gives_the_resident_bits(folder, dtype):
+def test_any_pool_gives_the_resident_bits(folder, dtype, monkeypatch):
+    monkeypatch.setattr("ds4mlx.offload.experts.MAX_SHORT_TOKENS", 25)  # so that the longer of these prompts is staged
     with ds4mlx.load(folder, dtype=dtype) as engine:
         (expected, reply), layer = results(engine), engine.config.layers[0]
         assert reply.stats.hit_rate is None
     # On Metal, a pool smaller than a layer takes other kernels in prefill.
     smaller = [] if mx.metal.is_available() else [layer.experts_per_token, layer.experts - 1]
-    for slots in *smaller, layer.experts, 2 * layer.experts + 3, 10_000:
+    for slots in *smaller, layer.experts, 2 * layer.experts + 5, 10_000:
         with ds4mlx.load(folder, dtype=dtype, expert_slots=slots, page_cache=slots % 2 == 0) as engine:
             logits, streamed = results(engine)
         assert mx.array_equal(logits, expected) and streamed.token_ids == reply.token_ids
@@ -67,35 +71,71 @@ def test_the_kernels_give_the_resident_bits(folder, gpu):
     assert mx.array_equal(run(expert_slots=5), run())
 
 
-def test_acting_on_guesses_changes_no_bit(v41):
-    with ds4mlx.load(v41) as resident, ds4mlx.load(v41, expert_slots=9) as engine:
-        (pool,), session, logits = engine.pools.all, engine.session(), []
-        for token in IDS[:12]:
-            pool.trust = 1.0
-            logits.append(session.logits([token]))
-        assert mx.array_equal(mx.concatenate(logits), feed(resident.session(), IDS, [1] * 12))
-        assert pool.slots.bytes_read > pool.misses * pool.experts[0].nbytes  # some guesses were read in vain
+@pytest.mark.slow
+def test_a_virtual_mac_gives_the_resident_bits_for_short_and_long_prompts(v41, mac, tmp_path):
+    def run(**options):
+        with ds4mlx.load(v41, kernels="metal", **options) as engine:
+            return feed(engine.session(), IDS, [20, 1, 260, 2])
+
+    assert mx.array_equal(run(expert_slots=3 * EXPERTS, mirrors=[shutil.copytree(v41, tmp_path / "mirror")]), run())
 
 
-@pytest.mark.parametrize("slots", [EXPERTS, 2 * EXPERTS])
-def test_a_long_prompt_reads_each_expert_about_once(v41, slots):
+def spy(monkeypatch, owner, name):
+    """The arguments of each call of a method."""
+    calls, method = [], getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments, **named: calls.append(arguments) or method(*arguments, **named))
+    return calls
+
+
+@pytest.mark.parametrize("tokens", [1, 20, 300])
+def test_steps_and_prompts_of_every_length_read_ahead(v41, monkeypatch, tokens):
+    with ds4mlx.load(v41, expert_slots=3 * EXPERTS) as engine:
+        reads = spy(monkeypatch, Slots, "read")
+        engine.session().logits(IDS[:tokens])
+    assert {priority for *_, priority in reads} == {Priority.MISS, Priority.GUESS if tokens == 1 else Priority.AHEAD}
+
+
+@pytest.mark.parametrize("slots", [EXPERTS, 3 * EXPERTS])
+def test_a_long_prompt_reads_each_expert_once(v41, monkeypatch, slots):
     with ds4mlx.load(v41, expert_slots=slots) as engine:
-        engine.runner.chunk, (pool,), needed = 50, engine.pools.all, set()
-        stage = pool.stage
-        pool.stage = lambda band, keys: needed.update(keys) or stage(band, keys)
-        ids = [*IDS[:-4], engine.tokenizer.user_id, *IDS[-4:]]  # so that the last chunk is as short as a step
-        stats = ds4mlx.generate(engine, ids, max_tokens=1, draft=False).stats
-    prefill_reads = stats.bytes_read // pool.experts[0].nbytes - stats.expert_misses
-    assert len(needed) <= prefill_reads <= 1.1 * len(needed)
+        engine.runner.chunk = 49  # so that the last chunk is as short as a step
+        reads = spy(monkeypatch, Slots, "read")
+        engine.session().logits(IDS[:300])
+        assert len(reads) == len({id(expert) for _, _, expert, _ in reads}) <= EXPERTS * engine.runner.depth
+
+
+@pytest.mark.parametrize("tokens", [40, 255, 300])
+def test_a_prompt_leaves_its_last_experts_for_the_reply(v41, monkeypatch, tokens):
+    """And a short one copies none."""
+    with ds4mlx.load(v41, expert_slots=10_000) as engine:
+        (cache,) = engine.pools.all
+        copies = spy(monkeypatch, Slots, "copy")
+        last = []
+        for block in engine.runner.model.layers:
+            keys_of = block.ffn.experts.keys_of
+            block.ffn.routing_hooks.append(
+                lambda x, chosen, _, keys_of=keys_of: last.extend(keys_of(np.array(chosen))[-1])
+            )
+        engine.session().logits(IDS[:tokens])
+        assert bool(copies) == (tokens > 255)
+        assert all(key in cache for key in last[-engine.config.layers[0].experts_per_token :])
+        assert tokens > 255 or all(key in cache for key in last)
+
+
+def test_a_repeated_short_turn_reads_under_a_tenth(tmp_path):
+    with ds4mlx.load(build(small_config(n_routed_experts=64), tmp_path), expert_slots=10_000) as engine:
+        first, again = (
+            engine.session(shared=False).generate(IDS[:12], seed=0, max_tokens=6, draft=False).stats for _ in range(2)
+        )
+    assert again.cached_tokens == 0 and again.bytes_read < first.bytes_read / 10
 
 
 def test_hash_layers_experts_are_on_their_way_before_the_first_layer(v4_tiny, monkeypatch):
     with ds4mlx.load(v4_tiny, expert_slots=24) as engine:
-        pool, gate, seen = engine.pools.of["layers.0.ffn.experts"], engine.runner.model.layers[0].ffn.gate, []
-        fetch = pool.fetch
-        monkeypatch.setattr(pool, "fetch", lambda keys: seen.append(pool.slots.bytes_read) or fetch(keys))
+        reads = spy(monkeypatch, Slots, "read")
         engine.session().logits(V4_IDS[:1])
-        assert seen[0] >= gate.k * pool.experts[0].nbytes
+        k = engine.config.layers[0].experts_per_token
+    assert [priority for *_, priority in reads[:k]] == [Priority.AHEAD] * k
 
 
 def readers():
@@ -106,7 +146,7 @@ def readers():
 def test_a_failure_at_any_read_leaves_no_stale_weight_and_no_reader(v41, monkeypatch, failure):
     with ds4mlx.load(v41) as engine:
         expected = ds4mlx.generate(engine, IDS[:30], seed=0, max_tokens=4, draft=True).token_ids
-    before, left, preadv, wait = readers(), [0], os.preadv, ds4mlx.offload.slots.Slots.wait
+    before, left, preadv, wait = readers(), [0], os.preadv, Slots.wait
 
     def due():
         left[0] -= 1

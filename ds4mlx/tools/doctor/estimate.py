@@ -4,8 +4,8 @@ import math
 
 from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, Plan
 from ds4mlx.engine.memory.roofline import Ceiling
+from ds4mlx.offload.timing import SAMPLE_BYTES
 from ds4mlx.tools.doctor.agreement import POSITIONS, REPLY_TOKENS, comparison_length
-from ds4mlx.tools.doctor.disk import SAMPLE_BYTES
 from ds4mlx.tools.doctor.retrieval import ANSWER_TOKENS, question_lengths
 from ds4mlx.tools.doctor.soak import LEAST_ROUNDS
 from ds4mlx.tools.doctor.speed import DECODED_TOKENS, IDLE_SECONDS

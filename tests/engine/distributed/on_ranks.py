@@ -11,6 +11,7 @@ import mlx.core as mx
 import pytest
 
 import ds4mlx
+from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.text.events import Text
 from mslsim import Order, Simulator
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
@@ -46,10 +47,11 @@ def shares(folder):
     stacks, sums, logits = [], [], []
     experts = ds4mlx.checkpoint.weights.Weights.experts
     ds4mlx.checkpoint.weights.Weights.experts = lambda *args: stacks.append(experts(*args)) or stacks[-1]
+    total = Ranks.sum
+    Ranks.sum = lambda ranks, x: sums.append(1) or total(ranks, x)
     for slots in None, 5:
         with ds4mlx.load(folder, group=GROUP, expert_slots=slots) as engine:
             logits.append(feed(session := engine.session(), V41_IDS, [11, 1, 6]))
-            engine.ranks.sum = lambda x, total=engine.ranks.sum: sums.append(1) or total(x)
             sums.clear()
             session.logits([5])
             whole = sum(expert.nbytes for layer in engine.checkpoint.experts.values() for expert in layer)

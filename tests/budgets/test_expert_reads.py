@@ -1,0 +1,17 @@
+"""What a turn of a conversation reads at the released sizes, on imitated routing."""
+
+import pytest
+
+from costs.conversation import imitated_routing, mean_turn
+
+
+@pytest.fixture(scope="module")
+def routing():
+    return imitated_routing(3500)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("slots", "most"), [(4444, 3500), (10_804, 850)])
+def test_reads_of_a_50_token_prompt_and_a_60_token_reply(routing, slots, most):
+    turn = mean_turn(routing, slots, prompt=50, reply=60)
+    assert turn.prompt + turn.reply <= most and turn.copies == 0

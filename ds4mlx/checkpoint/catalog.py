@@ -6,6 +6,7 @@ import dataclasses
 import json
 import logging
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 from ds4mlx.checkpoint.files import CONFIG, ENGRAM_FOLDER, Files
@@ -80,7 +81,7 @@ class Catalog:
         for matrix in (*self.matrices.values(), *self.tables.values(), *routed):
             yield from matrix.parts
 
-    @property
+    @cached_property
     def file_bytes(self) -> int:
         """The size of the shards that are needed."""
         return sum(shard.size for shard in {tensor.shard for tensor in self.tensors()})

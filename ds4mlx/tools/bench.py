@@ -27,6 +27,7 @@ from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Stats
 from ds4mlx.engine.memory import roofline
 from ds4mlx.engine.memory.budget import Budget
+from ds4mlx.engine.memory.chips import CHIPS
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.errors import InputError, ResourceError
@@ -163,8 +164,8 @@ def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidt
 
 def bandwidth() -> tuple[float, str]:
     """Of this machine's memory, in bytes a second, and how it is known."""
-    if published := roofline.bandwidth(Budget.here().chip):
-        return published, "published"
+    if chip := CHIPS.get(Budget.here().chip):
+        return chip.bandwidth, "projected"
     mx.eval(array := mx.ones(1 << 27))
     seconds = []
     for _ in range(3):

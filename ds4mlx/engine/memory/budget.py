@@ -10,6 +10,7 @@ from numbers import Real
 
 import mlx.core as mx
 
+from ds4mlx.engine.memory.chips import split_chip
 from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
@@ -52,11 +53,15 @@ class Budget:
 
     @classmethod
     def of_mac(cls, size: int | str) -> Budget:
-        """The default of a Mac that is sold as having this much memory. Apple's GB are GiB."""
+        """The default of a Mac that is sold as "128GB", or as "M5 Max 128GB". Apple's GB are GiB."""
+        chip = ""
+        if isinstance(size, str):
+            chip, size = split_chip(size)
         physical = parse_size(size)
         if physical % 2**30:
             physical = int(physical / 1e9 * 2**30)
-        return cls._of_gpu(int(physical * (0.75 if physical < 200e9 else 0.81)), physical)
+        working_set = int(physical * (0.75 if physical < 200e9 else 0.81))
+        return replace(cls._of_gpu(working_set, physical), chip=chip)
 
     @classmethod
     def supposed(cls, memory: int | str | None = None) -> Budget:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 
 import mlx.core as mx
 
@@ -90,8 +91,9 @@ class Footprint:
         return int(self.per_token * context) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * (2 + context // 100))
 
 
+@cache
 def _state(config: Config) -> tuple[float, int]:
     """The cache's bytes for each token, and those of a snapshot, as the layers themselves lay them out."""
     config = dataclasses.replace(config, engram=None)
-    cache = ModelRunner(BuildContext(config, PlaceholderWeights(config), Ops("ops"), mx.bfloat16), None).new_cache(1)
-    return sum(table.format.nbytes / table.ratio for table in cache.tables), cache.snapshot().nbytes
+    empty = ModelRunner(BuildContext(config, PlaceholderWeights(config), Ops("ops"), mx.bfloat16), None).new_cache(1)
+    return sum(table.format.nbytes / table.ratio for table in empty.tables), empty.snapshot().nbytes

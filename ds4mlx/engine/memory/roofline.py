@@ -4,26 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from ds4mlx.engine.memory.chips import CHIPS, usual_chip
 from ds4mlx.engine.memory.plan import Plan
 
-# Apple's figures, in GB/s, for the larger version of each chip.
-_BANDWIDTHS = {
-    **{"M1": 68, "M1 Pro": 200, "M1 Max": 400, "M1 Ultra": 800, "M2": 100, "M2 Pro": 200, "M2 Max": 400},
-    **{"M2 Ultra": 800, "M3": 100, "M3 Pro": 150, "M3 Max": 400, "M3 Ultra": 819, "M4": 120, "M4 Pro": 273},
-    **{"M4 Max": 546, "M5": 153, "M5 Pro": 307, "M5 Max": 614},
-}
-SSD = 7e9
-
-
-def bandwidth(chip: str) -> float | None:
-    """Bytes a second, for a name such as "Apple M3 Ultra"."""
-    known = _BANDWIDTHS.get(chip.removeprefix("Apple "))
-    return known and known * 1e9
+COLLECTIVE_SECONDS = 1e-4
+"""An assumption, for each of the two sums that the ranks exchange in a layer."""
 
 
 @dataclass(frozen=True)
 class Ceiling:
-    """For plain decoding, in which a token reads each of its weights once, and waits for the experts that it misses."""
+    """The top speed of plain decoding, in which a token reads each of its weights once and waits for its misses."""
 
     chip: str
     bandwidth: float
@@ -33,14 +23,15 @@ class Ceiling:
     tokens_per_second: float
 
     @classmethod
-    def of(cls, plan: Plan) -> Ceiling:
-        """On the plan's own chip if that is known, or else on one that is sold with this much memory."""
-        chip = plan.budget.chip
-        if not (speed := bandwidth(chip)):
-            chip = "Apple M3 Ultra" if plan.budget.physical > 140e9 else "Apple M4 Max"
-            speed = _BANDWIDTHS[chip.removeprefix("Apple ")] * 1e9
+    def of(cls, plan: Plan, ssd: float | None = None) -> Ceiling:
+        """On the plan's own chip if that is known. `ssd`, in bytes a second, is by default that of the Mac's own."""
+        chip = CHIPS.get(plan.budget.chip) or usual_chip(plan.budget.physical)
+        ssd = ssd or chip.ssd
         sizes = plan.footprint
-        layer = plan.footprint.config.layers[0]
-        routed = sizes.backbone.experts * layer.experts_per_token // layer.experts
+        layers = sizes.config.layers
+        routed = sizes.backbone.experts * layers[0].experts_per_token // layers[0].experts
         nbytes = sizes.backbone.dense - sizes.embedding + routed
-        return cls(chip, speed, SSD, plan.hit_rate, nbytes, 1 / (nbytes / speed + routed * (1 - plan.hit_rate) / SSD))
+        seconds = nbytes / chip.bandwidth + routed * (1 - plan.hit_rate) / ssd
+        if sizes.ranks > 1:
+            seconds += 2 * len(layers) * COLLECTIVE_SECONDS
+        return cls(chip.name, chip.bandwidth, ssd, plan.hit_rate, nbytes, 1 / seconds)

@@ -23,7 +23,7 @@ from ds4mlx.tools.convert.fit import best_fit, weights_fit
 from ds4mlx.tools.convert.job import ConversionJob, measured_errors
 from ds4mlx.tools.convert.layout import OutputShard, lay_out, sizes
 from ds4mlx.tools.convert.output import Output
-from ds4mlx.tools.convert.recipe import RELEASED_BITS, Recipe, check_choices
+from ds4mlx.tools.convert.recipe import RELEASED_BITS, Recipe, check_choices, fewest_expert_bits
 from ds4mlx.tools.passages import check_text
 
 
@@ -77,7 +77,7 @@ def convert(
     )
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
-    if (bits := min(layer[0].w1.format.bits or 16 for layer in catalog.experts.values())) < RELEASED_BITS:
+    if (bits := fewest_expert_bits(catalog)) < RELEASED_BITS:
         raise InputError(
             f"{source} has {bits}-bit experts already, whose loss no card would show. Convert the release."
         )

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
+from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.schema import Entry
 from ds4mlx.checkpoint.stored import StoredMatrix
 from ds4mlx.config import Config
@@ -61,6 +62,10 @@ def _takes_dense_bits(entry: Entry) -> bool:
         return True
     in_backbone = entry.name.startswith("layers.") and ".indexer." not in entry.name
     return in_backbone and entry.kind == "matrix" and entry.released == "FP8"
+
+
+def fewest_expert_bits(catalog: Catalog) -> int:
+    return min(layer[0].w1.format.bits or 16 for layer in catalog.experts.values())
 
 
 def check_choices(recipe: str, engram_bits: int, dense_bits: int | None, fitting: bool, calibrating: bool) -> None:

@@ -1,0 +1,91 @@
+"""The choices that `ds4mlx plan` sets side by side."""
+
+import json
+import shlex
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import ds4mlx
+from ds4mlx import hub as hub_module
+from ds4mlx.cli import main
+from ds4mlx.engine.memory.budget import Budget
+from ds4mlx.engine.memory.footprint import Footprint
+from ds4mlx.engine.memory.plan import make_plan
+from ds4mlx.tools.advisor import Advisor
+from tests.hub.mock import MODEL
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(*arguments):
+        capsys.readouterr()
+        assert main(["plan", *map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+def test_the_release_on_a_mac_that_streams_it_and_on_one_that_holds_it(hollow):
+    catalog = hub_module.catalog(hollow)
+
+    def choices(mac):
+        planner = partial(make_plan, budget=Budget.of_mac(mac))
+        found = Advisor(catalog, "v4.1", planner, 6.5e9).choices(planner(Footprint.of(catalog)))
+        return {choice.name: choice for choice in found}
+
+    streamed = choices("256GB")
+    assert {name for name, c in streamed.items() if c.mode == "resident"} == {"a second Mac", "q2", "fit 256GB"}
+    assert streamed["fit 256GB"].command == "ds4mlx convert v4.1 v4.1-fit-256GB --fit 256GB"
+    assert streamed["a second disk"].disk == streamed["a second Mac"].disk == 2 * streamed["as it is"].disk
+    assert min(streamed.values(), key=lambda choice: choice.tokens_per_second).name == "as it is"
+
+    resident = choices("512GB")
+    assert list(resident) == ["as it is", "q8", "q3", "q2", "dense 6", "dense 5", "dense 4"]
+    assert [round(resident[f"dense {bits}"].tokens_per_second) for bits in (6, 5, 4)] == [64, 70, 77]
+
+
+def test_a_conversions_command_gives_the_size_and_speed_that_were_promised(plan, scratch_copy):
+    folder = scratch_copy.rename(scratch_copy.with_name("my model"))
+    for choice in plan(folder, "--mac", "64GB")["choices"]:
+        if choice["name"] in ("q3", "dense 5"):
+            _, *arguments = shlex.split(choice["command"])
+            assert main(arguments) == 0
+            made = plan(Path(arguments[2]), "--mac", "64GB")
+            assert made["projected_ceiling"]["tokens_per_second"] == pytest.approx(choice["tokens_per_second"])
+            headers = 16_384 * len(list(Path(arguments[2]).glob("*.safetensors")))  # each is padded to a page
+            assert made["disk"] == pytest.approx(choice["disk"], abs=headers)
+    assert [choice["name"] for choice in plan(folder.with_name("my model-q3"))["choices"]] == ["as it is"]
+
+
+def test_a_disk_is_measured_only_where_the_model_lies_on_this_mac(plan, hub, small, monkeypatch):
+    def ceiling(model, *flags):
+        return plan(model, "--expert-slots", "4", *flags)["projected_ceiling"]
+
+    hub.publish(small)
+    assert ceiling(small)["ssd_is"] == "assumed"  # it is too small
+    monkeypatch.setattr("ds4mlx.tools.advisor._DISK_SAMPLE", 1000)
+    assert ceiling(small)["ssd_is"] == "measured"
+    assert ceiling(MODEL)["ssd_is"] == ceiling(small, "--mac", "64GB")["ssd_is"] == "assumed"
+    assert [ceiling(small, "--disk-speed", text)["ssd"] for text in ("3GB/s", "3", "900 MB/s")] == [3e9, 3e9, 9e8]
+
+
+@pytest.mark.parametrize("speed", ["fast", "0", "3000", "40Gbps", "10 Gb/s"])
+def test_what_is_no_disks_speed_is_refused(speed, capsys):
+    with pytest.raises(SystemExit):
+        main(["plan", "demo", "--disk-speed", speed])
+    assert "like 3GB/s" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mac", ["M5 Ultra 256GB", "256 GB m5 ultra", "Apple M5 Ultra, 256GB", "M5-Ultra 256G"])
+def test_a_named_mac_has_its_chips_sustained_bandwidth(plan, mac):
+    report = plan("demo", "--mac", mac)
+    assert report["budget"] == Budget.of_mac("256GB").bytes
+    assert (report["projected_ceiling"]["chip"], report["projected_ceiling"]["bandwidth"]) == ("Apple M5 Ultra", 1032e9)
+
+
+@pytest.mark.parametrize(("mac", "words"), [("M9 Max 64GB", "M9 Max is not known"), ("M4 Max", "memory too")])
+def test_a_mac_that_is_not_known_is_refused(mac, words):
+    with pytest.raises(ds4mlx.InputError, match=words):
+        Budget.of_mac(mac)

@@ -22,17 +22,19 @@ from ds4mlx.errors import (
 )
 
 if TYPE_CHECKING:
-    from ds4mlx.engine.engine import Engine, generate, stream_generate
+    from ds4mlx.engine.engine import Engine, generate, generate_batch, stream_generate
     from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
     from ds4mlx.engine.loading import load
-    from ds4mlx.engine.session import Session
+    from ds4mlx.engine.memory.plan import Plan
+    from ds4mlx.engine.session import Options, Session
     from ds4mlx.text.events import Reasoning, Text, ToolCall
-    from ds4mlx.tools.convert import convert
+    from ds4mlx.tools.convert import Conversion, Recipe, convert
 
 __version__ = "0.1.0"
 __all__ = [
     "CheckpointError",
     "ContextError",
+    "Conversion",
     "Done",
     "DownloadError",
     "Engine",
@@ -40,9 +42,12 @@ __all__ = [
     "Event",
     "InputError",
     "KernelError",
+    "Options",
+    "Plan",
     "Progress",
     "RankError",
     "Reasoning",
+    "Recipe",
     "Reply",
     "ResourceError",
     "Session",
@@ -52,18 +57,20 @@ __all__ = [
     "ToolCall",
     "convert",
     "generate",
+    "generate_batch",
     "load",
     "stream_generate",
 ]
 
 # Imported on first use, so that `ds4mlx --help` does not wait for MLX.
 _HOMES = {
-    "engine.engine": ("Engine", "generate", "stream_generate"),
+    "engine.engine": ("Engine", "generate", "generate_batch", "stream_generate"),
     "engine.events": ("Done", "Event", "Progress", "Reply", "Stats"),
     "engine.loading": ("load",),
-    "engine.session": ("Session",),
+    "engine.memory.plan": ("Plan",),
+    "engine.session": ("Options", "Session"),
     "text.events": ("Reasoning", "Text", "ToolCall"),
-    "tools.convert": ("convert",),
+    "tools.convert": ("Conversion", "Recipe", "convert"),
 }
 
 

@@ -23,16 +23,14 @@ from ds4mlx.errors import InputError
 
 @dataclass(frozen=True)
 class SamplingParams:
-    """The settings. Penalties apply first, then the temperature, then top-k, top-p and min-p."""
+    """How to sample. Penalties apply first, then the temperature, then top-k, top-p and min-p."""
 
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0
     min_p: float = 0.0
     seed: int | None = None
-    repetition_penalty: float = (
-        1.0  # divides the logit of any token of the prompt or the reply (multiplies, if negative)
-    )
+    repetition_penalty: float = 1.0  # divides the logit of any earlier token, or multiplies it if it is negative
     presence_penalty: float = 0.0  # is taken from the logit of any token of the reply
     frequency_penalty: float = 0.0  # likewise, for each time that it occurs
 
@@ -56,11 +54,12 @@ class SamplingParams:
 
 
 class Sampler:
-    """A sampler at work on one reply."""
+    """The sampler of one reply: its parameters, its position and the counts that penalties need."""
 
     def __init__(self, params: SamplingParams, vocab: int, prompt: Sequence[int]) -> None:
         self.params = params
         self.vocab = vocab
+        self.not_finite = vocab  # what `choose` gives, in place of a token, for logits that hold NaN or infinity
         self.seed = secrets.randbits(64) if params.seed is None else params.seed
         self.position = len(prompt)  # of the next token
         self._penalized = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
@@ -80,11 +79,12 @@ class Sampler:
 
     def choose(self, logits: mx.array, drafts: Sequence[int] = ()) -> mx.array:
         """A token for each row of `logits`. Row i is chosen as if the first i `drafts` had been."""
+        finite = mx.abs(logits.max(axis=1)) < math.inf
         if self._penalized:
             logits = self._penalize(logits, drafts)
         if (noise := self.noise(len(logits))) is not None:
             logits = self._filter(logits) + noise
-        return mx.argmax(logits, axis=1)
+        return mx.where(finite, mx.argmax(logits, axis=1), self.not_finite)
 
     def accept(self, tokens: Sequence[int]) -> None:
         self.position += len(tokens)

@@ -31,7 +31,7 @@ def round_up(count: int, unit: int) -> int:
 
 
 class RingBuffer:
-    """One row for each of the last `reach` positions, and some spare."""
+    """A ring buffer with one row for each of the last `reach` positions, and some spare."""
 
     __slots__ = ("data",)
 
@@ -73,7 +73,7 @@ def slots(positions: NDArray[np.int64], start: int, count: int, capacity: int) -
 
 
 class CompressedCache:
-    """One packed row for every `ratio` positions, from the first."""
+    """An append-only table with one packed row for every `ratio` positions, from the first."""
 
     __slots__ = ("data", "format", "ratio")
 

@@ -16,12 +16,12 @@ Tokens = NDArray[np.int32]
 
 @dataclass(frozen=True, eq=False)
 class StateInfo:
-    """Enough of a state to tell what it is good for, without its arrays."""
+    """The description of a state: enough to tell which prompts it serves, without its arrays."""
 
     tokens: Tokens
     marks: tuple[tuple[int, int], ...] = ()  # each snapshot's length and horizon
     floor: int = 0  # the last snapshot can be moved back this far
-    landmarks: tuple[int, int] = (0, 0)  # where an edit and a retry would depart from the last prompt
+    landmarks: tuple[int, ...] = (0, 0)  # where an edit and a retry would depart, then where shared text ends
 
     def resumable(self, ids: Tokens) -> int:
         """How many of `ids` would need no prefill. The last is always run, for its logits."""
@@ -39,7 +39,7 @@ class StateInfo:
 
 @dataclass(frozen=True, eq=False)
 class SequenceState:
-    """All of its arrays are evaluated, so any thread may use it."""
+    """A sequence's tokens, snapshots and compressed caches. All are evaluated, so any thread may use them."""
 
     info: StateInfo
     snapshots: tuple[Snapshot, ...] = ()  # the last is where the cache stood; none if nothing has been run

@@ -15,7 +15,7 @@ _LEAST_CAPACITY = 1024
 
 @dataclass(slots=True)
 class LayerCache:
-    """One layer's share. Only a layer that compresses has more than a window."""
+    """One layer's KV cache. Only a layer that compresses has more than a window."""
 
     window: RingBuffer
     rows: CompressedCache | None = None
@@ -43,7 +43,7 @@ class LayerCache:
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The rings at one length. With the tables' rows up to there, that is the whole state."""
+    """A copy of the ring buffers at one length. With the compressed rows up to there, that is the whole state."""
 
     length: int
     horizon: int  # as in Cache
@@ -59,7 +59,7 @@ class Snapshot:
 
 
 class Cache:
-    """The state after the first `length` of `tokens`; any later tokens have yet to be run.
+    """One sequence's KV cache: the state after the first `length` of `tokens`. Later tokens have yet to be run.
 
     Prefill leaves out the windows that the end of its prompt does not need. So in mid-prompt the state is partial:
     it serves only runs that go on to `horizon` or further. Once `horizon` is `length`, it is whole.
@@ -125,3 +125,12 @@ class Cache:
 
     def clear(self) -> None:
         self.length = self.horizon = self.floor = 0
+
+    def reset(self) -> None:
+        """Clear it, and let go of every array. The new ones are lazy, so this works even when memory has run out."""
+        self.clear()
+        self.capacity = 0
+        for ring in self.rings:
+            ring.data = mx.zeros(ring.data.shape, ring.data.dtype)
+        for table in self.tables:
+            table.data = mx.zeros((0, table.format.nbytes), mx.uint8)

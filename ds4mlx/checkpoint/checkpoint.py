@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.identity import identity, identity_v1
+from ds4mlx.checkpoint.threads import DaemonThreadPool
 
 _THREADS = 16  # an SSD needs about this many reads in flight to reach its speed
 
@@ -21,7 +21,7 @@ class Checkpoint(Catalog):
         files = Folder(Path(folder))
         super().__init__(files)
         self.folder = files.path
-        self.threads = ThreadPoolExecutor(_THREADS, "ds4mlx-read")
+        self.threads = DaemonThreadPool(_THREADS, "ds4mlx-read")
 
     @cached_property
     def identity(self) -> str:

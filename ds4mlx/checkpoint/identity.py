@@ -10,7 +10,7 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -35,7 +35,7 @@ class _Record:
         return f"{self._label}({', '.join(f'{name}={value!r}' for name, value in self.values.items())})"
 
 
-def identity(catalog: Catalog, threads: ThreadPoolExecutor) -> str:
+def identity(catalog: Catalog, threads: Executor) -> str:
     """Version 2. It samples every expert, so a fine-tune of some experts differs from its base."""
     dense = [*catalog.matrices.values(), *catalog.tables.values()]
     routed = [matrix for layer in catalog.experts.values() for expert in layer for matrix in expert]
@@ -47,7 +47,7 @@ def identity(catalog: Catalog, threads: ThreadPoolExecutor) -> str:
     return digest.hexdigest()[:32]
 
 
-def identity_v1(catalog: Catalog, threads: ThreadPoolExecutor) -> str:
+def identity_v1(catalog: Catalog, threads: Executor) -> str:
     """Version 1, which ds4mlx 0.1 stored. Of the routed experts it samples only each layer's last."""
     lasts = [matrix for layer in catalog.experts.values() for matrix in layer[-1]]
     sampled = [*catalog.matrices.values(), *catalog.tables.values(), *lasts]
@@ -102,7 +102,7 @@ def _tensors(catalog: Catalog, matrices: Iterable[StoredMatrix]) -> list[Tensor]
     return [*catalog.arrays.values(), *(part for matrix in matrices for part in matrix.parts)]
 
 
-def _starts(tensors: Sequence[Tensor], size: int, threads: ThreadPoolExecutor) -> memoryview:
+def _starts(tensors: Sequence[Tensor], size: int, threads: Executor) -> memoryview:
     """The first `size` bytes of each tensor, padded with zeros."""
     samples = np.zeros((len(tensors), size), np.uint8)
     reads = (Read(t.shard, t.offset, [row[: t.nbytes].data]) for t, row in zip(tensors, samples, strict=True))

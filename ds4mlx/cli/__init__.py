@@ -14,6 +14,7 @@ from importlib import import_module
 
 from ds4mlx import Error, __version__
 from ds4mlx.cli.ui.wording import printable
+from ds4mlx.metal.errors import explaining
 
 COMMANDS = {
     "chat": "talk to a model in the terminal",
@@ -50,7 +51,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     notices = _Notices()
     logging.getLogger("ds4mlx").addHandler(notices)
     try:
-        status = _run(args)
+        with explaining():
+            status = _run(args)
         sys.stdout.flush()
         return status or 0
     except KeyboardInterrupt:

@@ -20,10 +20,10 @@ TEXT_LIMIT = 16_000_000
 def read_text(path: str | Path, limit: int = TEXT_LIMIT) -> str:
     """A UTF-8 file, or standard input for "-", with Unix line ends and no byte-order mark."""
     if path == "-":
-        return _text(sys.stdin.buffer, "Standard input", limit)
+        return decode_text(sys.stdin.buffer, "Standard input", limit)
     try:
         with Path(path).open("rb") as file:
-            return _text(file, str(path), limit)
+            return decode_text(file, str(path), limit)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Name a text file.") from error
 
@@ -31,7 +31,7 @@ def read_text(path: str | Path, limit: int = TEXT_LIMIT) -> str:
 def read_lines() -> Iterator[str]:
     """The lines of standard input, each as soon as it is whole."""
     while line := sys.stdin.buffer.readline(TEXT_LIMIT + 1):
-        yield from _text(io.BytesIO(line), "Standard input", TEXT_LIMIT).removesuffix("\n").split("\n")
+        yield from decode_text(io.BytesIO(line), "Standard input", TEXT_LIMIT).removesuffix("\n").split("\n")
 
 
 def typed_path(text: str) -> Path:
@@ -47,7 +47,7 @@ def typed_paths(text: str) -> list[Path]:
     return [as_path(text)]
 
 
-def _text(file: BinaryIO, name: str, limit: int) -> str:
+def decode_text(file: BinaryIO, name: str, limit: int) -> str:
     data = file.read(limit + 1)
     if len(data) > limit:
         raise InputError(f"{name} is too large: the limit is {format_bytes(limit)}. Give a part of it.")

@@ -23,6 +23,7 @@ LOAD_OPTIONS = (
     "memory",
     "context",
     "expert_slots",
+    "max_sequences",
     "prefill_chunk",
     "page_cache",
     "mirrors",
@@ -45,6 +46,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
     add = parser.add_argument_group("loading").add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add_memory_arguments(add)
+    add(
+        "--max-sequences",
+        type=int,
+        metavar="N",
+        help="how many replies run at once, up to 8; default: 8",
+    )
     add(
         "--page-cache",
         action=argparse.BooleanOptionalAction,

@@ -26,15 +26,16 @@ _FORGETTING = 512  # plain steps in a row after which longer ones' timings no lo
 _MEMORY = 0.1  # the weight of the latest step in a running mean
 _PROBING = 0.01  # the share of time that may go to finding out whether drafting has begun to pay
 _LONGEST_PAUSE = 64
-_DOUBT = np.diag([0.25, 2.0])  # about the slope and the offset of a source's claims, before any outcome
+_DOUBT = np.diag([0.25, 2.0])  # about the slope and the offset of a source's confidences, before any outcome
 _DRIFT = 0.002  # how much of that doubt returns with each outcome
 
 
 class AcceptanceModel:
-    """The chance that a draft is kept if all before it are, from the logit that its source claims.
+    """The chance that a draft is kept if all before it are, from the logit that its source gives.
 
-    A claim is trusted only as far as outcomes bear it out: the real logit is taken to be slope * claim + offset, and a
-    Kalman filter follows those two. It learns in a few outcomes at first, and goes on following the text after that.
+    A confidence is trusted only as far as outcomes bear it out: the real logit is taken to be slope * confidence +
+    offset, and a Kalman filter follows those two. It learns in a few outcomes at first, and goes on following the text
+    after that.
     """
 
     def __init__(self) -> None:
@@ -62,7 +63,7 @@ def _bounded(confidence: float) -> float:
 
 
 class Costs:
-    """Medians of recent timings. What has not been timed lately is assumed to be cheap enough to try."""
+    """Step times, as recent medians. What has not been timed lately is assumed to be cheap enough to try."""
 
     def __init__(self) -> None:
         self._plain = deque[float](maxlen=_SAMPLES)
@@ -125,13 +126,13 @@ class DraftPlan(NamedTuple):
 
 
 class Policy:
-    """One for each engine: what it learns of the machine and of the drafter outlives a reply."""
+    """The choice of when and how far to draft. An engine has one, so what it learns outlives a reply."""
 
     def __init__(self) -> None:
         self.costs = Costs()
         self.drafter = AcceptanceModel()
         self.lookup = AcceptanceModel()
-        self._tokens = self._cost = 1.0  # running means over the drafter's bets, which vary less than their outcomes
+        self._tokens = self._cost = 1.0  # running means over the drafter's plans, which vary less than their outcomes
         self._pause = self._waiting = 0.0
 
     @property
@@ -144,17 +145,23 @@ class Policy:
         self._waiting -= 1
         return self._waiting < 0
 
-    def plan(self, acceptance: AcceptanceModel, confidences: Sequence[float]) -> DraftPlan:
+    def plan(self, acceptance: AcceptanceModel, confidences: Sequence[float], others: int = 0) -> DraftPlan:
         """The number of drafts whose tokens most exceed those that their time would otherwise bring."""
         kept = accumulate(map(acceptance.chance, confidences), mul)
-        plans = map(DraftPlan, range(MAX_DECODE_TOKENS), accumulate(kept, initial=1.0), self.costs.steps)
+        steps = self.costs.steps[others:]
+        costs = [1 + (cost - steps[0]) * self._time_value(others) for cost in steps]
+        plans = map(DraftPlan, range(MAX_DECODE_TOKENS), accumulate(kept, initial=1.0), costs)
         speed = self.speed
         return max(plans, key=lambda plan: plan.tokens - speed * plan.cost)
 
-    def drafted(self, plan: DraftPlan) -> None:
-        """Account for a bet on the drafter's guess."""
-        cost = plan.cost + self.costs.draft
+    def drafted(self, plan: DraftPlan, others: int = 0) -> None:
+        """Account for a step that verifies the drafter's guess."""
+        cost = plan.cost + self.costs.draft * self._time_value(others)
         self._tokens += _MEMORY * (plan.tokens - self._tokens)
         self._cost += _MEMORY * (cost - self._cost)
         loss = min(cost - plan.tokens, self._cost - self._tokens)  # one promising block is enough to try another
         self._waiting = self._pause = max(0.0, min(2 * self._pause + 1, loss / _PROBING, _LONGEST_PAUSE))
+
+    def _time_value(self, others: int) -> float:
+        """The tokens that a plain step's time brings to a batch with this many other sequences, all of whom wait."""
+        return (1 + others) / self.costs.steps[others]

@@ -18,13 +18,15 @@ Guess = Callable[[], tuple[list[int], list[float]]]
 
 @dataclass(frozen=True)
 class _Proposal:
+    """Drafts from one source, with the model of how often that source is right."""
+
     tokens: list[int]
     confidences: list[float]
     acceptance: AcceptanceModel
 
 
 class Speculation:
-    """Call `propose`, run the step on its drafts, and give the model's own choices to `verify`."""
+    """The drafting of one reply. Call `propose`, run the step on its drafts, and give the choices to `verify`."""
 
     def __init__(
         self,
@@ -42,13 +44,15 @@ class Speculation:
         self._proposals: list[_Proposal] = []
         self._drafts: list[int] = []
         self._started = 0.0
+        self._others = 0
 
-    def propose(self, room: int) -> list[int]:
-        """The drafts for the next step, at most `room` of them."""
+    def propose(self, room: int, others: int = 0) -> list[int]:
+        """At most `room` drafts for the next step, which `others` other sequences share."""
+        self._others = others
         room = min(room, MAX_DECODE_TOKENS - 1)
         self._proposals = []
         self._drafts = []
-        if room > 0 and self._mode == "auto" and not self._policy.costs.wants_plain:
+        if room > 0 and self._mode == "auto" and (others or not self._policy.costs.wants_plain):
             self._drafts = self._looked_up(room) or self._guessed(room)
         elif room > 0 and self._mode is True and self._guess:
             self._drafts = self._guess()[0][:room]
@@ -57,7 +61,8 @@ class Speculation:
 
     def verify(self, chosen: list[int]) -> list[int]:
         """The step's new tokens: the drafts that the model chose too, and its own choice after them."""
-        self._policy.costs.record_step(len(chosen), self._clock() - self._started)
+        if not self._others:  # the time of a shared step says little about the cost of a draft
+            self._policy.costs.record_step(len(chosen), self._clock() - self._started)
         new = chosen[: _agreeing(self._drafts, chosen) + 1]
         for proposal in self._proposals:  # even one that was not verified is judged, by the first new token
             proposal.acceptance.learn(proposal.confidences[: len(new)], _agreeing(proposal.tokens, new))
@@ -77,12 +82,12 @@ class Speculation:
         tokens, confidences = self._guess()
         self._policy.costs.record_draft(self._clock() - started)
         plan = self._plan(_Proposal(tokens[:room], confidences[:room], self._policy.drafter))
-        self._policy.drafted(plan)
+        self._policy.drafted(plan, self._others)
         return tokens[: plan.drafts]
 
     def _plan(self, proposal: _Proposal) -> DraftPlan:
         self._proposals.append(proposal)
-        return self._policy.plan(proposal.acceptance, proposal.confidences)
+        return self._policy.plan(proposal.acceptance, proposal.confidences, self._others)
 
 
 def _agreeing(a: Sequence[int], b: Sequence[int]) -> int:

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,6 +18,7 @@ from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.checkpoint.weights import Weights
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine import machine
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.distributed.planning import common_plan
@@ -33,6 +35,7 @@ from ds4mlx.files import PathLike, as_path
 from ds4mlx.folders import cache_folder
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
+from ds4mlx.metal.errors import explaining
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.offload.mirrors import open_mirrors
 from ds4mlx.offload.reader import Reader
@@ -51,6 +54,7 @@ def load(
     context: int | None = None,
     expert_slots: int | None = None,
     prefill_chunk: int | None = None,
+    max_sequences: int | None = None,
     group: Any = None,
     cache_dir: PathLike | None = None,
     cache_size: int | str = DISK_BYTES,
@@ -73,6 +77,7 @@ def load(
         context: The longest sequence to plan for.
         expert_slots: Stream experts through a pool of this many. By default the plan decides.
         prefill_chunk: The tokens of a prompt that go through a layer at once. By default the plan decides.
+        max_sequences: How many replies may run at once, from 1 to 8. By default 8, or as many as a small pool serves.
         group: An `mx.distributed` group to shard over.
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
         cache_size: The most that `cache_dir` may hold.
@@ -83,8 +88,11 @@ def load(
         progress: Called with a stage's name, its bytes done and its bytes in all.
     """
     machine.configure_mlx()
+    machine.check_macos()
+    machine.raise_file_limit()
     _check_choice("dtype", dtype, "bfloat16", "float32")
     _check_choice("kernels", kernels, "auto", "metal", "ops")
+    _check_sequences(max_sequences)
     budget = Budget.here(memory)
     plan_options: dict[str, Any] = {
         "context": context,
@@ -96,7 +104,7 @@ def load(
     cache_bytes = parse_size(cache_size)
     prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
     mirror_folders = _paths(mirrors)
-    with ExitStack() as held, machine.awake():
+    with explaining(), ExitStack() as held, machine.awake():
         ranks = None if group is None else held.enter_context(closing(Ranks(group)))
         ranks = ranks if ranks and ranks.size > 1 else None
         alone = ranks.each if ranks else nullcontext
@@ -124,13 +132,16 @@ def load(
             runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, reader, progress)
             if pools:
                 held.callback(pools.close)
+        name = DEMO_NAME if folder == hub.DEMO else model.name
+        sequences = int(max_sequences or _default_sequences(plan))
+        engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks, sequences)
+        held.callback(engine.close)
         if budget.gpu and kernels != "metal":
-            warm_up(runner, ops, pools, ranks, progress, plan.items["dense"])
+            warm_up(runner, ops, pools, ranks, progress, plan.items["dense"], engine.thread.call)
         with alone():
             if pools:
                 pools.warm(progress, remember=remember_experts)
-        name = DEMO_NAME if folder == hub.DEMO else model.name
-        engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks)
+        held.pop_all()
     if prefix_folder and not (ranks and ranks.rank):
         engine.prefix_cache.disk = DiskPrefixCache(prefix_folder, cache_bytes, engine.files)
         tokenizer.tool_call_cache.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
@@ -188,6 +199,17 @@ def _paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
     if isinstance(paths, str | os.PathLike) or not isinstance(paths, Iterable):
         return [as_path(paths)]
     return [as_path(path) for path in paths]
+
+
+def _default_sequences(plan: Plan) -> int:
+    """As many as a step has rows, unless the pool cannot hold all of their experts of one layer at once."""
+    return min(MAX_DECODE_TOKENS, plan.slots // least_slots(plan.footprint)) if plan.slots else MAX_DECODE_TOKENS
+
+
+def _check_sequences(count: object) -> None:
+    valid = isinstance(count, Integral) and not isinstance(count, bool) and 1 <= int(count) <= MAX_DECODE_TOKENS
+    if count is not None and not valid:
+        raise InputError(f"max_sequences must be a whole number from 1 to {MAX_DECODE_TOKENS}, not {count!r}.")
 
 
 def _check_choice(name: str, value: object, *choices: str) -> None:

@@ -3,23 +3,47 @@
 from __future__ import annotations
 
 import os
+import platform
+import resource
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import mlx.core as mx
 
+from ds4mlx.errors import ResourceError
+
 _KEEP_ALIVE_SECONDS = 0.5
+_OLDEST_MACOS = 15  # the first with residency sets
+_DESCRIPTORS = 4096  # macOS refuses more than 10,240
 
 
 def configure_mlx() -> None:
     """MLX reads these once, when it first uses the GPU. A value that the user has set stands."""
     os.environ.setdefault("MLX_ENABLE_TF32", "0")  # or an M5 runs the router and the mixers at reduced precision
+    # With a display on, macOS 26 kills GPU work that holds it up. This relaxes that, though it does not end it.
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
     # The defaults end a command buffer every 40 or 50 launches. A far larger size would hold 38 GB of prefill scratch.
     os.environ.setdefault("MLX_MAX_OPS_PER_BUFFER", "1000")
     os.environ.setdefault("MLX_MAX_MB_PER_BUFFER", "400")
+
+
+def check_macos() -> None:
+    if (release := platform.mac_ver()[0]) and int(release.split(".")[0]) < _OLDEST_MACOS:
+        raise ResourceError(
+            f"ds4mlx needs macOS {_OLDEST_MACOS} or later, and this is {release}, on which MLX cannot keep a model in "
+            "memory. Update macOS."
+        )
+
+
+def raise_file_limit() -> None:
+    """macOS starts a process with 256 descriptors, which the readers and a server's connections soon use up."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(_DESCRIPTORS, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _Shared:
@@ -74,18 +98,15 @@ def limited(budget: int, scratch: int) -> Iterator[None]:
 def _keep_alive(done: threading.Event) -> None:
     """macOS unwires the memory of a GPU that has been idle for about six seconds."""
     while not done.wait(_KEEP_ALIVE_SECONDS) and threading.main_thread().is_alive():
-        mx.eval(mx.array(1) + 1)
+        with suppress(RuntimeError):  # if the GPU is failing, a reply will say so
+            mx.eval(mx.array(1) + 1)
     mx.clear_streams()
 
 
-@contextmanager
+@_Shared
 def awake() -> Iterator[None]:
     """Keep the Mac from idle sleep, for no longer than this process lives."""
-    if sys.platform != "darwin":
+    # Unless close_fds is off, Python forks, and a child can then spin for ever in Metal's fork handlers.
+    with subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())], close_fds=False) as process:
         yield
-        return
-    with subprocess.Popen(["/usr/bin/caffeinate", "-i", "-w", str(os.getpid())]) as process:
-        try:
-            yield
-        finally:
-            process.terminate()
+        process.terminate()

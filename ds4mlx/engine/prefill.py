@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from itertools import chain, takewhile
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ import mlx.core as mx
 from ds4mlx.cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.layers.batch import Batch
+from ds4mlx.layers.hyper import Streams
 
 
 class Chunk(NamedTuple):
@@ -39,19 +41,45 @@ class LayerwisePrefill:
         self.cache = cache
         self.chunks = chunks
         self.start = chunks[0].start
-        self.end = chunks[-1].end
         spans = [runner.model.span(cache.tokens, cache.tokens[start:end], start) for start, end, _ in chunks]
         self.states = [runner.model.begin(Batch([span])) for span in spans]
         self.following: LayerwisePrefill | None = None  # whose Engram rows to read ahead
         self._after: list[list[LayerCache]] = [[] for _ in chunks]  # each layer's cache as each chunk left it
-        self._work = [sum(chunk.kept(reach) for chunk in chunks) for reach in runner.reach]
+        self._dropped: list[list[mx.array]] = [[] for _ in chunks]  # sums of the streams of tokens that went no further
         mx.eval([state.streams for state in self.states])
+
+    @property
+    def end(self) -> int:
+        return self.chunks[-1].end
 
     @property
     def covered(self) -> int:
         """The length that the work done so far amounts to."""
-        layers = len(self._after[-1])
-        return self.start + (self.end - self.start) * sum(self._work[:layers]) // (sum(self._work) + 1)
+        return self._covered(len(self.chunks))
+
+    @property
+    def mid_layer(self) -> bool:
+        """Whether only some of its chunks have been through the layer that it is at."""
+        return len(self._after[0]) != len(self._after[-1])
+
+    def covered_within(self, length: int, end: float) -> int:
+        """What `covered` would be after `truncate`, or 0 if nothing would be left."""
+        count = self._usable(length, end)
+        return self._covered(count) if count else 0
+
+    def truncate(self, length: int, end: float) -> bool:
+        """Keep the chunks within the first `length` tokens that serve a prefill to `end`. False if there are none."""
+        count = self._usable(length, end)
+        if count:
+            self.chunks = [chunk._replace(horizon=self._horizon(chunk)) for chunk in self.chunks[:count]]
+            del self.states[count:], self._after[count:], self._dropped[count:]
+            self.following = None
+        return count > 0
+
+    def checksum(self) -> mx.array:
+        """A lazy scalar that is finite only if each token's last activations were."""
+        last = [_sum(state.streams, len(state.batch)) for state in self.states if len(state.batch)]
+        return mx.stack([*last, *chain.from_iterable(self._dropped)]).sum()
 
     def run(self) -> Iterator[None]:
         """Yields after each layer of each chunk, with nothing left unevaluated."""
@@ -71,11 +99,28 @@ class LayerwisePrefill:
     def commit(self) -> list[Snapshot]:
         """Bring the cache to the last chunk's end. Returns the state at the end of each chunk."""
         snapshots = [
-            Snapshot.of(after, end, end if horizon is None else min(horizon, end + self.runner.tail))
-            for after, (_, end, horizon) in zip(self._after, self.chunks, strict=True)
+            Snapshot.of(after, chunk.end, self._horizon(chunk))
+            for after, chunk in zip(self._after, self.chunks, strict=True)
         ]
         self.cache.restore(snapshots[-1])
         return snapshots
+
+    def _horizon(self, chunk: Chunk) -> int:
+        """The shortest prompt that the state at a chunk's end can serve."""
+        return chunk.end if chunk.horizon is None else min(chunk.horizon, chunk.end + self.runner.tail)
+
+    def _usable(self, length: int, end: float) -> int:
+        return len(list(takewhile(lambda chunk: chunk.end <= length and self._horizon(chunk) <= end, self.chunks)))
+
+    def _work(self, chunks: list[Chunk]) -> list[int]:
+        """For each layer, how many of the chunks' tokens go through it."""
+        return [sum(chunk.kept(reach) for chunk in chunks) for reach in self.runner.reach]
+
+    def _covered(self, count: int) -> int:
+        chunks = self.chunks[:count]
+        work = self._work(chunks)
+        layers = len(self._after[count - 1])
+        return self.start + (chunks[-1].end - self.start) * sum(work[:layers]) // (sum(work) + 1)
 
     def _advance(self, layer: int, index: int) -> None:
         """One layer of one chunk or, past the last layer, the drafter's context. It happens whole or not at all."""
@@ -83,15 +128,26 @@ class LayerwisePrefill:
         state = self.states[index].copy()
         before = self._after[index - 1] if index else self.cache.layers
         caches = [cache.branch() for cache in before[layer : layer + 1 if layer < runner.depth else None]]
+        dropped = []
         if layer == runner.depth:
             runner.observe_chunk(state, caches)
         elif len(state.batch):
             upcoming = [*self.states[index + 1 :], *(self.following.states if self.following else ())]
             for ahead in state, *upcoming[:1]:
                 runner.model.prefetch(layer, ahead)
-            runner.model.advance(layer, state, caches, self.chunks[index].kept(runner.reach[layer]))
+            keep = self.chunks[index].kept(runner.reach[layer])
+            if keep < len(state.batch):
+                dropped.append(_sum(state.streams, len(state.batch) - keep))
+            runner.model.advance(layer, state, caches, keep)
         stored = [cache.arrays for cache in caches]
         (shared,) = state.shared
-        mx.eval(state.streams, shared.topk_indices, shared.candidates, state.taps, stored)
+        mx.eval(state.streams, shared.topk_indices, shared.candidates, state.taps, stored, dropped)
         self.states[index] = state
         self._after[index] += caches
+        self._dropped[index] += dropped
+
+
+def _sum(streams: Streams, count: int) -> mx.array:
+    """The sum of the first `count` tokens' streams and of the output that is still to be added to them."""
+    total = streams.values[:count].sum().astype(mx.float32)
+    return total if streams.y is None else total + streams.y[:count].sum()

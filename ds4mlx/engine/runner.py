@@ -56,6 +56,12 @@ class ModelRunner:
         """An empty KV cache for one sequence of up to `context` tokens: the backbone's layers, then the drafter's."""
         return Cache([block.attn.new_cache() for block in self.blocks], context)
 
+    def halve_chunk(self) -> None:
+        """Prefill in smaller pieces from now on."""
+        if self.layerwise == self.chunk:
+            self.layerwise //= 2
+        self.chunk //= 2
+
     def step(self, segments: Sequence[Segment]) -> mx.array:
         """One decode step over 1 to 8 tokens in all: their lazy logits in order, float32 [tokens, vocab].
 

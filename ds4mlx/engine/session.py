@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import copy
-import inspect
-import weakref
 from collections import abc
-from collections.abc import Generator, Iterator, Mapping
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from collections.abc import Generator, Mapping
+from contextlib import AbstractContextManager, closing, nullcontext
 from functools import partial
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack
 
 import mlx.core as mx
-import numpy as np
 
-from ds4mlx.cache.sequence_state import SequenceState, common_length
-from ds4mlx.dspark.speculation import Drafting, Guess, Speculation
-from ds4mlx.engine import loop
+from ds4mlx.cache.sequence_state import SequenceState
+from ds4mlx.dspark.speculation import Drafting
+from ds4mlx.engine.core import EngineCore
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
+from ds4mlx.engine.scheduling.request import Append, Forward, Generation, Output, Request, Token
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
@@ -26,12 +24,6 @@ from ds4mlx.files import PathLike, as_path
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
 from ds4mlx.text.reply import ReplyParser
-
-if TYPE_CHECKING:
-    from ds4mlx.engine.engine import Engine
-
-_STORE_INTERVAL = 16384  # tokens of a prompt between writes to disk, so that a crash does not cost all of it
-_LONG_MESSAGE = 256
 
 
 class Options(TypedDict, total=False):
@@ -53,67 +45,71 @@ class Options(TypedDict, total=False):
 
 
 class Session:
-    """Made by `Engine.session`. It does one thing at a time: a new call ends a generation that is still open."""
+    """One sequence of tokens with its KV cache, made by `Engine.session`.
 
-    def __init__(self, engine: Engine, shared: bool) -> None:
+    It does one thing at a time: a new call ends a generation that is still open. Only the engine thread touches its
+    sequence, so each method either hands that thread a request or waits for a short job on it.
+    """
+
+    def __init__(self, engine: EngineCore, shared: bool) -> None:
         self.engine = engine
-        self._shared = shared
         self.messages: list[dict[str, Any]] = []  # the last conversation given as text or messages, with its reply
         self.notes: dict[str, Any] = {}  # the caller's own, saved with the session
         self.stats = Stats()  # of the generation under way, or the last
-        self._sequence = Sequence(engine.runner, engine.runner.new_cache(engine.context))
-        self._open: weakref.ref[Generator[Any, None, None]] | None = None
-        self._superseded: weakref.WeakSet[Generator[Any, None, None]] = weakref.WeakSet()
-
-    @classmethod
-    def from_state(cls, engine: Engine, state: SequenceState, conversation: Conversation, shared: bool) -> Session:
-        session = cls(engine, shared)
-        session._sequence.load_state(state)
-        session.messages = conversation.messages
-        session.notes = conversation.notes
-        return session
+        self._shared = shared
+        self._sequence = engine.new_sequence()
+        self._request: Request | None = None  # the latest
 
     @property
     def tokens(self) -> list[int]:
-        return list(self._sequence.tokens)
+        """Its token ids. During a reply, those are the prompt's and the ones that have been read."""
+
+        def read() -> list[int]:
+            request = self._request
+            if isinstance(request, Generation) and request in self.engine.thread.scheduler.running:
+                return self._sequence.tokens[: request.delivered_length]
+            return list(self._sequence.tokens)
+
+        return self.engine.thread.call(read)
 
     @property
     def nbytes(self) -> int:
         """The memory of its cache and its snapshots, some of which it may share with forks and the prefix cache."""
-        return self._sequence.cache.nbytes + sum(snapshot.nbytes for snapshot in self._sequence.snapshots)
+        return self.engine.thread.call(lambda: self._sequence.nbytes)
 
     def logits(self, ids: abc.Sequence[int]) -> mx.array:
         """Append `ids`, and return the logits after each of them: float32 [len(ids), vocab]."""
-        with self._appending(ids) as (sequence, start):
-            _exhaust(sequence.prefill(start))
-            return sequence.logits()
+        return self._append(ids, Sequence.logits)
 
     def prefill(self, ids: abc.Sequence[int]) -> mx.array:
         """Append `ids`, and return the logits after the last, float32 [vocab], by the cheapest exact route."""
-        with self._appending(ids) as (sequence, _):
-            _exhaust(sequence.prefill(len(sequence.tokens) - 1))
-            logits = sequence.logits().squeeze(0)
-            mx.eval(logits)
-            return logits
+        return self._append(ids, Sequence.last_logits)
+
+    def hidden_states(self, ids: abc.Sequence[int]) -> mx.array:
+        """Append `ids`, and return what the head would read after each of them: [len(ids), hidden]."""
+        return self._append(ids, Sequence.hidden_states)
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens. The next call replays whatever lies past the nearest snapshot."""
-        sequence = self._take()
-        if not isinstance(length, Integral) or not 0 <= length <= len(sequence.tokens):
-            raise InputError(f"Cannot rewind to {length!r}: the session holds {len(sequence.tokens)} tokens.")
-        sequence.rewind(int(length))
+        self._take()
+        held = len(self._sequence.tokens)
+        if not isinstance(length, Integral) or not 0 <= length <= held:
+            raise InputError(f"Cannot rewind to {length!r}: the session holds {held} tokens.")
+        self.engine.thread.call(self._sequence.rewind, int(length))
 
-    def fork(self) -> Session:
+    def fork(self) -> Self:
         """A session that goes on from here by itself. The two share their memory until one of them moves."""
-        conversation = copy.deepcopy(Conversation(self.messages, self.notes))
-        return self.from_state(self.engine, self._take().export_state(), conversation, self._shared)
+        state = self._state()
+        session = type(self)(self.engine, self._shared)
+        session._load(state, copy.deepcopy(Conversation(self.messages, self.notes)))
+        return session
 
     def save(self, path: PathLike) -> None:
         """Write the state, the messages and the notes to one file, for `Engine.restore`.
 
         Over an earlier save it writes only what has changed, and that save stays whole until this one is.
         """
-        self.engine.files.write(as_path(path), self._take().export_state(), Conversation(self.messages, self.notes))
+        self.engine.files.write(as_path(path), self._state(), Conversation(self.messages, self.notes))
 
     def generate(self, prompt: PromptLike, **options: Unpack[Options]) -> Reply:
         """The whole reply to `prompt`. See `stream_generate`."""
@@ -165,63 +161,44 @@ class Session:
             if not (isinstance(draft, bool) or draft == "auto"):
                 raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
             self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
-        limit = min(self.engine.context, len(ids) + int(max_tokens or self.engine.context))
         self._take()
-        generation = self._generation(ids, Sampler(params, self.engine.config.vocab_size, ids), draft, limit, stats)
-        self._open = weakref.ref(generation)
-        return generation
-
-    def _generation(
-        self, ids: list[int], sampler: Sampler, draft: Drafting, limit: int, stats: Stats
-    ) -> Generator[Progress | int, None, None]:
         engine = self.engine
-        sequence = self._sequence
-        self.stats = stats
-        engine.check_open()
-        boundary = self._adopt(ids)
-        eos = engine.tokenizer.eos_id
-        speculate = partial(self._speculation, engine.can_draft and draft)
+        user = engine.tokenizer.user_id
+        self._request = request = Generation(
+            self._sequence,
+            ids,
+            Sampler(params, engine.config.vocab_size, ids),
+            stats,
+            limit=min(engine.context, len(ids) + int(max_tokens or engine.context)),
+            eos=engine.tokenizer.eos_id,
+            draft=engine.can_draft and draft,
+            policy=engine.policy,
+            shared=self._shared,
+            turn=len(ids) - ids[::-1].index(user) if user in ids else 0,
+        )
+        return self._decoding(request)
+
+    def _decoding(self, request: Generation) -> Generator[Progress | int, None, None]:
+        self.stats = request.stats
+        with closing(self._outputs(request)) as outputs:
+            for output in outputs:
+                assert isinstance(output, Progress | Token)
+                yield output.id if isinstance(output, Token) else output
+
+    def _outputs(self, request: Request) -> Generator[Output, None, None]:
+        """Run a request. However the generator ends, the sequence is left holding just what it has yielded."""
+        thread = self.engine.thread
         try:
-            with engine.reading(stats):
-                stored = sequence.cache.length
-                for progress in loop.prefill(sequence, boundary, stats):
-                    if self._shared and engine.prefix_cache.disk and sequence.cache.length - stored >= _STORE_INTERVAL:
-                        engine.prefix_cache.disk.insert(sequence.export_state())
-                        stored = sequence.cache.length
-                    yield progress
-                    engine.check_open()
-                with closing(loop.decode(sequence, sampler, speculate, limit, eos, stats)) as tokens:
-                    for token in tokens:
-                        yield token
-                        engine.check_open()
+            thread.call(thread.scheduler.add, request)
+            while (output := request.read()) is not None:
+                thread.wake()
+                yield output
         finally:
-            stats.peak_memory = mx.get_peak_memory()
-            if self._shared and not engine.closed:
-                engine.prefix_cache.insert(sequence)
+            thread.submit(partial(thread.scheduler.finish, request))
 
     def _checking(self) -> AbstractContextManager[None]:
         """Around the checks of a generation's arguments, of whose failure other ranks must be told."""
         return nullcontext()
-
-    def _speculation(self, draft: Drafting, guess: Guess | None) -> Speculation:
-        return Speculation(draft, self.engine.policy, guess, self._sequence.tokens)
-
-    def _adopt(self, ids: list[int]) -> int:
-        """Make `ids` the tokens, over the best state that is held. Returns where a later prompt is likely to depart."""
-        sequence = self._sequence
-        prompt = np.array(ids, np.int32)
-        user = self.engine.tokenizer.user_id
-        if self._shared:
-            self.engine.prefix_cache.match(sequence, prompt)
-        shared = common_length(np.array(sequence.tokens, np.int32), prompt)
-        sequence.rewind(shared)
-        sequence.tokens.extend(ids[shared:])
-        # That is the start of the last message, for an edit; or else where this prompt has just departed inside a long
-        # one, as with another question about the same document.
-        boundary = len(ids) - ids[::-1].index(user) if user in ids else 0
-        return (
-            shared if boundary + _LONG_MESSAGE < shared < len(ids) - 1 and sequence.cache.length < shared else boundary
-        )
 
     def _events(
         self, prompt: Prompt, generation: Generator[Progress | int, None, None], stats: Stats
@@ -239,45 +216,54 @@ class Session:
                 yield from parser.push(item)
                 if parser.stopped:
                     break
-        if generation in self._superseded:
-            raise InputError("Another call on this session has ended this reply. Finish or close a stream first.")
+        self.engine.thread.synchronize()  # so that the reply is in the prefix cache, on disk too, once it is done
         last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
         self.messages = [*prompt.messages, parser.message] if prompt.messages else []
         yield from last
         yield Done(Reply(parser.text, parser.reasoning, parser.tool_calls, parser.finish_reason, tokens, stats))
 
-    def _take(self) -> Sequence:
-        """The sequence, with nothing else at work on it."""
-        self.engine.check_open()
-        if (generation := self._open and self._open()) and inspect.getgeneratorstate(generation) != inspect.GEN_CLOSED:
-            self._superseded.add(generation)
-            generation.close()
-        return self._sequence
-
-    @contextmanager
-    def _appending(self, ids: abc.Sequence[int]) -> Iterator[tuple[Sequence, int]]:
-        """Add ids to the sequence, for good only if the block succeeds. Gives the position of the first."""
+    def _append(self, ids: abc.Sequence[int], forward: Forward) -> mx.array:
+        """Add ids to the sequence, for good only if `forward` succeeds."""
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range) or not ids:
             raise InputError("Pass a list of one or more token ids.")
-        sequence = self._take()
-        start = len(sequence.tokens)
-        self._check_room(start + len(ids), f"{start + len(ids):,} tokens do not fit")
-        sequence.tokens.extend(checked_ids(self.engine.tokenizer, ids))
-        try:
-            with self.engine.reading(Stats()):
-                yield sequence, start
-        except BaseException:
-            mx.eval(sequence.cache.arrays)
-            sequence.rewind(start)
-            raise
+        self._take()
+        length = len(self._sequence.tokens) + len(ids)
+        self._check_room(length, f"{length:,} tokens do not fit")
+        self._request = request = Append(self._sequence, checked_ids(self.engine.tokenizer, ids), forward)
+        with closing(self._outputs(request)) as outputs:
+            result = next(outputs)
+        self._take()
+        assert isinstance(result, mx.array)
+        return result
+
+    def _state(self) -> SequenceState:
+        self._take()
+        return self.engine.thread.call(self._sequence.export_state)
+
+    def _load(self, state: SequenceState, conversation: Conversation) -> None:
+        self.engine.thread.call(self._sequence.load_state, state)
+        self.messages = conversation.messages
+        self.notes = conversation.notes
+
+    def _cancel(self) -> None:
+        """Make the open stream, if there is one, raise InputError. Any thread may call this."""
+        if request := self._request:
+            request.abort(
+                InputError("Another call on this session has ended this reply. Finish or close a stream first.")
+            )
+
+    def _take(self) -> None:
+        """End the latest request, so that nothing else is at work on the sequence."""
+        self.engine.check_open()
+        if request := self._request:
+            self._cancel()
+            self._request = None
+            thread = self.engine.thread
+            if thread.stepping:
+                thread.call(thread.scheduler.finish, request)
 
     def _check_room(self, length: int, complaint: str) -> None:
         if length > (context := self.engine.context):
             more = ", or load the model with a larger context" * (context < self.engine.config.max_position_embeddings)
             raise ContextError(f"{complaint} in the context of {context:,}. Shorten the text{more}.")
-
-
-def _exhaust(work: Iterator[object]) -> None:
-    for _ in work:
-        pass

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
 
@@ -33,26 +35,29 @@ def warm_up(
     ranks: Ranks | None = None,
     progress: ProgressCallback | None = None,
     nbytes: int = 1000,
+    run: Callable[[Callable[[], Any]], Any] = operator.call,
 ) -> None:
     """Collect the model's distinct calls, repeat each at every row count, and then run the model itself.
 
     Kernels are built and tuned only while the calls are repeated, which needs no collective. With a barrier on the host
     after each task, no rank's GPU waits for another rank that is tuning; macOS would kill it after five seconds.
-    Progress is reported as a share of `nbytes`.
+    Progress is reported as a share of `nbytes`. `run` does each task, on the thread whose traces are to be kept.
     """
-    together = ranks.together if ranks else nullcontext
     meter = Meter(STAGE, nbytes, progress)
-    with together():
-        calls = collect_calls(runner, ops) if ops.kernels == "auto" else []
+
+    def together(task: Callable[[], Any]) -> Any:
+        if ranks:
+            ranks.gather(None)
+        with ranks.together() if ranks else nullcontext():
+            return task()
+
+    calls = run(partial(together, partial(collect_calls, runner, ops))) if ops.kernels == "auto" else []
     if experts:
-        experts.rest()  # no slot may change between a kernel and its reference
+        run(experts.rest)  # no slot may change between a kernel and its reference
     tasks: list[Callable[[], None]] = [partial(_prepare, ops, call) for call in calls]
     tasks += _model_runs(runner)
     for done, task in enumerate(tasks):
-        if ranks:
-            ranks.gather(None)
-        with together():
-            task()
+        run(partial(together, task))
         meter.advance(nbytes * (done + 1) // len(tasks) - nbytes * done // len(tasks))
     mx.clear_cache()
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ds4mlx.errors import ResourceError
 
@@ -43,3 +45,22 @@ def gpu_failure(error: BaseException) -> ResourceError | None:
         f"Metal failed ({detail}). Start ds4mlx again. If it fails again, try --kernels ops, "
         "and report this with the output of `ds4mlx doctor`."
     )
+
+
+def explained(error: BaseException) -> BaseException:
+    """A Metal failure as a ResourceError with a remedy, and any other error as it is."""
+    if failure := gpu_failure(error):
+        failure.__cause__ = error
+        return failure
+    return error
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    """Around work on the GPU, so that a Metal failure is raised as a ResourceError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if failure := gpu_failure(error):
+            raise failure from error
+        raise

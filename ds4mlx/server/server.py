@@ -1,4 +1,4 @@
-"""The routes, and the two threads that serve them: one speaks HTTP, and the caller's runs the model."""
+"""The server: its settings, its routes and its life cycle."""
 
 from __future__ import annotations
 
@@ -20,9 +20,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import Error, InputError
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
+from ds4mlx.server.http import HttpServer
+from ds4mlx.server.metrics import CONTENT_TYPE
 from ds4mlx.server.requests import CHAT, MESSAGES, RESPONSES, GenerationRequest, RequestReader
 from ds4mlx.server.response import GenerationResponse
 from ds4mlx.server.worker import Worker, log
@@ -35,6 +38,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of `ds4mlx serve`."""
+
     host: str = "127.0.0.1"
     port: int = 8080
     api_key: str | None = field(default=None, repr=False)
@@ -56,6 +61,7 @@ def listen(settings: Settings) -> socket.socket:
         raise InputError(f"Other machines could reach {host or 'every address'}, so it needs --api-key.")
     if not 0 <= port < 1 << 16:
         raise InputError(f"A port is a number from 0 to 65535, not {port}.")
+    raise_file_limit()
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
@@ -82,6 +88,8 @@ def _is_loopback(host: str) -> bool:
 
 
 class Server:
+    """The HTTP server of one engine."""
+
     def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
         self._engine = engine
         self._listener = listener
@@ -96,7 +104,7 @@ class Server:
         return _url(*self._listener.getsockname()[:2])
 
     def run(self) -> None:
-        """Serves until `stop`. Every call into the model is made on this thread."""
+        """Serves until `stop`."""
         settings = self._settings
         config = uvicorn.Config(
             Guard(self._app(), settings.api_key, [settings.host, *settings.names]),
@@ -108,8 +116,8 @@ class Server:
             timeout_keep_alive=120,  # longer than clients keep an idle connection, or closing it races their reuse
             timeout_graceful_shutdown=2,
         )
-        http = uvicorn.Server(config)
-        thread = threading.Thread(target=http.run, args=([self._listener],), name="http", daemon=True)
+        http = HttpServer(config, self._listener)
+        thread = threading.Thread(target=http.run, name="http", daemon=True)
         thread.start()
         try:
             self._worker.run()
@@ -119,7 +127,7 @@ class Server:
             self._reader.shutdown(cancel_futures=True)
 
     def stop(self) -> None:
-        """Ends the reply under way, keeping its prefix. May be called from any thread, or a signal handler."""
+        """Ends the replies under way, keeping their prefixes. May be called from any thread, or a signal handler."""
         self._worker.stopping = True
 
     def _app(self) -> Starlette:
@@ -137,6 +145,7 @@ class Server:
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
             Route("/health", self._health),
+            Route("/metrics", self._metrics),
         ]
         handled = ApiError, Error, HTTPException, Exception
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _refuse))
@@ -161,7 +170,12 @@ class Server:
         return JSONResponse(model if request.path_params.get("name") else listing)
 
     async def _health(self, request: Request) -> Response:
+        if self._engine.failure:
+            raise ApiError(503, "The engine has failed, and the server's log says why. Start the server again.")
         return JSONResponse({"status": "ok"})
+
+    async def _metrics(self, request: Request) -> Response:
+        return Response(self._worker.metrics.text(), media_type=CONTENT_TYPE)
 
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
         limit = self._settings.body_limit

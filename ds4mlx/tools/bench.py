@@ -21,14 +21,18 @@ from ds4mlx.checkpoint.schema import schema
 from ds4mlx.checkpoint.synthetic import RandomWeights
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.policy import Policy
-from ds4mlx.dspark.speculation import Speculation
-from ds4mlx.engine import loop, machine
+from ds4mlx.engine import machine
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Stats
 from ds4mlx.engine.memory import roofline
 from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.chips import CHIPS
 from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.engine.scheduling.executor import Executor
+from ds4mlx.engine.scheduling.request import Generation
+from ds4mlx.engine.scheduling.scheduler import Limits, Scheduler
+from ds4mlx.engine.scheduling.thread import EngineThread
+from ds4mlx.engine.state.prefix_cache import PrefixCache
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.layers.context import BuildContext
@@ -51,20 +55,33 @@ _GREEDY = SamplingParams(temperature=0)
 
 @dataclass(frozen=True)
 class Subject:
-    """What is timed. `generate(ids, max_tokens, draft)` reuses the prefix that it shares with the call before."""
+    """A model to time. `generate(prompts, max_tokens, draft)` answers the prompts together, and gives their stats.
+
+    Each prompt reuses the prefix that it shares with the one in its place in the call before.
+    """
 
     name: str
     ids: abc.Sequence[int]
     context: int
     bytes_per_token: int
     can_draft: bool
-    generate: Callable[[list[int], int, bool], Stats]
+    generate: Callable[[list[list[int]], int, bool], list[Stats]]
     ranks: int = 1
+    max_sequences: int = MAX_DECODE_TOKENS
+
+
+@dataclass(frozen=True)
+class ParallelResult:
+    """The speed of several plain replies at once, in tokens a second: of all together, and of each."""
+
+    sequences: int
+    total: float
+    each: float
 
 
 @dataclass(frozen=True)
 class Result:
-    """Speeds are in tokens a second. Prefill is that of the tokens added since the context before."""
+    """The speeds at one context, in tokens a second. Prefill is of the tokens added since the last."""
 
     context: int
     prefill: float
@@ -81,17 +98,12 @@ def of_engine(engine: Engine, text: str | None = None) -> Subject:
     """The prompt is `text`, or else this package's own source, and is repeated as often as needed."""
     if text is None:
         text = "".join(path.read_text("utf-8") for path in sorted(Path(str(files("ds4mlx"))).rglob("*.py")))
-    session = engine.session(shared=False)
     ids = [engine.tokenizer.bos_id, *engine.tokenizer.encode(text)]
-
-    def generate(prompt: list[int], max_tokens: int, draft: bool) -> Stats:
-        for _ in session.decode(prompt, _GREEDY, stats := Stats(), max_tokens=max_tokens, draft=draft):
-            pass
-        return stats
-
+    sequences = [engine.new_sequence() for _ in range(engine.max_sequences)]
+    generate = partial(_generate, engine.thread, engine.policy, sequences)
     nbytes = roofline.Ceiling.of(engine.plan).bytes_per_token
     ranks = engine.plan.footprint.ranks
-    return Subject(engine.name, ids, engine.context, nbytes, engine.can_draft, generate, ranks)
+    return Subject(engine.name, ids, engine.context, nbytes, engine.can_draft, generate, ranks, engine.max_sequences)
 
 
 @contextmanager
@@ -117,22 +129,46 @@ def of_random_weights(
         runner = ModelRunner(
             BuildContext(config, RandomWeights(config), Ops(kernels, exact), getattr(mx, dtype)), classes
         )
-        sequence = Sequence(runner, runner.new_cache(context := config.max_position_embeddings))
+        context = config.max_position_embeddings
+        sequences = [Sequence(runner, runner.new_cache(context)) for _ in range(MAX_DECODE_TOKENS)]
+        scheduler = Scheduler(Executor(runner, PrefixCache(0), None), Limits(len(sequences), 1, lambda length: 0))
         ids = np.random.default_rng(0).integers(config.vocab_size, size=1 << 16).tolist()
         name = f"random weights, {len(config.layers)} layers"
-        yield Subject(name, ids, context, int(sum(read)), True, partial(_generate, sequence))
+        thread = EngineThread(scheduler)
+        try:
+            yield Subject(name, ids, context, int(sum(read)), True, partial(_generate, thread, Policy(), sequences))
+        finally:
+            thread.stop()
 
 
-def _generate(sequence: Sequence, prompt: list[int], max_tokens: int, draft: bool) -> Stats:
-    pairs = enumerate(zip(sequence.tokens, prompt, strict=False))
-    sequence.rewind(next((place for place, (a, b) in pairs if a != b), min(len(prompt), len(sequence.tokens))))
-    sequence.tokens[:] = prompt
-    stats = Stats()
-    sampler = Sampler(_GREEDY, sequence.runner.config.vocab_size, prompt)
-    speculate = partial(Speculation, draft, Policy(), prompt=prompt)
-    list(loop.prefill(sequence, 0, stats))
-    list(loop.decode(sequence, sampler, speculate, len(prompt) + max_tokens, -1, stats))
-    return stats
+def _generate(
+    thread: EngineThread,
+    policy: Policy,
+    sequences: list[Sequence],
+    prompts: list[list[int]],
+    max_tokens: int,
+    draft: bool,
+) -> list[Stats]:
+    """Greedy replies of just `max_tokens`: an end token does not cut a measurement short."""
+    requests = []
+    for sequence, ids in zip(sequences, prompts, strict=False):
+        sampler = Sampler(_GREEDY, sequence.runner.config.vocab_size, ids)
+        limit = len(ids) + max_tokens
+        requests.append(Generation(sequence, ids, sampler, Stats(), limit=limit, eos=-1, draft=draft, policy=policy))
+
+    def each(action: abc.Callable[[Generation], None]) -> None:
+        for request in requests:
+            action(request)
+
+    try:
+        thread.call(each, thread.scheduler.add)  # in one job, so that all start together
+        reading = requests
+        while reading:
+            reading = [request for request in reading if request.read() is not None]
+            thread.wake()
+    finally:
+        thread.call(each, thread.scheduler.finish)
+    return [request.stats for request in requests]
 
 
 def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidth: float) -> Iterator[Result]:
@@ -146,12 +182,12 @@ def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidt
     for index, context in enumerate(sorted(set(contexts))):
         prompt = list(islice(cycle(subject.ids), context))
         if gpu and not index:  # kernels are built, checked and tuned when first met, which is not to be timed
-            subject.generate(prompt[::-1][:4096], 1, False)
+            subject.generate([prompt[::-1][:4096]], 1, False)
         mx.reset_peak_memory()
-        prefill = (first := subject.generate(prompt, 1, False)).prefill_tokens_per_second
+        prefill = (first := subject.generate([prompt], 1, False)[0]).prefill_tokens_per_second
         for draft in ways * gpu:  # the whole reply, unless that would put its experts in the pool
-            subject.generate(prompt, tokens if first.hit_rate is None else min(tokens, MAX_DECODE_TOKENS), draft)
-        plain, *drafting = (subject.generate(prompt, tokens, draft) for draft in ways)
+            subject.generate([prompt], tokens if first.hit_rate is None else min(tokens, MAX_DECODE_TOKENS), draft)
+        plain, *drafting = (subject.generate([prompt], tokens, draft)[0] for draft in ways)
         speed = plain.tokens_per_second
         share = speed * subject.bytes_per_token / bandwidth
         result = Result(context, prefill, speed, share, plain.hit_rate, mx.get_peak_memory())
@@ -160,6 +196,21 @@ def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidt
             cost = stats.decode_seconds / stats.steps * speed
             result = replace(result, drafted=stats.tokens_per_second, drafts_kept=kept, drafted_step_cost=cost)
         yield result
+
+
+def measure_parallel(
+    subject: Subject, counts: abc.Sequence[int], context: int, tokens: int
+) -> Iterator[ParallelResult]:
+    """For each count, that many replies at once to different prompts, which are prefilled before the clock starts."""
+    if not 1 <= min(counts) <= max(counts) <= subject.max_sequences:
+        raise InputError(f"--parallel takes numbers from 1 to {subject.max_sequences}, which is --max-sequences.")
+    prompts = [list(islice(cycle(subject.ids), i * context, (i + 1) * context)) for i in range(max(counts))]
+    subject.generate(prompts, 1, False)
+    for count in sorted(set(counts)):
+        started = time.perf_counter()
+        subject.generate(prompts[:count], tokens, False)
+        each = tokens / (time.perf_counter() - started)
+        yield ParallelResult(count, count * each, each)
 
 
 def bandwidth() -> tuple[float, str]:

@@ -41,10 +41,9 @@ def final_states(
 ) -> Iterator[mx.array]:
     """For each passage, what the head would read to predict each of its tokens: [tokens, hidden].
 
-    This takes the head off the engine for good. A state is 25 times narrower than the release's logits.
+    A state is 25 times narrower than the release's logits.
     """
-    engine.runner.model.head = lambda states: states  # type: ignore[assignment]
     meter = Meter(stage, sum(passage.nbytes for passage in passages), progress)
     for ids, nbytes in passages:
-        yield engine.session().logits([engine.tokenizer.bos_id, *ids[:-1]])
+        yield engine.session().hidden_states([engine.tokenizer.bos_id, *ids[:-1]])
         meter.advance(nbytes)

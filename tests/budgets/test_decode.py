@@ -1,7 +1,6 @@
 """What a running step costs: waits for the GPU, cache bytes, copies and memory."""
 
 import io
-from itertools import islice
 
 import mlx.core as mx
 import numpy as np
@@ -9,14 +8,14 @@ import pytest
 
 import ds4mlx
 from costs.traced import cache_at
-from ds4mlx.engine.events import Stats
 from ds4mlx.engine.runner import Segment
-from ds4mlx.sampling import SamplingParams
+from tests.engine.scheduling.stepping import Stepper
 
 
-def tokens(session, draft, stats=None, prompt=(5, 6, 7)):
-    items = session.decode(list(prompt), SamplingParams(seed=1), stats or Stats(), draft=draft)
-    return (item for item in items if isinstance(item, int))
+def read(stepper, caller, count):
+    goal = len(caller.tokens) + count
+    while len(caller.tokens) < goal:
+        stepper.step()
 
 
 @pytest.fixture
@@ -30,9 +29,8 @@ def engine(small):
 @pytest.mark.parametrize(("draft", "waits"), [(False, 1), (True, 2)])
 def test_waits_for_the_gpu(engine, monkeypatch, draft, waits):
     """A wait is an eval of, or a look at, an array that is not yet known to be finished."""
-    finished, count, stats = [], [0], Stats()
-    reply = tokens(engine.session(), draft, stats)
-    list(islice(reply, 8))
+    finished, count, stepper = [], [0], Stepper(engine)
+    read(stepper, stepper.add([5, 6, 7], None, draft=draft, seed=1), 8)
 
     def waiting(call):
         def counted(*arrays):
@@ -45,9 +43,8 @@ def test_waits_for_the_gpu(engine, monkeypatch, draft, waits):
     monkeypatch.setattr(mx, "eval", waiting(mx.eval))
     for name in "tolist", "item":
         monkeypatch.setattr(mx.array, name, waiting(getattr(mx.array, name)))
-    steps = stats.steps
-    list(islice(reply, 12))
-    assert count[0] == waits * (stats.steps - steps) > 0
+    stepper.step(12)
+    assert count[0] == waits * 12
 
 
 def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_narrow):
@@ -70,12 +67,13 @@ def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_nar
 @pytest.mark.parametrize("draft", [False, True])
 @pytest.mark.parametrize("length", [40, pytest.param(900, marks=pytest.mark.slow)])
 def test_memory_and_the_pending_graph_stay_flat(engine, draft, length):
-    reply = tokens(session := engine.session(), draft)
+    stepper = Stepper(engine)
+    caller = stepper.add([5, 6, 7], None, draft=draft, seed=1)
 
     def after(count):
-        list(islice(reply, count))
-        mx.synchronize()
-        mx.export_to_dot(dot := io.StringIO(), *session._sequence.cache.arrays)
+        read(stepper, caller, count)
+        engine.thread.call(mx.synchronize)
+        mx.export_to_dot(dot := io.StringIO(), *caller.session._sequence.cache.arrays)
         return mx.get_active_memory(), dot.getvalue().count("label")
 
     (early, _), (late, pending) = after(20), after(length)

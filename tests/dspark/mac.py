@@ -58,11 +58,9 @@ class World:
         def guess():
             spend(self.mac.draft)
             right = reply[done : done + BLOCK]
-            acceptance = [
-                min(max(self.draw.betavariate(4 * acceptance, 4 - 4 * acceptance), 1e-3), 0.999) for _ in right
-            ]
-            tokens = [token + (self.draw.random() > p) for token, p in zip(right, acceptance, strict=True)]
-            return tokens, [self.confidence(p, self.draw) for p in acceptance]
+            chances = [min(max(self.draw.betavariate(4 * acceptance, 4 - 4 * acceptance), 1e-3), 0.999) for _ in right]
+            tokens = [token + (self.draw.random() > p) for token, p in zip(right, chances, strict=True)]
+            return tokens, [self.confidence(p, self.draw) for p in chances]
 
         speculation = Speculation("auto", self.policy, guess, prompt, lambda: self.now)
         while done < len(reply):

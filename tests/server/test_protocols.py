@@ -27,7 +27,6 @@ def test_reasoning_text_and_usage(served, talk):
     assert (answer.reasoning, answer.text, answer.reason) == ("想 hard", f"你好🙂 {DSML} is a token", talk.stop)
     ids = (sampled(served.engine.tokenizer, text) for text in (served.engine.calls[0]["prompt"], script))
     assert [answer.prompt_tokens, answer.generated_tokens] == list(map(len, ids))
-    assert served.engine.threads == {"worker"}
 
 
 def test_parallel_calls_in_odd_spacing_hit_the_cache_next_turn(served, talk):

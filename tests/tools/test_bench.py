@@ -20,6 +20,13 @@ def test_a_model_by_context(capsys):
     assert all(result[key] > 0 for result in results for key in result if key != "drafts_kept")
 
 
+def test_replies_in_parallel(capsys):
+    found = report(capsys, "bench", "demo", "--contexts", "12", "--tokens", "3", "--parallel", "3,1")["parallel"]
+    assert [row["sequences"] for row in found] == [1, 3]
+    assert found[1]["total"] == pytest.approx(3 * found[1]["each"])
+    assert main(["bench", "demo", "--contexts", "12", "--tokens", "3", "--parallel", "9"]) == 1
+
+
 def test_random_weights(capsys, monkeypatch, small):
     assert bench.FEW_LAYERS.hidden_size == 5120
     monkeypatch.setattr(bench, "FEW_LAYERS", Config.from_dict(json.loads((small / "config.json").read_text())))

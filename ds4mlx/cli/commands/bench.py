@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ds4mlx.tools.bench import Result, Subject
 
 _ROW = "{:>9}{:>10}{:>9}{:>12}{:>9}{:>7}{:>11}{:>10}"
+_PARALLEL_ROW = "{:>9}{:>10}{:>9}"
 _FOR_RANDOM_WEIGHTS = {"dtype", "kernels", "exact"}
 
 
@@ -24,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--contexts", type=lengths, metavar="LIST", help="the lengths to measure at; default on a Mac: 512,4K,16K")
     add("--tokens", type=tokens, metavar="N", help="of each reply; default on a Mac: 128")
+    add("--parallel", type=lengths, metavar="LIST", help="also time this many replies at once, such as 1,2,4,8")
     add("--text", type=path, metavar="FILE", help="the prompt, repeated as needed; default: Python source code")
     add("--json", action="store_true", help="print the report as JSON")
     add_model_arguments(parser, default="random weights at the released widths, in a few layers")
@@ -42,6 +44,7 @@ def run(args: argparse.Namespace) -> None:
     facts = doctor.describe()
     (bandwidth, known) = bench.bandwidth()
     results = []
+    parallel = []
     with ExitStack() as held, awake():
         subject = _subject(args, held)
         # Without a GPU, a token at the released widths takes seconds.
@@ -59,9 +62,16 @@ def run(args: argparse.Namespace) -> None:
             results.append(asdict(result))
             if not args.json:
                 print(_row(result), flush=True)
+        if args.parallel and not args.json:
+            print(f"\n{_PARALLEL_ROW.format('sequences', 'together', 'each')}")
+        for speeds in bench.measure_parallel(subject, args.parallel, min(contexts), count) if args.parallel else ():
+            parallel.append(asdict(speeds))
+            if not args.json:
+                print(_PARALLEL_ROW.format(speeds.sequences, f"{speeds.total:,.1f}", f"{speeds.each:,.1f}"), flush=True)
     if args.json:
         setting = {"model": subject.name, "ranks": subject.ranks, "bytes_per_token": subject.bytes_per_token}
-        print_json(facts | setting | {"bandwidth": bandwidth, "bandwidth_is": known, "results": results})
+        measured = {"bandwidth": bandwidth, "bandwidth_is": known, "results": results, "parallel": parallel}
+        print_json(facts | setting | measured)
 
 
 def _subject(args: argparse.Namespace, held: ExitStack) -> Subject:
@@ -72,7 +82,7 @@ def _subject(args: argparse.Namespace, held: ExitStack) -> Subject:
         text = args.text and read_text(args.text)
         return bench.of_engine(held.enter_context(open_engine(args)), text)
     options = load_options(args)
-    if unusable := sorted({*options, *["text"] * bool(args.text)} - _FOR_RANDOM_WEIGHTS):
+    if unusable := sorted({*options, *(["text"] if args.text else [])} - _FOR_RANDOM_WEIGHTS):
         raise InputError(f"--{unusable[0].replace('_', '-')} needs a MODEL. Name one, or leave it out.")
     return held.enter_context(bench.of_random_weights(bench.FEW_LAYERS, **options))
 

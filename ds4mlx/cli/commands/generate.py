@@ -1,10 +1,9 @@
-"""`ds4mlx generate`: one prompt, one reply."""
+"""`ds4mlx generate`: one prompt and its reply, or a file of them."""
 
 import argparse
 import json
 import sys
 from contextlib import closing
-from dataclasses import asdict
 from typing import Any
 
 from ds4mlx.cli.files import read_text
@@ -28,23 +27,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tools", metavar="FILE", help="a JSON list of OpenAI-style tools; each call is printed as a line of JSON")
     add("--json", action="store_true", help="print the reply, its reasoning and its stats as one JSON object")
     add("-q", "--quiet", action="store_true", help="no reasoning, prefill bar or stats on standard error")
+    add("--batch", metavar="FILE", help="answer each of this file's JSON lines, and write the replies as JSON lines")
+    add("--out", type=path, metavar="FILE", help="with --batch: write here, and go on from what the file holds")
     add_sampling_arguments(parser)
     add_model_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int | None:
     from ds4mlx.cli.opening import open_engine
     from ds4mlx.cli.options import checked
-    from ds4mlx.cli.ui.display import console, print_json
+    from ds4mlx.cli.ui.display import console, print_json, reply_document
     from ds4mlx.cli.ui.plain import PlainReply
     from ds4mlx.cli.ui.status import early_end, status_line
     from ds4mlx.engine.events import Done
     from ds4mlx.engine.machine import awake
 
     # Loading can take minutes, so all that can be refused is refused first.
-    messages = _messages(args)
     tools = _tools(args.tools)
     options = checked(generate_options(args))
+    if args.batch is not None:
+        from ds4mlx.cli.commands import generate_batch
+
+        if args.prompt is not None or args.prompt_file:
+            raise InputError("--batch takes its prompts from its file. Leave out -p and -f.")
+        return generate_batch.run(args, options | {"tools": tools})
+    if args.out:
+        raise InputError("--out goes with --batch. To keep one reply, redirect standard output.")
+    messages = _messages(args)
     view = PlainReply(reasoning=not (args.quiet or args.json), answer=not args.json, progress=not args.quiet)
     with open_engine(args) as engine:
         context = engine.context
@@ -55,13 +64,13 @@ def run(args: argparse.Namespace) -> None:
     reply = event.reply
     errors = console(stderr=True)
     if args.json:
-        speeds = ("tokens_per_second", "prefill_tokens_per_second")
-        print_json(asdict(reply) | {"stats": asdict(reply.stats) | {s: getattr(reply.stats, s) for s in speeds}})
-        return
+        print_json(reply_document(reply))
+        return None
     if reason := early_end(reply, context, args.max_tokens):
         errors.print(reason, style="yellow", soft_wrap=True)
     if not args.quiet:
         errors.print(status_line(reply.stats, context), style="dim", soft_wrap=True)
+    return None
 
 
 def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:

@@ -3,6 +3,8 @@
 import json
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -19,6 +21,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ds4mlx.cli.ui.wording import printable
+from ds4mlx.engine.events import Reply
 
 
 class _Console(Console):
@@ -39,6 +42,12 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Co
     for row in rows:
         result.add_row(*(cell if isinstance(cell, Text) else Text(printable(str(cell))) for cell in row))
     return result
+
+
+def reply_document(reply: Reply) -> dict[str, Any]:
+    """A reply as `--json` and `--batch` write it."""
+    speeds = {name: getattr(reply.stats, name) for name in ("tokens_per_second", "prefill_tokens_per_second")}
+    return asdict(reply) | {"stats": asdict(reply.stats) | speeds}
 
 
 def print_json(report: object) -> None:

@@ -32,13 +32,13 @@ class Ranks:
         self.size = group.size()
         self.failure: str | None = None  # once set, the ranks are out of step for good
         self._watchdog = Watchdog(self.rank)
-        self._open: weakref.ref[Generator[Any, None, None]] | None = None
+        self._open: weakref.ref[Generator[Any, None, Any]] | None = None
 
     def close(self) -> None:
         self.end_generation()
         self._watchdog.close()
 
-    def start_generation(self, generation: Generator[Any, None, None]) -> None:
+    def start_generation(self, generation: Generator[Any, None, Any]) -> None:
         self._open = weakref.ref(generation)
 
     def end_generation(self) -> None:

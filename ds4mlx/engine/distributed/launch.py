@@ -11,14 +11,16 @@ import mlx.core as mx
 
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.engine import machine
+from ds4mlx.engine.distributed.executor import DistributedExecutor, Follower
 from ds4mlx.engine.distributed.group import Ranks
-from ds4mlx.engine.distributed.session import DistributedSession
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.loading import load
 from ds4mlx.errors import RankError
 
 
 class DistributedRun:
+    """The ranks of one `mlx.launch`, as a command sees them."""
+
     def __init__(self) -> None:
         machine.configure_mlx()
         try:
@@ -34,6 +36,7 @@ class DistributedRun:
         plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
         self._ranks.broadcast_object({"source": source, **plain})
         self._engine = load(source, group=self._ranks.group, progress=progress, **options)
+        self._engine.thread.stepping = True  # the other ranks only follow, so replies can be batched
         return self._engine
 
     @contextmanager
@@ -49,13 +52,17 @@ class DistributedRun:
                         self._ranks.broadcast_object(None)
 
     def follow(self) -> None:
+        """On the other ranks: load what rank 0 loads, and repeat its calls to the model until it lets go."""
         with closing(self._ranks):
-            while order := self._ranks.broadcast_object(None):
-                with load(**order, group=self._ranks.group) as engine, machine.awake():
-                    DistributedSession(engine, shared=False).follow()
+            while options := self._ranks.broadcast_object(None):
+                with load(**options, group=self._ranks.group) as engine, machine.awake():
+                    assert engine.ranks
+                    follower = Follower(engine.thread.scheduler.executor, engine.ranks, engine.new_sequence, True)
+                    engine.thread.call(follower.follow)
 
     def _dismiss(self) -> None:
         if engine := self._engine:
             self._engine = None
             engine.close()
-            self._ranks.broadcast_object(None)
+            if isinstance(executor := engine.thread.scheduler.executor, DistributedExecutor):
+                executor.send("return", None)

@@ -1,36 +1,36 @@
-"""A session that all ranks of a group drive together."""
+"""A session that the programs of all ranks drive together, as with `load(group=...)`."""
 
 from __future__ import annotations
 
-from collections import abc
+import weakref
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, cast
 
-from ds4mlx.dspark.speculation import Drafting, Guess, Speculation
+import mlx.core as mx
+
+from ds4mlx.engine.distributed.executor import DistributedExecutor, Follower, align
 from ds4mlx.engine.distributed.group import Ranks
-from ds4mlx.engine.distributed.lockstep import DistributedSpeculation, align, in_lockstep
-from ds4mlx.engine.events import Progress, Stats
+from ds4mlx.engine.events import Progress
+from ds4mlx.engine.scheduling.request import Append, Generation, Output, Request, Token
 from ds4mlx.engine.session import Session
-from ds4mlx.engine.state.sequence import Sequence
-from ds4mlx.errors import InputError, RankError
-from ds4mlx.sampling import Sampler, SamplingParams
+from ds4mlx.engine.state.sequence import NotFinite
+from ds4mlx.errors import Error, InputError, RankError
 
 
 class DistributedSession(Session):
-    """A generation takes its prompt, its tokens and its end from rank 0. If any rank refuses a call, all do."""
+    """A session whose generations take their prompt, tokens and end from rank 0. If any rank refuses a call, all do.
+
+    The engine works only while its caller waits, so a program may run collectives of its own between two events.
+    """
+
+    _stream: weakref.ref[Generator[Output, None, bool]] | None = None
 
     @property
     def _ranks(self) -> Ranks:
         assert self.engine.ranks
         return self.engine.ranks
-
-    def follow(self) -> None:
-        """Take part in rank 0's generations until it says that there are no more."""
-        sampler = Sampler(SamplingParams(temperature=0), self.engine.config.vocab_size, ())
-        while True:
-            with suppress(InputError):  # rank 0 has told its user
-                if not sum(1 for _ in self._generation([], sampler, False, 0, Stats())):
-                    return
 
     @contextmanager
     def _checking(self) -> Iterator[None]:
@@ -39,39 +39,99 @@ class DistributedSession(Session):
         except InputError as error:
             if not self.engine.closed:
                 self._ranks.end_generation()
-                self._ranks.gather(str(error))
+                self.engine.thread.call(self._ranks.gather, str(error))
             raise
 
-    def _generation(
-        self, ids: list[int], sampler: Sampler, draft: Drafting, limit: int, stats: Stats
-    ) -> Generator[Progress | int, None, None]:
+    def _outputs(self, request: Request) -> Generator[Output, None, None]:
+        if request.aborted:
+            raise request.aborted
         ranks = self._ranks
         ranks.end_generation()
-        orders = ranks.gather(None if ranks.rank else (ids, limit))
-        for rank, order in enumerate(orders):
-            if isinstance(order, str):
-                raise InputError(f"Rank {rank} refused the call: {order}")
-        if orders[0]:
-            ids, limit = orders[0]
-            ranks.start_generation(
-                generation := in_lockstep(ranks, super()._generation(ids, sampler, draft, limit, stats))
-            )
-            yield from generation
+        if isinstance(request, Append):
+            yield self.engine.thread.call(self._append_together, request)
+            return
+        for rank, refusal in enumerate(self.engine.thread.call(ranks.gather, None)):
+            if refusal is not None:
+                raise InputError(f"Rank {rank} refused the call: {refusal}")
+        assert isinstance(request, Generation)
+        outputs = self._follow(request) if ranks.rank else self._lead(request)
+        ranks.start_generation(outputs)
+        self._stream = weakref.ref(outputs)
+        if not (yield from outputs):
+            raise InputError("Another call has ended this reply: with a group, replies run one at a time.")
 
-    def _adopt(self, ids: list[int]) -> int:
-        boundary = self._ranks.broadcast_object(super()._adopt(ids))
-        align(self._ranks, self._sequence, len(ids) - 1)
-        return boundary
+    def _take(self) -> None:
+        if outputs := self._stream and self._stream():
+            outputs.close()
+        super()._take()
 
-    def _speculation(self, draft: Drafting, guess: Guess | None) -> Speculation:
-        return DistributedSpeculation(self._ranks, draft, self.engine.policy, guess, self._sequence.tokens)
+    def _lead(self, request: Generation) -> Generator[Output, None, bool]:
+        """Rank 0's side: step the scheduler until there is an output, and send it to the other ranks' callers."""
+        thread = self.engine.thread
+        scheduler = thread.scheduler
+        executor = cast(DistributedExecutor, scheduler.executor)
+        failure = None
 
-    @contextmanager
-    def _appending(self, ids: abc.Sequence[int]) -> Iterator[tuple[Sequence, int]]:
-        self._ranks.end_generation()
-        with super()._appending(ids) as (sequence, start):
+        def pull() -> Output | None:
+            while not request.has_output:
+                scheduler.step()
+            output = request.read()
+            if isinstance(output, Progress | Token):
+                value = [output.done, output.total] if isinstance(output, Progress) else output.id
+                executor.send("return", {"value": value, "stats": asdict(request.stats)})
+            return output
+
+        def end() -> None:
+            if not self._ranks.failure:
+                scheduler.finish(request)
+                executor.send("return", {"failure": failure})
+
+        try:
+            thread.call(scheduler.add, request)
+            while (output := thread.call(pull)) is not None:
+                yield output
+        except Error as error:
+            failure = str(error)
+            raise
+        finally:
+            thread.call(end)
+        return True
+
+    def _follow(self, request: Generation) -> Generator[Output, None, bool]:
+        """Another rank's side. If its caller loses interest first, it still follows rank 0 to the end."""
+        thread = self.engine.thread
+        follower = Follower(thread.scheduler.executor, self._ranks, lambda: self._sequence, self._shared)
+        message: dict[str, Any] = {}
+        try:
+            while "failure" not in (message := thread.call(follower.follow)):
+                vars(request.stats).update(message["stats"])
+                value = message["value"]
+                yield Progress(*value) if isinstance(value, list) else Token(value, False, 0, 0.0)
+        except GeneratorExit:
+            while "failure" not in thread.call(follower.follow):
+                pass
+            raise
+        if message["failure"]:
+            raise RankError(f"Rank 0 failed: {message['failure']}")
+        return True
+
+    def _append_together(self, request: Append) -> mx.array:
+        sequence = self._sequence
+        executor = self.engine.thread.scheduler.executor
+        start = len(sequence.tokens)
+        executor.prefix_cache.withdraw(sequence)
+        request.start(executor)
+        try:
             if len(set(self._ranks.gather(hash((start, *sequence.tokens))))) > 1:
                 raise RankError("The ranks' sessions hold different token ids. Make the same calls on every rank.")
             with self._ranks.together():
                 align(self._ranks, sequence, start)
-                yield sequence, start
+                for _ in request.prefill or ():
+                    pass
+            return cast(mx.array, request.read())
+        except NotFinite:
+            sequence.discard_state()
+            raise
+        finally:
+            request.finish(executor)
+            executor.idle()

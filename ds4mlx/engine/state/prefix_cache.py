@@ -7,9 +7,8 @@ import os
 import secrets
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
 from ds4mlx.engine.state.sequence import Sequence
@@ -29,57 +28,88 @@ log = logging.getLogger("ds4mlx")
 
 
 class PrefixCache:
-    """The latest conversations as frozen sequences, and perhaps more of them on disk."""
+    """The state of the latest conversations and of running replies' prompts, and perhaps more of them on disk."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.disk: DiskPrefixCache | None = None
+        self.version = 0  # changes when a look-up may find more
         self._entries: list[SequenceState] = []  # the least recently used first
-        self._cancelled: Sequence | None = None  # whose paused sweep may be minutes of work
+        self._running: dict[Sequence, SequenceState] = {}  # without tables: holding those would make a step copy them
+        self._cancelled: Sequence | None = None  # whose unfinished prefill may be minutes of work
 
-    def match(self, sequence: Sequence, ids: Tokens) -> None:
-        """Turn the sequence into whatever held state serves `ids` best, if any serves them better than its own."""
-        cancelled = self._cancelled
-        self._cancelled = None
-        best = None
-        length = _resumable(sequence, ids)
-        if cancelled and (resumed := _resumable(cancelled, ids)) > length:
-            sequence.take_over(cancelled)
+    def lookup(self, ids: Tokens) -> int:
+        """How many of `ids` would need no prefill."""
+        cancelled = self._cancelled.reusable(ids) if self._cancelled else 0
+        return max([cancelled, *(info.resumable(ids) for info in self._infos())])
+
+    def match(self, sequence: Sequence, ids: Tokens) -> int:
+        """Give the sequence whatever held state serves `ids` best, if any serves them better than its own.
+
+        Returns the most tokens that `ids` share with a held conversation, whether or not it has a snapshot there.
+        """
+        shared = max((common_length(info.tokens, ids) for info in self._infos()), default=0)
+        length = sequence.reusable(ids)
+        if self._cancelled and (resumed := self._cancelled.reusable(ids)) > length:
+            sequence.take_over(self._cancelled)
+            self._cancelled = None
             length = resumed
-        for entry in reversed(self._entries):
-            if (resumed := entry.info.resumable(ids)) > length:
-                best = entry
+        best = None
+        running = (replace(state, tables=owner.shared_tables()) for owner, state in self._running.items())
+        for state in (*running, *reversed(self._entries)):
+            if (resumed := state.info.resumable(ids)) > length:
+                best = state
                 length = resumed
         if found := (self.disk and self.disk.find(ids, length)) or best:
             sequence.load_state(found)
-        # With the store's hold on its earlier self gone, a conversation's tables are written in place and not copied.
+        if self._cancelled and not self._cancelled.leaves_room_for(len(ids) - sequence.reusable(ids)):
+            self._cancelled = None
+        # With our hold on its earlier self gone, a conversation's tables are written in place and not copied.
         # A retry is no such self: the caller may yet go on from the first reply.
         self._entries = [e for e in self._entries if e.info.departure(ids) or len(ids) == e.info.landmarks[1] + 1]
+        return shared
+
+    def publish(self, sequence: Sequence, prompt: Tokens) -> None:
+        """Offer a prompt that has just been prefilled to other requests, while its own reply is still running."""
+        marks = tuple((snapshot.length, snapshot.horizon) for snapshot in sequence.snapshots)
+        info = StateInfo(prompt, marks, sequence.cache.length, sequence.landmarks)
+        self._running[sequence] = SequenceState(info, tuple(sequence.snapshots))
+        self.version += 1
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Stop drawing on a live sequence, which is about to change."""
+        self._running.pop(sequence, None)
+        if self._cancelled is sequence:
+            self._cancelled = None
 
     def insert(self, sequence: Sequence) -> None:
-        """Call when a generation has ended."""
-        self._cancelled = sequence if sequence.paused else None
+        """Keep the state of a generation that has ended."""
+        self.version += 1
+        if sequence.paused:
+            self._cancelled = sequence
         if not (state := sequence.export_state()).snapshots:
             return
-        entries = self._entries[1 - MEMORY_ENTRIES :]
-        while sum(entry.nbytes for entry in entries) > self.budget:
-            del entries[0]
-        self._entries = [*entries, state]
+        del self._entries[: 1 - MEMORY_ENTRIES]
+        self.shrink(self.budget)
+        self._entries.append(state)
         if self.disk:
             self.disk.insert(state)
+
+    def shrink(self, nbytes: int) -> None:
+        """Evict conversations from memory until they take no more than this."""
+        total = sum(entry.nbytes for entry in self._entries)
+        while self._entries and total > nbytes:
+            total -= self._entries.pop(0).nbytes
 
     def clear(self) -> None:
         """Forget what is in memory. Files stay."""
         self._entries = []
+        self._running = {}
         self._cancelled = None
 
-
-def _resumable(sequence: Sequence, ids: Tokens) -> int:
-    end = len(ids) - 1
-    shared = min(common_length(np.array(sequence.tokens, np.int32), ids), end)
-    if (paused := sequence.paused) and paused.end <= shared and (paused.chunks[-1].horizon or 0) <= end:
-        return paused.covered
-    return sequence.resumable(shared, end)
+    def _infos(self) -> list[StateInfo]:
+        in_memory = [state.info for state in (*self._entries, *self._running.values())]
+        return [*in_memory, *(self.disk.scan().values() if self.disk else ())]
 
 
 class DiskPrefixCache:
@@ -96,7 +126,7 @@ class DiskPrefixCache:
         self._failing = False
 
     def find(self, ids: Tokens, better_than: int) -> SequenceState | None:
-        lengths = {path: info.resumable(ids) for path, info in self._scan().items()}
+        lengths = {path: info.resumable(ids) for path, info in self.scan().items()}
         for path in sorted(lengths, key=lengths.__getitem__, reverse=True):
             if lengths[path] <= better_than:
                 break
@@ -119,7 +149,7 @@ class DiskPrefixCache:
         tokens = state.info.tokens
         earlier = {
             path: shared
-            for path, info in self._scan().items()
+            for path, info in self.scan().items()
             if 64 * info.departure(tokens) <= (shared := common_length(info.tokens, tokens))
         }
         new = self._folder / f"{self._files.identity}-{secrets.token_hex(6)}{_SUFFIX}"
@@ -134,7 +164,8 @@ class DiskPrefixCache:
             self._failing = True
         self._evict()
 
-    def _scan(self) -> dict[Path, StateInfo]:
+    def scan(self) -> dict[Path, StateInfo]:
+        """What each of this model's files holds. Only those that have changed are read again."""
         known = self._infos
         self._infos = {}
         listing = self._listing(f"{self._files.identity}-*{_SUFFIX}")
@@ -148,7 +179,7 @@ class DiskPrefixCache:
         return {path: info for path, (_, info) in self._infos.items() if info.marks}
 
     def _discard(self, path: Path, error: SessionFileError) -> None:
-        if not isinstance(error.__cause__, FileNotFoundError):  # which is another process's eviction
+        if not isinstance(error.__cause__, OSError):  # such as another process's eviction, or a lack of descriptors
             log.warning("%s cannot be read, and is dropped from the prompt cache.", path)
             _remove(path)
 

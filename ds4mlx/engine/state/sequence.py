@@ -1,93 +1,103 @@
-"""One sequence: its cache, and the snapshots that let it go back without starting again."""
+"""One sequence: its tokens, its KV cache, and the snapshots that let it go back without starting again."""
 
 from __future__ import annotations
 
 import copy
 import math
-from collections import abc
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import pairwise
 
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache.sequence_state import SequenceState, StateInfo, thinned
+from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length, thinned
 from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.prefill import Chunk, LayerwisePrefill
 from ds4mlx.engine.runner import ModelRunner, Segment
+from ds4mlx.errors import CheckpointError
+from ds4mlx.models.block import ForwardState
 
 SNAPSHOT_BYTES = 256 << 20
 """What one sequence's snapshots may take: some 75 of V4.1-Flash's."""
 
+SNAPSHOT_INTERVAL = 2048
+"""A reply leaves a snapshot at each multiple of this length."""
+
+_WORTH_A_SNAPSHOT = 64  # tokens of shared text
+_CHANCE_MATCH = 32  # tokens by which two prompts may agree past the text that all of their kind share
+
+
+class NotFinite(CheckpointError):
+    """The error for activations or logits that hold NaN or infinity."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The model's output is not finite, so nothing from this run was stored. The likely cause is a damaged "
+            "weight file: download or convert the model again. If that does not help, a kernel may be at fault: try "
+            "--kernels ops, and report it with the output of `ds4mlx doctor MODEL`."
+        )
+
 
 class Sequence:
-    """`tokens` may run ahead of the cache. Whatever needs the state at some length calls `prefill` first."""
+    """Token ids and the KV cache that has been computed for them.
+
+    `tokens` may run ahead of the cache. Whatever needs the state at some length calls `prefill` first.
+    """
 
     def __init__(self, runner: ModelRunner, cache: Cache) -> None:
         self.runner = runner
         self.cache = cache
         self.snapshots: list[Snapshot] = []  # by length, none past the cache's
-        self.paused: LayerwisePrefill | None = None  # the part of a cancelled prefill that had not reached the cache
-        self.landmarks = (0, 0)  # as in StateInfo
+        self.paused: LayerwisePrefill | None = None  # the part of a prefill that has not reached the cache yet
+        self.landmarks: tuple[int, ...] = (0, 0)  # as in StateInfo
+        self._checksum: mx.array | None = None  # of the latest prefill's activations, until it has been looked at
 
     @property
     def tokens(self) -> list[int]:
         return self.cache.tokens
 
+    @property
+    def nbytes(self) -> int:
+        return self.cache.nbytes + sum(snapshot.nbytes for snapshot in self.snapshots)
+
+    # Reusing state
+
+    def reusable(self, prompt: Tokens) -> int:
+        """How many of a prompt's tokens would need no prefill here. The last is always run, for its logits."""
+        end = len(prompt) - 1
+        shared = min(common_length(np.array(self.tokens, np.int32), prompt), end)
+        if self.paused and (covered := self.paused.covered_within(shared, end)):
+            return covered
+        return self._resumable(shared, end)
+
+    def adopt(self, prompt: Tokens, turn: int = 0, shared: int = 0) -> list[int]:
+        """Make `prompt` the tokens, and keep the state that serves it. Returns where to leave snapshots.
+
+        That is where later prompts are likely to depart from this one: at `turn`, the start of its last message, and
+        where it departs from an earlier prompt, with which it has `shared` tokens in common.
+        """
+        common = common_length(np.array(self.tokens, np.int32), prompt)
+        self.rewind(common)
+        self.tokens.extend(prompt[common:].tolist())
+        shared = max(shared, common)
+        if self.reusable(prompt) + _WORTH_A_SNAPSHOT <= shared < len(prompt) - 1:
+            return [turn, shared - _CHANCE_MATCH, shared]
+        return [turn]
+
     def rewind(self, length: int) -> None:
         """Forget the tokens from `length` on, and fall back to the nearest state."""
         self.seek(length, math.inf)
         del self.tokens[length:]
-        self.landmarks = (min(self.landmarks[0], length), min(self.landmarks[1], length))
+        self.landmarks = tuple(min(landmark, length) for landmark in self.landmarks)
         if self.cache.capacity > 4 * length:
             self.cache.set_tables([table.data for table in self.cache.tables], length)
 
-    def export_state(self) -> SequenceState:
-        """The sequence as a value, less any paused sweep. No array is copied until one of the two is written."""
-        cache = self.cache
-        mx.eval(cache.arrays)
-        snapshots = [snapshot for snapshot in self.snapshots if snapshot.length < cache.length]
-        snapshots += [cache.snapshot()] if cache.length else []
-        marks = tuple((snapshot.length, snapshot.horizon) for snapshot in snapshots)
-        info = StateInfo(np.array(self.tokens, np.int32), marks, cache.floor, self.landmarks)
-        return SequenceState(info, tuple(snapshots), tuple(copy.copy(table.data) for table in cache.tables))
-
-    def load_state(self, state: SequenceState) -> None:
-        """Become a frozen sequence. Whatever comes from a fork, a file or the prefix cache comes in here."""
-        cache = self.cache
-        info = state.info
-        self.snapshots = []
-        self.paused = None
-        self.landmarks = info.landmarks
-        cache.clear()
-        self.tokens[:] = info.tokens.tolist()
-        if state.snapshots:
-            cache.set_tables(state.tables, state.snapshots[-1].length)
-            cache.restore(state.snapshots[-1])
-            cache.floor = info.floor
-            self.snapshots = list(state.snapshots)
-
-    def take_over(self, other: Sequence) -> None:
-        """Become `other`, paused sweep and all. A sweep is bound to its cache, so `other` is left with a copy."""
-        state = other.export_state()
-        self.cache, other.cache = other.cache, self.cache
-        self.snapshots = other.snapshots
-        self.paused = other.paused
-        self.landmarks = other.landmarks
-        other.load_state(state)
-
-    def resumable(self, length: int, end: float) -> int:
-        """The longest state held of the first `length` tokens that can serve a prefill which goes on to `end`."""
-        if self._can_move(length, end):
-            return min(length, self.cache.length)
-        return max((s.length for s in self.snapshots if s.length <= length and s.horizon <= end), default=0)
-
     def seek(self, length: int, end: float) -> None:
-        """Fall back to the state that `resumable` finds."""
+        """Fall back to the longest state of the first `length` tokens that serves a prefill which goes on to `end`."""
         cache = self.cache
-        target = self.resumable(length, end)
-        if self.paused and (target != self.paused.start or length < self.paused.end):
+        target = self._resumable(length, end)
+        if self.paused and not (target == self.paused.start and self.paused.truncate(length, end)):
             self.paused = None
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= target]
         if self._can_move(length, end):
@@ -98,60 +108,162 @@ class Sequence:
         else:
             cache.clear()
 
-    def prefill(self, end: int, boundary: int = 0) -> Iterator[int]:
-        """Make the state whole at `end`, by the cheapest exact route, and yield the length covered as it grows.
+    def export_state(self) -> SequenceState:
+        """The sequence as a value, less any paused prefill. No array is copied until one of the two is written."""
+        cache = self.cache
+        mx.eval(cache.arrays)
+        snapshots = [snapshot for snapshot in self.snapshots if snapshot.length < cache.length]
+        snapshots += [cache.snapshot()] if cache.length else []
+        marks = tuple((snapshot.length, snapshot.horizon) for snapshot in snapshots)
+        info = StateInfo(np.array(self.tokens, np.int32), marks, cache.floor, self.landmarks)
+        return SequenceState(info, tuple(snapshots), self.shared_tables())
 
-        The first length yielded needed no work. Whole snapshots are left at `boundary`, if it is passed, and at `end`.
+    def shared_tables(self) -> tuple[mx.array, ...]:
+        """The compressed caches' arrays, copied on write."""
+        return tuple(copy.copy(table.data) for table in self.cache.tables)
+
+    def load_state(self, state: SequenceState) -> None:
+        """Take on a state. Whatever comes from a fork, a file or the prefix cache comes in here."""
+        cache = self.cache
+        self.snapshots = []
+        self.paused = None
+        self.landmarks = state.info.landmarks
+        cache.clear()
+        self.tokens[:] = state.info.tokens.tolist()
+        if state.snapshots:
+            cache.set_tables(state.tables, state.snapshots[-1].length)
+            cache.restore(state.snapshots[-1])
+            cache.floor = state.info.floor
+            self.snapshots = list(state.snapshots)
+
+    def take_over(self, other: Sequence) -> None:
+        """Take on all of `other`, its paused prefill too. That is bound to its cache, so `other` gets a copy."""
+        state = other.export_state()
+        self.cache, other.cache = other.cache, self.cache
+        self.snapshots = other.snapshots
+        self.paused = other.paused
+        self.landmarks = other.landmarks
+        other.load_state(state)
+
+    def discard_state(self) -> None:
+        """Keep only the tokens. A failure of the GPU may have spoilt any of the arrays."""
+        self.snapshots = []
+        self.paused = None
+        self._checksum = None
+        self.cache.reset()
+
+    # Prefill
+
+    def prefill(self, end: int, boundaries: Iterable[int] = (0,)) -> Generator[int, None, None]:
+        """Make the state whole at `end`, by the cheapest exact route, and yield the length covered after each layer.
+
+        The first length yielded needed no work. Whole snapshots are left at the `boundaries` on the way, and at `end`.
         """
         self.seek(end, end)
-        self.landmarks = (boundary, end)
+        turn, *shared = boundaries
+        self.landmarks = (turn, end, *shared)
         cache = self.cache
         paused = self.paused
-        if paused and not (paused.end <= end and (paused.chunks[-1].horizon or 0) <= end):
-            paused = None
         yield paused.covered if paused else cache.length
         start, horizon = (paused.end, paused.chunks[-1].horizon or 0) if paused else (cache.length, cache.horizon)
-        marks = [boundary, end] if max(start + 1, horizon, MAX_DECODE_TOKENS) <= boundary < end else [end]
-        chunks = [chunk for a, b in pairwise([start, *marks]) for chunk in self._chunks(a, b, b)]
+        marks = sorted({mark for mark in self.landmarks if max(start + 1, horizon, MAX_DECODE_TOKENS) <= mark < end})
+        chunks = [chunk for a, b in pairwise([start, *marks, end]) for chunk in self._chunks(a, b, b)]
         for layerwise in self._layerwise_prefills(chunks, paused):
             self.paused = layerwise
             for _ in layerwise.run():
                 yield layerwise.covered
-            self._commit(layerwise)
+            self._commit_prefill(layerwise)
         self.mark()
 
-    def logits(self) -> mx.array:
-        """Run the tokens that are ahead of a whole state through every layer: float32 [tokens, vocab], evaluated."""
-        cache = self.cache
-        parts = []
-        if len(self.tokens) - cache.length <= MAX_DECODE_TOKENS:
-            logits = self.step(self.tokens[cache.length :])
-            mx.eval(logits, cache.arrays)
-            cache.move(len(self.tokens))
-            return logits
-        for layerwise in self._layerwise_prefills(self._chunks(cache.length, len(self.tokens), None), None):
-            for _ in layerwise.run():
-                pass
-            parts += [self.runner.model.logits(state) for state in layerwise.states]
-            mx.eval(parts)
-            self._commit(layerwise)
-        logits = mx.concatenate(parts)
+    @property
+    def mid_layer(self) -> bool:
+        """Whether a prefill has taken only some of its chunks through a layer."""
+        return self.paused is not None and self.paused.mid_layer
+
+    def leaves_room_for(self, tokens: int) -> bool:
+        """Whether the memory planned for prefill holds this one's paused prefill beside another of `tokens`."""
+        held = self.paused.end - self.paused.start if self.paused else 0
+        return tokens <= self.runner.chunk or held + tokens <= self.runner.layerwise
+
+    def check_finite(self) -> None:
+        """Raise NotFinite if what has been prefilled since the last call is not finite."""
+        checksum = self._checksum
+        self._checksum = None
+        if checksum is not None and not math.isfinite(checksum.item()):  # type: ignore[arg-type]
+            raise NotFinite
+
+    def logits(self, start: int) -> Generator[object, None, mx.array]:
+        """Run the tokens from `start` on through every layer, and return their logits: float32 [tokens, vocab]."""
+        yield from self.prefill(start)
+        if len(self.tokens) - start > MAX_DECODE_TOKENS:
+            return (yield from self._outputs(self.runner.model.logits))
+        self.check_finite()
+        logits = self.runner.step([Segment(self.cache, self.tokens[start:])])
+        self._checksum = logits.max()
+        mx.eval(logits, self._checksum, self.cache.arrays)
+        self.check_finite()
+        self.cache.move(len(self.tokens))
+        return logits
+
+    def last_logits(self, start: int) -> Generator[object, None, mx.array]:
+        """Run the tokens from `start` on by the cheapest exact route, and return the last one's logits: [vocab]."""
+        logits = (yield from self.logits(len(self.tokens) - 1)).squeeze(0)
         mx.eval(logits)
         return logits
 
-    def step(self, ids: abc.Sequence[int]) -> mx.array:
-        """As `ModelRunner.step`."""
-        self.paused = None
-        return self.runner.step([Segment(self.cache, ids)])
+    def hidden_states(self, start: int) -> Generator[object, None, mx.array]:
+        """Run the tokens from `start` on through every layer, and return what the head reads: [tokens, hidden]."""
+        yield from self.prefill(start)
+        return (yield from self._outputs(self.runner.model.hidden_states))
+
+    # Decoding
+
+    def commit(self, tokens: list[int]) -> None:
+        """Append a step's new tokens. The rejected drafts' rows stay past the length: that is all of rollback."""
+        self.tokens.extend(tokens)
+        self.cache.move(len(self.tokens) - 1)
+        if self.cache.length % SNAPSHOT_INTERVAL == 0:
+            self.mark()
+
+    def finish(self, length: int, slack: int) -> None:
+        """End a generation with its first `length` tokens, in a state that can be moved back by just `slack`.
+
+        That state depends neither on drafts nor on how far the engine ran ahead, so nor do later prompts' chunks.
+        """
+        mx.eval(self.cache.arrays)
+        self.seek(length - 1, math.inf)
+        self.rewind(length)
+        if self.cache.length == length - 1:
+            self.cache.floor = max(self.cache.floor, self.landmarks[1], length - 1 - slack)
+            self.mark()
 
     def mark(self) -> None:
         """Keep a snapshot of the state as it is."""
         if self.cache.length:
             self._keep([self.cache.snapshot()])
 
+    def _resumable(self, length: int, end: float) -> int:
+        if self._can_move(length, end):
+            return min(length, self.cache.length)
+        return max((s.length for s in self.snapshots if s.length <= length and s.horizon <= end), default=0)
+
     def _can_move(self, length: int, end: float) -> bool:
         cache = self.cache
         return cache.horizon <= end if length >= cache.length else length >= cache.floor
+
+    def _outputs(self, output: Callable[[ForwardState], mx.array]) -> Generator[None, None, mx.array]:
+        """Take the tokens that are ahead of the cache through every layer, and join each chunk's `output`."""
+        parts = []
+        for layerwise in self._layerwise_prefills(self._chunks(self.cache.length, len(self.tokens), None), None):
+            yield from layerwise.run()
+            parts += [output(state) for state in layerwise.states]
+            mx.eval(parts)
+            self._commit_prefill(layerwise)
+        outputs = mx.concatenate(parts)
+        self._checksum = outputs.max()
+        mx.eval(outputs, self._checksum)
+        self.check_finite()
+        return outputs
 
     def _chunks(self, start: int, end: int, horizon: int | None) -> list[Chunk]:
         size = self.runner.chunk
@@ -180,8 +292,10 @@ class Sequence:
             yield layerwise
             mx.clear_cache()  # a chunk's scratch is gigabytes, which MLX would keep for the next
 
-    def _commit(self, layerwise: LayerwisePrefill) -> None:
+    def _commit_prefill(self, layerwise: LayerwisePrefill) -> None:
         self.paused = None
+        self._checksum = layerwise.checksum() + (0 if self._checksum is None else self._checksum)
+        mx.eval(self._checksum)
         self._keep(layerwise.commit())
 
     def _keep(self, new: list[Snapshot]) -> None:

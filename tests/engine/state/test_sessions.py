@@ -109,6 +109,7 @@ def test_a_turns_save_writes_little_and_needs_little_memory(deep_narrow, tmp_pat
         cache = session._sequence.cache = cache_at(engine.runner, 60_000)
         for seed, table in enumerate(cache.tables):  # no page like another
             table.data = mx.random.randint(96, 120, table.data.shape, key=mx.random.key(seed)).astype(mx.uint8)
+        mx.eval(cache.arrays)
         session.save(tmp_path / "saved")
         session.logits([5])
         write = os.pwrite

@@ -1,0 +1,161 @@
+"""The executor over several ranks. Rank 0 schedules and samples, and the others repeat its calls to the model."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.cache.sequence_state import SequenceState, StateInfo
+from ds4mlx.cache.state import Snapshot
+from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.engine.scheduling.executor import Batch, Executor
+from ds4mlx.engine.state.prefix_cache import PrefixCache
+from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.offload.manager import ExpertCacheManager
+
+
+class DistributedExecutor(Executor):
+    """Rank 0's executor, which broadcasts each call before it makes it. A command names a sequence by its `id`."""
+
+    def __init__(
+        self, runner: ModelRunner, prefix_cache: PrefixCache, experts: ExpertCacheManager | None, ranks: Ranks
+    ) -> None:
+        super().__init__(runner, prefix_cache, experts)
+        self._ranks = ranks
+        self._unsent: list[list[Any]] = []  # commands that need no collective, and so can travel with the next
+        self._known: set[int] = set()
+
+    def send(self, *command: Any) -> None:
+        commands = [*self._unsent, command]
+        self._unsent = []
+        self._ranks.broadcast_object(commands)
+
+    def prefill(self, sequence: Sequence, boundaries: list[int]) -> Generator[int, None, None]:
+        self._known.add(id(sequence))
+        self.send("begin", id(sequence), sequence.tokens, boundaries)
+        align(self._ranks, sequence, len(sequence.tokens) - 1)
+        layers = super().prefill(sequence, boundaries)
+        while True:
+            self.send("prefill", id(sequence))
+            if (covered := next(layers, None)) is None:
+                return
+            yield covered
+
+    def draft(self, sequence: Sequence, noise: Callable[[int], mx.array | None]) -> tuple[list[int], list[float]]:
+        self.send("draft", id(sequence))
+        return super().draft(sequence, noise)
+
+    def step(self, batch: Batch) -> mx.array:
+        self.send("step", [(id(sequence), drafts) for sequence, drafts in batch])
+        return super().step(batch)
+
+    def commit(self, sequence: Sequence, tokens: list[int]) -> None:
+        self._unsent.append(["commit", id(sequence), tokens])
+        super().commit(sequence, tokens)
+
+    def discard(self, sequence: Sequence) -> None:
+        if id(sequence) in self._known:
+            self._unsent.append(["discard", id(sequence)])
+        super().discard(sequence)
+
+    def finish(self, sequence: Sequence, length: int, slack: int, store: bool) -> None:
+        if id(sequence) in self._known:
+            self._known.remove(id(sequence))
+            self.send("finish", id(sequence), length, slack, store)
+        super().finish(sequence, length, slack, store)
+
+    def recover(self, error: BaseException) -> None:
+        """Ranks cannot find each other again after a failure among their collectives."""
+        raise error
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self._ranks.together():
+            yield
+
+
+class Follower:
+    """Another rank's end of a `DistributedExecutor`. `new_sequence` gives the sequence for each generation."""
+
+    def __init__(self, executor: Executor, ranks: Ranks, new_sequence: Callable[[], Sequence], shared: bool) -> None:
+        self._executor = executor
+        self._ranks = ranks
+        self._new_sequence = new_sequence
+        self._shared = shared
+        self._sequences: dict[int, Sequence] = {}
+        self._prefills: dict[int, Iterator[int]] = {}
+
+    def follow(self) -> Any:
+        """Obey rank 0 until it sends a value with the command "return", and return that."""
+        while True:
+            commands: list[list[Any]] = self._ranks.broadcast_object([])
+            for name, *arguments in commands:
+                if name == "return":
+                    return arguments[0]
+                with self._ranks.together():
+                    getattr(self, f"_{name}")(*arguments)
+
+    def _begin(self, key: int, ids: list[int], boundaries: list[int]) -> None:
+        sequence = self._sequences[key] = self._new_sequence()
+        prompt = np.array(ids, np.int32)
+        self._executor.prefix_cache.withdraw(sequence)
+        if self._shared:
+            self._executor.prefix_cache.match(sequence, prompt)
+        sequence.adopt(prompt)
+        align(self._ranks, sequence, len(ids) - 1)
+        self._prefills[key] = self._executor.prefill(sequence, boundaries)
+
+    def _prefill(self, key: int) -> None:
+        next(self._prefills[key], None)
+
+    def _draft(self, key: int) -> None:
+        self._executor.draft(self._sequences[key], lambda _: None)
+
+    def _step(self, members: list[tuple[int, list[int]]]) -> None:
+        batch = [(self._sequences[key], drafts) for key, drafts in members]
+        mx.eval(self._executor.step(batch), [sequence.cache.arrays for sequence, _ in batch])
+
+    def _commit(self, key: int, tokens: list[int]) -> None:
+        self._executor.commit(self._sequences[key], tokens)
+
+    def _discard(self, key: int) -> None:
+        self._executor.discard(self._sequences[key])
+
+    def _finish(self, key: int, length: int, slack: int, store: bool) -> None:
+        del self._prefills[key]
+        self._executor.finish(self._sequences.pop(key), length, slack, store and self._shared)
+        if not self._sequences:
+            self._executor.idle()
+
+
+def align(ranks: Ranks, sequence: Sequence, end: int) -> None:
+    """Give every rank the state from which rank 0 will prefill to `end`. They hold the same tokens already.
+
+    Mostly they have it, from the work that they have shared. They lack what rank 0 takes from its prefix cache or from
+    a file, and that is sent: the cache is small, and the same on every rank.
+    """
+    sequence.seek(end, end)
+    cache = sequence.cache
+    paused = sequence.paused
+    mx.eval(cache.arrays)
+    digest = hash(tuple(zlib.crc32(np.asarray(ring.data).data) for ring in cache.rings if cache.length))
+    states = ranks.gather([cache.length, cache.horizon, cache.floor, digest, paused and [paused.covered, paused.end]])
+    if all(state == states[0] for state in states):
+        return
+    length, horizon, floor = states[0][:3]
+    sequence.paused = None
+
+    def sent(rows: int, like: mx.array) -> mx.array:
+        return ranks.broadcast(mx.zeros((rows, like.shape[1]), like.dtype) if ranks.rank else like[:rows])
+
+    rings = tuple(sent(len(ring.data), ring.data) for ring in cache.rings if length)
+    tables = tuple(sent(length // table.ratio, table.data) for table in cache.tables)
+    if ranks.rank:
+        info = StateInfo(np.array(sequence.tokens, np.int32), floor=floor)
+        sequence.load_state(SequenceState(info, (Snapshot(length, horizon, rings),) if length else (), tables))

@@ -1,0 +1,261 @@
+"""The scheduler: which requests run, and what the GPU does next."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple, cast
+
+import mlx.core as mx
+
+from ds4mlx.config import MAX_DECODE_TOKENS
+from ds4mlx.engine.scheduling.executor import Executor
+from ds4mlx.engine.scheduling.request import Generation, Request
+from ds4mlx.engine.state.sequence import NotFinite
+from ds4mlx.metal.errors import CommandBufferKilled, explained, gpu_failure
+
+Work = Literal["decode", "short prefill", "long prefill"]
+
+_MOST_WHILE_DRAFTING = 3  # in a larger batch, a row is worth more as another sequence's token than as a draft
+_SMALLEST_CHUNK = 64
+_STALLED_SECONDS = 1.0
+
+log = logging.getLogger("ds4mlx")
+
+
+class Limits(NamedTuple):
+    """What running requests may take."""
+
+    sequences: int
+    cache_bytes: int  # for their caches and the prefix cache together
+    bytes_for: Callable[[int], int]  # of one sequence's cache, by its length
+
+
+class Scheduler:
+    """Continuous batching over one model. Only one thread may use it.
+
+    A step is one of three kinds of work: a decode step for all running replies, or one layer of one chunk of the short
+    prefill or of the long one. The kinds share the time equally. Nothing here changes a token: a decode step is
+    batch-invariant, and prompts are never batched, nor cut to suit their company.
+    """
+
+    def __init__(self, executor: Executor, limits: Limits) -> None:
+        self.executor = executor
+        self.limits = limits
+        self.waiting: list[Request] = []
+        self.running: list[Request] = []  # in order of admission, until their callers have finished reading
+        self.failure: BaseException | None = None  # once set, it takes no more requests
+        self._spent: dict[Work, float] = {"decode": 0.0, "short prefill": 0.0, "long prefill": 0.0}
+        self._steps = 0
+
+    def add(self, request: Request) -> None:
+        if self.failure:
+            raise self.failure
+        if not request.aborted:
+            self.waiting.append(request)
+
+    def step(self) -> bool:
+        """Do the next piece of work. Returns False if there was none."""
+        with self.executor.running():
+            self._admit()
+            batch = self._batch()
+            ready: dict[Work, list[Request]] = {"decode": [*batch]} if batch else {}
+            for request in self.running:
+                if request.prefill:
+                    ready["long prefill" if request.long else "short prefill"] = [request]
+            if not ready:
+                self._deliver()
+                return False
+            work = self._next_work(ready)
+            with self._accounting(work, ready[work]):
+                if work == "decode":
+                    self._decode(batch)
+                else:
+                    self._prefill(ready[work][0])
+            return True
+
+    def finish(self, request: Request) -> None:
+        """Take a request out, whether its caller has read all of it or has cancelled it."""
+        if request in self.waiting:
+            self.waiting.remove(request)
+        if request not in self.running:
+            return
+        self.running.remove(request)
+        request.prefill = None
+        self.executor.prefix_cache.withdraw(request.sequence)
+        with self.executor.running():
+            try:
+                request.finish(self.executor)
+            except Exception as error:  # a write to the cache that no logit depended on has failed
+                request.sequence.discard_state()
+                self.executor.recover(error)
+                log.warning("A conversation's state was lost, so it will be read again. %s", explained(error))
+            if not self.running:
+                self.executor.idle()
+
+    def stop(self, error: BaseException) -> None:
+        """Give `error` to every request, and to all that come later."""
+        self.failure = error
+        for request in [*self.waiting, *self.running]:
+            request.abort(error)
+            if request in self.running:
+                with suppress(Exception):
+                    self.finish(request)
+        self.waiting.clear()
+
+    @property
+    def cache_bytes(self) -> int:
+        """What the running requests' caches take. A stream that nobody reads counts as little as an idle session."""
+        read_since = time.monotonic() - _STALLED_SECONDS
+        counted = [request for request in self.running if not request.paused or request.last_read > read_since]
+        return sum(self.limits.bytes_for(request.length) for request in counted)
+
+    def _admit(self) -> None:
+        """Start waiting requests in order of arrival, but let a short prompt pass long ones that wait for each other.
+
+        Prompts of one class are prefilled one after another, so each finds the earlier ones in the prefix cache.
+        """
+        for request in list(self.waiting):
+            prefilling = {other.long for other in self.running if other.prefill}
+            if len(prefilling) == 2 or sum(not other.paused for other in self.running) >= self.limits.sequences:
+                return
+            request.long = request.new_tokens(self.executor) > self.executor.runner.chunk
+            if request.long in prefilling:
+                continue
+            used = self.cache_bytes
+            free = self.limits.cache_bytes - used - self.limits.bytes_for(request.length)
+            if used and free < 0:
+                return
+            self.waiting.remove(request)
+            self.running.append(request)
+            self.executor.prefix_cache.withdraw(request.sequence)
+            try:
+                request.start(self.executor)
+            except BaseException as error:
+                self._fail(request, error)
+            self.executor.prefix_cache.shrink(free)
+
+    def _batch(self) -> list[Generation]:
+        """The replies that take the next decode step. Once their caches outgrow the budget, only the oldest does."""
+        ready = [r for r in self.running if isinstance(r, Generation) and not r.prefill and not r.paused]
+        over_budget = len(ready) > 1 and self.cache_bytes > self.limits.cache_bytes
+        return ready[: 1 if over_budget else self.limits.sequences]
+
+    def _next_work(self, ready: dict[Work, list[Request]]) -> Work:
+        """The kind that has had the least time, unless a prefill is amid the chunks that share a layer's experts."""
+        for work, (request, *_) in ready.items():
+            if request.prefill and request.sequence.mid_layer:
+                return work
+        chosen = min(ready, key=self._spent.__getitem__)
+        for work in self._spent.keys() - ready.keys():  # time is not saved up while there is nothing to spend it on
+            self._spent[work] = max(self._spent[work], self._spent[chosen])
+        return chosen
+
+    def _decode(self, batch: list[Generation]) -> None:
+        """One step of the model for a batch. It waits for the GPU once, and once more if the drafter runs."""
+        try:
+            self._propose(batch)
+            logits = self.executor.step([(request.sequence, request.drafts) for request in batch])
+            choices = self._sample(batch, logits)
+            # With the caches, as a write that no logit depends on would otherwise pile up, unevaluated.
+            results = [logits, *choices.values(), *(request.sequence.cache.arrays for request in batch)]
+            mx.async_eval(*results)
+            self._deliver()  # the last step's tokens: what callers do with them now costs the GPU no time
+            mx.eval(*results)
+        except BaseException as error:
+            self._retry_alone(batch, error)
+            return
+        for request, tokens in choices.items():
+            try:
+                self.executor.commit(request.sequence, request.verify(cast(list[int], tokens.tolist())))
+            except BaseException as error:
+                self._fail(request, error)
+
+    def _propose(self, batch: list[Generation]) -> None:
+        """The members take turns to fill the step's spare rows with drafts."""
+        few = len(batch) <= _MOST_WHILE_DRAFTING
+        willing = [request for request in batch if request.draft is True or (request.draft and few)]
+        self._steps += 1
+        drafting = willing[self._steps % len(willing)] if willing else None
+        for request in batch:
+            room = MAX_DECODE_TOKENS - len(batch) if request is drafting else 0
+            request.propose(room, others=len(batch) - 1)
+
+    def _sample(self, batch: list[Generation], logits: mx.array) -> dict[Generation, mx.array]:
+        """Each member's lazy choices, one for its last token and one for each draft."""
+        choices = {}
+        start = 0
+        for request in batch:
+            end = start + 1 + len(request.drafts)
+            try:
+                choices[request] = request.sampler.choose(logits[start:end], request.drafts)
+            except Exception as error:
+                request.fail(error)
+            start = end
+        return choices
+
+    def _retry_alone(self, batch: list[Generation], error: BaseException) -> None:
+        """Find whom a failed step's error belongs to. A step writes only past the caches' lengths, so it can repeat."""
+        batch = [request for request in batch if not request.done]
+        if len(batch) == 1 or gpu_failure(error):
+            for request in batch:
+                self._fail(request, error)
+            return
+        self.executor.recover(error)
+        for request in batch:
+            self._decode([request])
+
+    def _prefill(self, request: Request) -> None:
+        assert request.prefill
+        self._deliver()
+        try:
+            next(request.prefill)
+        except StopIteration:
+            request.prefill = None
+        except BaseException as error:
+            runner = self.executor.runner
+            if not isinstance(gpu_failure(error), CommandBufferKilled) or runner.chunk <= _SMALLEST_CHUNK:
+                self._fail(request, error)
+                return
+            self.executor.recover(error)
+            runner.halve_chunk()
+            log.warning(
+                "macOS stopped the GPU's work on a prompt, so prompts are now read %s tokens at a time. "
+                "--prefill-chunk %s starts that way.",
+                f"{runner.chunk:,}",
+                runner.chunk,
+            )
+            request.sequence.discard_state()
+            request.start(self.executor)
+
+    def _fail(self, request: Request, error: BaseException) -> None:
+        """End one request with an error. State that the error may have spoilt is dropped, and so never stored."""
+        if isinstance(error, NotFinite):
+            self.executor.discard(request.sequence)
+        else:
+            if gpu_failure(error):
+                request.sequence.discard_state()
+            self.executor.recover(error)
+        self.executor.prefix_cache.withdraw(request.sequence)
+        request.fail(explained(error))
+
+    def _deliver(self) -> None:
+        for request in self.running:
+            request.deliver()
+
+    @contextmanager
+    def _accounting(self, work: Work, requests: list[Request]) -> Iterator[None]:
+        """Charge the block's time to a kind of work, and its reads of experts to every request that it serves."""
+        experts = self.executor.experts
+        before = experts.counts if experts else (0, 0, 0)
+        started = time.perf_counter()
+        yield
+        self._spent[work] += time.perf_counter() - started
+        after = experts.counts if experts else before
+        for request in requests:
+            request.stats.expert_hits += after[0] - before[0]
+            request.stats.expert_misses += after[1] - before[1]
+            request.stats.bytes_read += after[2] - before[2]
+            request.stats.peak_memory = mx.get_peak_memory()

@@ -1,0 +1,78 @@
+"""Text that prompts share is read once."""
+
+import random
+
+import pytest
+
+import ds4mlx
+from tests.engine.scheduling.stepping import Stepper
+
+
+def text(seed, length):
+    return random.Random(seed).choices(range(20, 250), k=length)
+
+
+def prefilled(stats):
+    return stats.prompt_tokens - stats.cached_tokens
+
+
+@pytest.mark.parametrize("together", [False, True])
+@pytest.mark.parametrize(("rules", "item"), [(360, 6), pytest.param(1800, 30, marks=pytest.mark.slow)])
+def test_twenty_prompts_with_the_same_rules_prefill_under_15_percent(small, rules, item, together):
+    prompts = [text("rules", rules) + text(number, item) for number in range(20)]
+    with ds4mlx.load(small) as engine:
+        if together:
+            replies = ds4mlx.generate_batch(engine, prompts, max_tokens=2, draft=False)
+        else:
+            replies = [ds4mlx.generate(engine, prompt, max_tokens=2, draft=False) for prompt in prompts]
+    assert sum(prefilled(reply.stats) for reply in replies) < 0.15 * sum(map(len, prompts))
+
+
+def test_requests_that_arrive_together_read_a_prompt_once(small):
+    with ds4mlx.load(small, prefill_chunk=32) as engine:
+        engine.tokenizer.eos_id = -1
+        stepper = Stepper(engine)
+        callers = [stepper.add(text(0, 100), max_tokens=30, shared=True, seed=seed) for seed in range(4)]
+        stepper.run()
+    assert [prefilled(caller.stats) for caller in callers] == [100, 1, 1, 1]
+
+
+def test_system_prompts_that_differ_in_a_closing_date_share_all_before_it(small):
+    rules = "Answer briefly and kindly. " * 8
+    with ds4mlx.load(small) as engine:
+        for day in "Monday", "Tuesday", "Friday":
+            messages = [{"role": "system", "content": f"{rules}Today is {day}."}, {"role": "user", "content": "Hi"}]
+            stats = ds4mlx.generate(engine, messages, max_tokens=1).stats
+        assert stats.cached_tokens >= len(engine.tokenizer.encode(rules))
+
+
+@pytest.mark.parametrize("reworded", [False, True])
+def test_a_cancelled_streamed_prefill_outlasts_another_request(small, reworded):
+    prompt = text(0, 400)
+    retry = prompt[:390] + text(1, 15) if reworded else prompt
+    with ds4mlx.load(small, expert_slots=8, prefill_chunk=32) as engine:
+        stepper = Stepper(engine)
+        expected = stepper.alone(retry).tokens
+        cancelled = stepper.add(prompt, shared=True)
+        while not (paused := cancelled.request.sequence.paused) or paused.covered < 200:
+            stepper.step()
+        stepper.close(cancelled)
+        stepper.alone(text(2, 20), shared=True)
+        again = stepper.alone(retry, shared=True)
+    assert again.stats.cached_tokens >= 150
+    assert again.tokens == expected
+
+
+def test_the_next_turn_takes_the_same_route_after_a_drafted_reply_as_after_a_plain_one(small):
+    routes = []
+    with ds4mlx.load(small) as engine:
+        engine.tokenizer.eos_id = -1
+        for draft in False, True:
+            cached = []
+            for dropped in range(0, 16, 3):
+                session = engine.session(shared=False)
+                session.generate(text(0, 12), max_tokens=16, draft=draft, temperature=0)
+                turn = [*session.tokens[: len(session.tokens) - dropped], 5, 6]
+                cached.append(session.generate(turn, max_tokens=1).stats.cached_tokens)
+            routes.append(cached)
+    assert routes[0] == routes[1]

@@ -1,0 +1,92 @@
+"""When Metal or the weights fail, the user hears why, the conversation stays whole, and nothing spoilt is stored."""
+
+import logging
+import os
+import resource
+import subprocess
+
+import pytest
+
+import ds4mlx
+from tests.checkpoint.editing import edited_tensors
+
+dry = pytest.mark.mac(dry=True)
+PROMPT = list(range(20, 300))
+
+
+@dry
+def test_after_a_killed_command_buffer_a_prefill_goes_on_in_smaller_chunks(mac, small, caplog):
+    with ds4mlx.load(small, kernels="metal", prefill_chunk=256) as engine, caplog.at_level(logging.WARNING):
+        mac.kill_command_buffer(min_rows=100, times=None)
+        assert len(ds4mlx.generate(engine, PROMPT, max_tokens=2, seed=0).token_ids) == 2
+        assert engine.runner.chunk == 64
+    assert "read 64 tokens at a time" in caplog.text
+
+
+@dry
+@pytest.mark.parametrize(
+    ("fail", "remedy"),
+    [
+        (lambda mac: mac.kill_command_buffer("memory"), "--memory"),
+        (lambda mac: mac.kill_command_buffer("timeout", times=None), "display sleep"),
+        (lambda mac: mac.refuse_memory(min_bytes=1), "--memory"),
+    ],
+    ids=["out of memory", "always killed", "no buffer"],
+)
+@pytest.mark.parametrize("phase", ["prefill", "decode"])
+def test_any_other_failure_is_a_resource_error_and_the_session_goes_on(mac, small, fail, remedy, phase):
+    with ds4mlx.load(small, kernels="metal") as engine:
+        session = engine.session()
+        stream = session.stream_generate(PROMPT[:30], seed=0, max_tokens=60)
+        if phase == "decode":
+            while not session.stats.generated_tokens:
+                next(stream)
+        engine.thread.call(fail, mac)
+        with pytest.raises(ds4mlx.ResourceError, match=remedy):
+            list(stream)
+        mac.clear_faults()
+        assert session.tokens[:30] == PROMPT[:30]
+        reply = session.generate(session.tokens, seed=0, max_tokens=2)
+        assert len(reply.token_ids) == 2 and reply.stats.cached_tokens == 0
+
+
+@dry
+def test_a_failure_while_loading_is_a_resource_error(mac, small):
+    mac.refuse_memory(min_bytes=1, after=5)
+    with pytest.raises(ds4mlx.ResourceError, match="out of memory"):
+        ds4mlx.load(small, kernels="metal")
+
+
+@pytest.mark.parametrize("length", [1, 40])
+def test_output_that_is_not_finite_is_an_error_and_is_not_stored(scratch_copy, tmp_path, length):
+    with edited_tensors(scratch_copy) as tensors:
+        for name, (dtype, shape, data) in tensors.items():
+            if name.startswith("layers.0.ffn.experts."):
+                tensors[name] = dtype, shape, b"\xff" * len(data)
+    with ds4mlx.load(scratch_copy, cache_dir=tmp_path / "cache") as engine:
+        session = engine.session()
+        with pytest.raises(ds4mlx.CheckpointError, match=r"not finite.*damaged weight file"):
+            session.generate(PROMPT[:length])
+        with pytest.raises(ds4mlx.CheckpointError, match="not finite"):
+            engine.session().logits(PROMPT[:length])
+        assert not session._state().snapshots
+        assert not engine.prefix_cache._infos()
+    assert not list(tmp_path.glob("cache/*"))
+
+
+@pytest.mark.mac(version="14.7", dry=True)
+def test_macos_14_is_refused(mac, small):
+    with pytest.raises(ds4mlx.ResourceError, match=r"macOS 15 or later, and this is 14\.7"):
+        ds4mlx.load(small)
+
+
+@dry
+def test_loading_raises_the_limit_on_descriptors_and_never_forks(mac, small, monkeypatch):
+    options = []
+    popen = subprocess.Popen
+    monkeypatch.setattr(subprocess, "Popen", lambda command, **given: options.append(given) or popen(command, **given))
+    assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 256
+    with ds4mlx.load(small, kernels="metal"):
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 256
+    assert options == [{"close_fds": False}]
+    assert os.environ["AGX_RELAX_CDM_CTXSTORE_TIMEOUT"] == "1"

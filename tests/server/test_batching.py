@@ -1,0 +1,83 @@
+"""The server in front of a real engine: many clients at once, its metrics and its health."""
+
+import json
+import resource
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from http.client import HTTPConnection
+
+import pytest
+
+import ds4mlx
+from ds4mlx.engine.scheduling.scheduler import Scheduler
+from tests.server.conftest import Served
+
+PATH = "/v1/completions"
+
+
+@pytest.fixture
+def served(small):
+    with ExitStack() as stack:
+        engine = stack.enter_context(ds4mlx.load(small))
+        engine.tokenizer.eos_id = -1
+        yield Served(engine, stack)
+
+
+def body(number, max_tokens=4, **more):
+    return {"prompt": [20 + number], "seed": number, "max_tokens": max_tokens, **more}
+
+
+def test_clients_at_once_get_the_replies_that_they_get_alone_and_the_metrics_count_them(served):
+    def ask(number):
+        return served.ask(PATH, body(number))[1]["choices"][0]["text"]
+
+    with ThreadPoolExecutor(6) as clients:
+        assert list(clients.map(ask, range(6))) == [ask(number) for number in range(6)]
+    response = served.open("/metrics", None, method="GET").getresponse()
+    assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
+    samples = dict(line.rsplit(" ", 1) for line in response.read().decode().splitlines() if line[0] != "#")
+    model = f'model_name="{served.engine.name}"'
+    assert samples[f"vllm:generation_tokens_total{{{model}}}"] == "48"
+    assert samples[f'vllm:request_success_total{{{model},finished_reason="length"}}'] == "12"
+    assert samples[f'vllm:time_to_first_token_seconds_bucket{{{model},le="+Inf"}}'] == "12"
+    assert samples[f"vllm:num_requests_running{{{model}}}"] == "0"
+
+
+def test_a_short_request_is_answered_while_a_long_one_runs(served):
+    long = served.open(PATH, body(0, 3000, stream=True)).getresponse()
+    assert long.readline()
+    assert served.ask(PATH, body(1))[0] == 200
+    assert served.engine.occupancy[0] == 1
+
+
+def test_health_fails_with_the_scheduler(served, monkeypatch):
+    assert served.ask("/health", None, method="GET")[0] == 200
+    monkeypatch.setattr(Scheduler, "_admit", lambda self: 1 / 0)
+    assert served.ask(PATH, body(0))[0] == 500
+    assert served.ask("/health", None, method="GET")[0] == 503
+
+
+@pytest.mark.slow
+def test_with_256_descriptors_300_requests_at_once_get_only_200_and_429(small):
+    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); runpy.run_module('ds4mlx', run_name='__main__')"  # noqa: E501
+    command = [sys.executable, "-c", limited, "serve", small, "--port", "0", "--expert-slots", "4"]
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1024), hard))
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(301) as threads:
+        try:
+            url = next(word for line in server.stderr for word in line.split() if word.startswith("http"))
+            log = threads.submit(server.stderr.read)
+
+            def ask(number):
+                with closing(HTTPConnection(url.split("/")[2], timeout=300)) as connection:
+                    connection.request("POST", PATH, json.dumps(body(number % 50, 2)))
+                    response = connection.getresponse()
+                    return response.status, "choices" in json.loads(response.read())
+
+            outcomes = set(threads.map(ask, range(300)))
+        finally:
+            server.terminate()
+        assert (200, True) in outcomes and outcomes <= {(200, True), (429, False)}
+        assert "Traceback" not in log.result()

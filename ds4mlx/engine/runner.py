@@ -15,7 +15,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
-from ds4mlx.metal.ops.experts import MAX_GATHER_ROWS
+from ds4mlx.metal.ops.grouped import MAX_GATHER_ROWS
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model, reach
 from ds4mlx.offload.prefetcher import ExpertPrefetcher

@@ -68,6 +68,7 @@ def collect_calls(runner: ModelRunner, ops: Ops) -> list[Call]:
         for length in reversed(_context_lengths(runner.config)):  # the first call is kept, and full windows test more
             _step(runner, length, MAX_DECODE_TOKENS)
         _draft(runner)
+        _prefill(runner, 0)
     return list(calls.values())
 
 

@@ -9,7 +9,6 @@ import mlx.core as mx
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.layers.module import Module
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.metal.ops.experts import weighted_sum
 from ds4mlx.quant.matrix import ExpertStack
 
 
@@ -28,8 +27,8 @@ class Experts(Module, ABC):
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
         """The shared expert's output plus the weighted outputs of the chosen experts that are `held`.
 
-        x is [tokens, dim], and the router's `chosen` and `weights` are [tokens, k]. `shared` and the result are float32
-        [tokens, dim].
+        x is [tokens, dim], and the router's `chosen` and `weights` are [tokens, k]. `shared` and the result are
+        [tokens, dim], and the result is float32.
         """
 
     def _apply(
@@ -37,7 +36,7 @@ class Experts(Module, ABC):
     ) -> mx.array:
         """The same, given each choice's slot in `stack`. In prefill, `absent` says how many of the slots are -1."""
         if len(x) > MAX_DECODE_TOKENS:
-            return weighted_sum(self.ops.expert_outputs(x, slots, stack, self.limit, absent), weights, shared)
+            return self.ops.expert_sum(self.ops.expert_outputs(x, slots, stack, self.limit, absent), weights, shared)
         hidden = self.ops.expert_up(x, slots, stack, self.limit)
         return self.ops.expert_down(hidden, slots, weights, shared, stack.w2)
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.config import LayerSpec
+from ds4mlx.config import MAX_DECODE_TOKENS, LayerSpec
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts, ResidentExperts
 from ds4mlx.layers.linear import Linear
 from ds4mlx.layers.module import Module, compiled_for_decode
+from ds4mlx.metal.ops.matvec import working_dtype
 
 RoutingHook = Callable[[mx.array, mx.array, mx.array], None]
 """Called with the experts' input [tokens, dim], and the router's choices and weights [tokens, k]."""
@@ -40,18 +41,21 @@ class Router(Module):
 
 
 class SharedExpert(Module):
-    """The SwiGLU feed-forward network that every token goes through. Its output is float32."""
+    """The SwiGLU feed-forward network that every token goes through."""
 
     def __init__(self, ctx: BuildContext) -> None:
         super().__init__(ctx.ops)
         self.limit = ctx.config.swiglu_limit
         self.w1 = Linear(ctx, "w1")
         self.w3 = Linear(ctx, "w3")
-        self.w2 = Linear(ctx, "w2", dtype=mx.float32)
+        self.w2 = Linear(ctx, "w2")
 
     @compiled_for_decode
     def __call__(self, x: mx.array) -> mx.array:
-        return self.w2(self.ops.swiglu(x, self.w1.matrix, self.w3.matrix, self.limit))
+        """The output is float32 in a step. In prefill that would keep the product off an M5's tensor units."""
+        hidden = self.ops.swiglu(x, self.w1.matrix, self.w3.matrix, self.limit)
+        dtype = mx.float32 if len(x) <= MAX_DECODE_TOKENS else working_dtype(x, x.dtype)
+        return self.ops.linear(hidden, self.w2.matrix, dtype)
 
 
 class MoE(Module):

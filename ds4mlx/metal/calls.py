@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -29,8 +29,10 @@ class Call(NamedTuple):
         return self.op, *per_row, _described(self.args[self.op.row_args :])
 
     @property
-    def row_counts(self) -> range:
+    def row_counts(self) -> Sequence[int]:
         """Each length of a step and, if the kernel takes prefill chunks too, one that stands for those."""
+        if self.op.prefill_rows:
+            return self.op.prefill_rows
         if not self.op.row_args:
             return range(1, 2)
         return range(1, MAX_DECODE_TOKENS + 1 + (self.op.most_rows > MAX_DECODE_TOKENS))
@@ -47,7 +49,7 @@ class Call(NamedTuple):
                 distinct = pack(draw.heavy_tailed(min(len(arg.data), _DISTINCT_ROWS), arg.format.width), arg.format)
                 args[place] = Rows(distinct[mx.arange(len(arg.data)) % len(distinct)], arg.format)
         if op.routed:  # only slots that the real call used are sure to hold an expert
-            slots = mx.where(args[1] < 0, self.args[1].max(), args[1])
+            slots = mx.where(args[1] < 0, mx.maximum(self.args[1].max(), 0), args[1])
             args[1] = mx.stack([mx.roll(slots[row], row) for row in range(rows)])
         return tuple(args)
 

@@ -20,6 +20,7 @@ from ds4mlx.metal.ops import (
     attention,
     engram,
     experts,
+    grouped,
     hyper,
     indexer,
     markov,
@@ -65,9 +66,12 @@ class Ops:
 
         self.linear = self._bind(matvec.LINEAR)
         self.linear_pair = self._bind(matvec.LINEAR_PAIR)
-        self.swiglu = self._bind(matvec.SWIGLU)
+        self.activate = self._bind(matvec.ACTIVATE)
+        self.swiglu = self._bind(matvec.SWIGLU, activate=self.activate)
         self.expert_up = self._bind(experts.EXPERT_UP)
         self.expert_down = self._bind(experts.EXPERT_DOWN)
+        self.expert_sum = self._bind(grouped.EXPERT_SUM)
+        self._expert_outputs: Callable[..., mx.array] = self._bind(grouped.EXPERT_OUTPUTS, activate=self.activate)
         self.route = self._bind(router.ROUTE)
         self.hc_input = self._bind(hyper.HC_INPUT)
         self.hc_write = self._bind(hyper.HC_WRITE)
@@ -80,13 +84,12 @@ class Ops:
         self.attend = self._bind(attention.ATTEND)
         self.engram_gate = self._bind(engram.ENGRAM_GATE)
         self.markov_chain = self._bind(markov.MARKOV_CHAIN)
-        self._sorted_experts = self._matmul(
-            experts.EXPERT_OUTPUTS, experts.sorted_expert_outputs, experts.expert_outputs
-        )
 
-    def expert_outputs(self, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int) -> mx.array:
+    def expert_outputs(
+        self, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int = 0
+    ) -> mx.array:
         """Each chosen expert's output for a prefill chunk, [rows, k, dim]. `absent` counts the slots that are -1."""
-        return self._sorted_experts(x, slots, stack, limit, absent=absent)
+        return self._expert_outputs(x, slots, stack, limit, absent=absent)
 
     @property
     def in_use(self) -> list[str]:
@@ -104,48 +107,55 @@ class Ops:
         finally:
             self.collected = None
 
-    def _bind(self, op: Op[P, R]) -> Callable[P, R]:
+    def _bind(self, op: Op[P, R], **parts: Callable[..., Any]) -> Callable[P, R]:
+        """`parts` are the operations that `op.native` is to call in prefill, as are a call's own keywords."""
         self.all.append(op)
         native: Callable[..., R] = op.native or op.reference
         reference = batch_invariant_reference(op) if self.exact else native
-        kernel = reference if self.kernels == "ops" or op.launch is None else self._kernel(op, reference)
-        if op.native:
-            prefill = self._matmul(op, op.native, kernel)
+        if op.prefill_rows:
+            plain = self._matmul(op, partial(native, **parts), op.reference) if op.native else reference
+            step = prefill = self._kernel(op, plain, plain)
+        elif op.native:
+            step = self._kernel(op, reference, native)
+            prefill = self._matmul(op, partial(native, **parts), step)
         else:
-            prefill = kernel if op.most_rows > MAX_DECODE_TOKENS else reference
+            step = self._kernel(op, reference, native)
+            prefill = step if op.most_rows > MAX_DECODE_TOKENS else reference
 
-        def dispatch(*args: Any) -> R:
-            if self.collected is not None:
+        def dispatch(*args: Any, **hints: Any) -> R:
+            if self.collected is None:
+                return (prefill if len(args[0]) > MAX_DECODE_TOKENS else step)(*args, **hints)
+            if op.prefill_rows or len(args[0]) <= MAX_DECODE_TOKENS:  # a step's call stands for a chunk's too
                 self.collected.setdefault(Call(op, args).signature, Call(op, args))
-                return native(*args)
-            return prefill(*args) if len(args[0]) > MAX_DECODE_TOKENS else kernel(*args)
+            return native(*args, **parts, **hints) if len(args[0]) > MAX_DECODE_TOKENS else native(*args, **hints)
 
-        return dispatch  # type: ignore[return-value]
+        return dispatch
 
-    def _kernel(self, op: Op[..., R], reference: Callable[..., R]) -> Callable[..., R]:
+    def _kernel(self, op: Op[..., R], reference: Callable[..., R], native: Callable[..., R]) -> Callable[..., R]:
         """The kernel, tuned and checked as its variants are met, or `reference` once it has been dropped."""
-        assert op.launch
+        if self.kernels == "ops" or op.launch is None:
+            return reference
         run = op.launch
         name = op.name
         launcher = launch.Launcher(self.choices, checks=self.kernels == "auto")
         instead = {
             None: reference,
-            launch.NATIVE: op.native or op.reference,
+            launch.NATIVE: native,
             launch.BY_ROW: batch_invariant_reference(op),
         }
 
-        def kernel(*args: Any) -> R:
+        def kernel(*args: Any, **hints: Any) -> R:
             if name in self.dropped:
-                return reference(*args)
+                return reference(*args, **hints)
             launcher.unchecked.clear()  # what an interrupted call has left
             try:
                 result = run(launcher, *args)
             except launch.Declined as declined:
-                return instead[declined.choice](*args)
+                return instead[declined.choice](*args, **hints)
             except launch.Undecided as undecided:
                 options = undecided.options
                 self.choices[options.job] = self._of_ranks(self._tuner.choose(op, options, args), op, args)[0]
-                return kernel(*args)
+                return kernel(*args, **hints)
             except FAILURES as error:
                 fault: str | None = reason(error)
                 if self.kernels == "metal":
@@ -155,7 +165,7 @@ class Ops:
                     return result
                 fault = fault_of(op, result, args)
             if self._judge(op, name, _kernel_notice(op), fault, args):
-                return reference(*args)
+                return reference(*args, **hints)
             launcher.accept()
             return result
 
@@ -192,7 +202,8 @@ class Ops:
 
 
 def _kernel_notice(op: Op[..., Any]) -> str:
+    cost = f"For V4.1-Flash, that adds about {op.fallback_launches:,} GPU launches to a token's {STEP_LAUNCHES}."
     return (
         f"The {op.name} kernel failed its self-check (%s), so plain MLX does its work: replies are right, but slower. "
-        f"For V4.1-Flash, that adds about {op.fallback_launches:,} GPU launches to a token's {STEP_LAUNCHES}."
+        f"{'Only the reading of prompts is affected.' if op.prefill_rows else cost}"
     )

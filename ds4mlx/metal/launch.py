@@ -53,11 +53,17 @@ class Launch(NamedTuple):
 
 
 class LaunchOptions(NamedTuple):
-    """Launches that do one job, by the name of their layout. Unless tuning has chosen, the first is used."""
+    """Launches that do one job, by the name of their layout."""
 
     job: str  # the same for every row count, as the choice must be
     launches: Mapping[str, Launch]
     nbytes: int  # of the weights that one row reads
+    prefill: bool = False  # a long prompt's job, which MLX does unless tuning finds a layout faster
+
+    @property
+    def candidates(self) -> list[str]:
+        """What tuning chooses among. The first is used where it has not chosen."""
+        return [NATIVE, *self.launches] if self.prefill else [*self.launches, NATIVE, BY_ROW]
 
 
 class Undecided(Exception):
@@ -114,10 +120,12 @@ class Launcher:
             return self._prepare(plan)
         if self._asks and plan.job not in self.choices:
             raise Undecided(plan)
-        choice = self.choices.get(plan.job, "")
+        choice = self.choices.get(plan.job)
+        if choice is None or choice not in plan.candidates:
+            choice = plan.candidates[0]
         if choice in (NATIVE, BY_ROW):
             return partial(_decline, choice)
-        return self._prepare(plan.launches.get(choice) or next(iter(plan.launches.values())))
+        return self._prepare(plan.launches[choice])
 
     def _prepare(self, launch: Launch) -> Prepared:
         shapes, dtypes = zip(*launch.outputs.values(), strict=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
 
@@ -22,9 +22,10 @@ class Layout(NamedTuple):
     lanes: int  # of a SIMD group, that share a matrix row
     depth: int  # matrix rows that each lane works on
     simds: int  # SIMD groups in a threadgroup
+    grouped: bool = True  # a step's rows that chose one expert share its loads; either way the bits are the same
 
     def __str__(self) -> str:
-        return "x".join(map(str, self))
+        return f"{self.lanes}x{self.depth}x{self.simds}{'' if self.grouped else ' ungrouped'}"
 
     def tiles(self, outputs: int) -> int:
         return -(-outputs // (32 // self.lanes * self.depth))
@@ -32,6 +33,23 @@ class Layout(NamedTuple):
     @property
     def constants(self) -> dict[str, Constant]:
         return {"LANES": self.lanes, "DEPTH": self.depth, "SIMDS": self.simds}
+
+
+class Tile(NamedTuple):
+    """What one SIMD group of the grouped matmul makes at a time. Both are multiples of 8."""
+
+    rows: int
+    outputs: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.outputs}"
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        return {"TILES": self.rows // 8, "DEPTH": self.outputs // 8}
+
+
+Division = TypeVar("Division", Layout, Tile)
 
 
 def layouts(form: Form, outputs: int, simds: int | None = None) -> list[Layout]:
@@ -63,8 +81,8 @@ def options(
     job: str,
     forms: Sequence[Form],
     dtype: mx.Dtype,
-    among: Sequence[Layout],
-    launch: Callable[[Layout], Launch],
+    among: Sequence[Division],
+    launch: Callable[[Division], Launch],
     count: int = 1,
 ) -> LaunchOptions | None:
     """A launch for each layout, or None if matvec.h cannot read one of the matrices. A row reads `count` of each."""

@@ -30,7 +30,8 @@ class Op(Generic[P, R]):
     examples: Callable[[Config, int, mx.Dtype], Iterable[Arguments]] | None = None  # (config, rows, dtype)
     agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, reference's result, arguments)
     most_rows: float = MAX_DECODE_TOKENS  # longer inputs go to MLX, which does large matmuls better
-    native: Callable[P, R] | None = None  # where the reference takes a step row by row: the same for all rows at once
+    native: Callable[..., R] | None = None  # the same by MLX's products on all rows at once, unlike the reference
+    prefill_rows: tuple[int, ...] = ()  # if only prefill calls it: a row count for each of its variants
     routed: bool = False  # its second argument is each row's slots in a stack of experts
     activations: tuple[int, ...] = (0,)  # the places of the arguments that a check may fill with any floats
     batch_invariant: bool = False  # the reference is so by itself, on a GPU too

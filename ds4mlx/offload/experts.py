@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts
-from ds4mlx.metal.ops.experts import weighted_sum
 from ds4mlx.offload.channel import Priority
 from ds4mlx.offload.staging import Prefill, Staging
 from ds4mlx.quant.matrix import ExpertStack
@@ -156,7 +155,7 @@ class StreamedExperts(Experts):
                 part = self.ops.expert_outputs(x, mx.array(indices, mx.int32), stack, self.limit, absent)
                 result = outputs = part if outputs is None else outputs + part
             self.cache.slots.lend(slots, result)
-        return result if outputs is None else weighted_sum(outputs, weights, shared)
+        return result if outputs is None else self.ops.expert_sum(outputs, weights, shared)
 
     def _in_place(self, keys: Keys, chunk: PromptChunk) -> Iterator[_Group]:
         """A short prompt's experts, each in whichever slot it has."""

@@ -9,7 +9,7 @@ from ds4mlx.metal.compare import close
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.errors import gpu_failure
 from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
-from ds4mlx.metal.ops.experts import expert_outputs
+from ds4mlx.metal.ops.grouped import expert_outputs
 from ds4mlx.metal.tuning import records, trials, tuner
 from ds4mlx.quant.matrix import FP4, FP8, ExpertStack
 

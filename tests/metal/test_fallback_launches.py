@@ -13,7 +13,7 @@ from ds4mlx.metal.dispatch import STEP_LAUNCHES, Ops
 slow = pytest.mark.slow
 LIMIT = 9000
 CONFIGS = {"v41": V41_FLASH, "v4": V4_FLASH}
-OPS = {op.name: op for op in Ops("ops").all}
+OPS = {op.name: op for op in Ops("ops").all if not op.prefill_rows}
 
 
 @cache

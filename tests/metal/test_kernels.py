@@ -21,8 +21,8 @@ CONFIGS = {
     "v4": V4_FLASH,
 }
 OPS = {op.name: op for op in Ops("ops").all}
-MATVECS = [name for name, op in OPS.items() if op.reference.__module__.endswith(("matvec", "experts"))]
-OTHERS = [name for name in OPS if name not in MATVECS]  # test_matvec.py has those, on a few tiles of each width
+MATVECS = [name for name, op in OPS.items() if op.is_matmul]
+OTHERS = [name for name in OPS if name not in MATVECS]  # tests/metal/ops has those, on a few tiles of each width
 
 
 def check(op, config, rows, dtype):
@@ -74,6 +74,6 @@ def test_v4(gpu, name, config):
 
 
 @slow
-@pytest.mark.parametrize("name", [name for name in OTHERS if OPS[name].most_rows > 8 and OPS[name].row_args])
+@pytest.mark.parametrize("name", [name for name in OTHERS if 9 in Call(OPS[name], ()).row_counts])
 def test_a_prefill_chunk(gpu, name):
     check(OPS[name], "v41-tiny", 13, mx.bfloat16)

@@ -11,13 +11,27 @@
 
 #define TILE (32 / LANES * DEPTH)
 
+// Which rows of x, X_STRIDE apart, a SIMD group multiplies: the first `count` of `index`.
+struct Rows {
+  uint count;
+  uint index[ROWS];
+};
+
+METAL_FUNC Rows all_rows() {
+  Rows rows;
+  rows.count = ROWS;
+  UNROLLED for (int row = 0; row < ROWS; row++) rows.index[row] = row;
+  return rows;
+}
+
 // Eight columns at a time, which bounds the live registers at 8 rows: 32 sums, 32 weights, 8 of x, and the chunks.
-METAL_FUNC void add_piece(const device X* x, const thread float* weights, const thread float* factors,
-                          thread float* sums) {
-  UNROLLED for (int row = 0; row < ROWS; row++) {
+METAL_FUNC void add_piece(const device X* x, const thread Rows& rows, const thread float* weights,
+                          const thread float* factors, thread float* sums) {
+  UNROLLED for (uint row = 0; row < ROWS; row++) {
+    if (row > 0 && row >= rows.count) continue;
     uint words[8];
     float inputs[8];
-    load_words<2 * sizeof(X)>((const device uint*)(x + row * X_STRIDE), words);
+    load_words<2 * sizeof(X)>((const device uint*)(x + rows.index[row] * X_STRIDE), words);
     decode<X_ENCODING, 1>(words, 0, 1.0f, 0.0f, inputs);
     UNROLLED for (int d = 0; d < DEPTH; d++) {
       float sum = 0.0f;
@@ -31,8 +45,9 @@ METAL_FUNC void add_piece(const device X* x, const thread float* weights, const 
 // Only `count` rows are left from there; with none, the products are zeros. The SIMD group takes share `part` of
 // `parts` of the columns. Scales and biases are of any pointer type, as MLX puts tiny arrays in constant memory.
 template <int ENCODING, int BITS, int GROUP, typename Weight, typename Scales>
-METAL_FUNC void multiply(const device X* x, const device Weight* matrix, Scales scales, Scales biases, size_t first,
-                         uint count, uint part, uint parts, uint lane, threadgroup float* products) {
+METAL_FUNC void multiply(const device X* x, const thread Rows& rows, const device Weight* matrix, Scales scales,
+                         Scales biases, size_t first, uint count, uint part, uint parts, uint lane,
+                         threadgroup float* products) {
   constexpr bool microscaled = ENCODING == MXFP8 || ENCODING == MXFP4;
   constexpr int columns = BITS >= 16 ? 8 : BITS == 8 ? 16 : 32, words = columns * BITS / 32, chunks = WIDTH / columns;
   const device uint* codes = (const device uint*)matrix + first * size_t(chunks * words);
@@ -56,7 +71,7 @@ METAL_FUNC void multiply(const device X* x, const device Weight* matrix, Scales 
       UNROLLED for (int d = 0; d < DEPTH; d++) {
         decode<ENCODING, BITS>(packed + d * words, piece, scale[d], bias[d], weights + 8 * d);
       }
-      add_piece(x + chunk * columns + 8 * piece, weights, factors, sums);
+      add_piece(x + chunk * columns + 8 * piece, rows, weights, factors, sums);
     }
   }
 

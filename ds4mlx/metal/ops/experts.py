@@ -1,4 +1,4 @@
-"""Routed experts. `slots`, int32 [rows, k], says where in the stack each of a row's experts lies."""
+"""Routed experts in a step. `slots`, int32 [rows, k], says where in the stack each of a row's experts lies."""
 
 from __future__ import annotations
 
@@ -8,59 +8,42 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
-from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions, Shape
+from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
 from ds4mlx.metal.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form, Matrix
 
-MAX_GATHER_ROWS = 32_768
-"""The most rows in one sorted `gather_qmm`, which has given wrong results beyond that on some GPUs."""
+_GROUP = 4  # the most rows that share one load of an expert; more would cost each group too many registers
 
 
 def expert_up(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
     """The experts' hidden layers for x [rows, dim], as [rows, k, inner] in x's dtype; zeros where a slot is -1."""
-    hidden = _hidden(x[:, None, None], mx.maximum(slots, 0), stack, limit, ordered=False).squeeze(2)
-    return mx.where(slots[..., None] >= 0, hidden, 0)
+    gate, up = (gathered(x[:, None, None], w, mx.maximum(slots, 0)).squeeze(2) for w in (stack.w1, stack.w3))
+    return mx.where(slots[..., None] >= 0, activate(gate, up, limit).astype(x.dtype), 0)
 
 
 def expert_down(hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix) -> mx.array:
     """`shared`, float32 [rows, dim], plus each expert's output times its weight, in order. Slot -1 adds nothing."""
-    return weighted_sum(_down(hidden, slots, w2), weights, shared)
+    return expert_sum(unweighted_down(hidden, slots, w2), weights, shared)
 
 
-def expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
-    """Each chosen expert's output, [rows, k, dim], by the products that a step uses; zeros where a slot is -1."""
-    return _down(expert_up(x, slots, stack, limit), slots, stack.w2)
+def expert_sum(outputs: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
+    """`shared` [rows, dim] plus `outputs` [rows, k, dim] times their `weights`, in order, as float32."""
+    total = shared.astype(mx.float32)
+    for k in range(weights.shape[1]):
+        total = total + weights[:, k : k + 1] * outputs[:, k : k + 1].squeeze(1)
+    return total
 
 
-def sorted_expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, absent: int) -> mx.array:
-    """`expert_outputs` for a prefill chunk. Sorted by expert, MLX does them as matrix products.
-
-    `absent` must count the slots that are -1. They cost no work.
-    """
-    order = mx.argsort(slots.flatten())
-    parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
-    for start in range(absent, slots.size, MAX_GATHER_ROWS):
-        part = order[start : start + MAX_GATHER_ROWS]
-        ordered = slots.flatten()[part]
-        hidden = _hidden(x[part // slots.shape[1]][:, None], ordered, stack, limit, ordered=True)
-        parts.append(_gathered(hidden, stack.w2, ordered, ordered=True))
-    return mx.concatenate(parts)[mx.argsort(order)].reshape(*slots.shape, -1)
-
-
-def _down(hidden: mx.array, slots: mx.array, w2: Matrix) -> mx.array:
-    outputs = _gathered(hidden[:, :, None], w2, mx.maximum(slots, 0), ordered=False).squeeze(2)
+def unweighted_down(hidden: mx.array, slots: mx.array, w2: Matrix) -> mx.array:
+    """Each chosen expert's output, [rows, k, dim]; zeros where a slot is -1."""
+    outputs = gathered(hidden[:, :, None], w2, mx.maximum(slots, 0)).squeeze(2)
     return mx.where(slots[..., None] >= 0, outputs, 0)
 
 
-def _hidden(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float, ordered: bool) -> mx.array:
-    gate = _gathered(x, stack.w1, slots, ordered)
-    up = _gathered(x, stack.w3, slots, ordered)
-    return activate(gate, up, limit).astype(x.dtype)
-
-
-def _gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool) -> mx.array:
+def gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool = False) -> mx.array:
+    """MLX's product of each x [..., 1, in] with the matrix in its slot. `ordered` says that the slots ascend."""
     x = x.astype(working_dtype(x, x.dtype))
     if w.form.dtype not in (mx.uint8, x.dtype) and slots.size < w.shape[0]:
         # MLX would first convert the scales of the whole stack, which may be a cache of thousands of experts.
@@ -69,12 +52,6 @@ def _gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool) -> mx.arra
     if w.format == DENSE:
         return mx.gather_mm(x, w.arrays[0].swapaxes(1, 2), rhs_indices=slots, sorted_indices=ordered)
     return mx.gather_qmm(x, w.arrays[0], **w.packing, rhs_indices=slots, sorted_indices=ordered)
-
-
-def weighted_sum(outputs: mx.array, weights: mx.array, total: mx.array) -> mx.array:
-    for k in range(weights.shape[1]):
-        total = total + weights[:, k : k + 1] * outputs[:, k : k + 1].squeeze(1)
-    return total
 
 
 def _launch_up(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
@@ -90,30 +67,44 @@ def _launch_down(
 
 def _plan_up(slots: Shape, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> LaunchOptions | None:
     rows, chosen = slots
-    inputs, constants = operands(dtype, 1, 0, (w1, w3))
+    inputs, constants = operands(dtype, 1, w1.columns, (w1, w3))
     outputs = {"y": ((rows, chosen, w1.rows), dtype)}
-    constants |= {"CHOSEN": chosen, "LIMIT": float(limit)}
+    constants["LIMIT"] = float(limit)
 
     def launch(layout: Layout) -> Launch:
         grid = rows * chosen, layout.tiles(w1.rows), 1
-        return Launch("swiglu", ["slots", *inputs], outputs, constants | layout.constants, grid, 32 * layout.simds)
+        sizes = constants | layout.constants | _grouping(slots, layout)
+        return Launch("swiglu", ["slots", *inputs], outputs, sizes, grid, 32 * layout.simds)
 
-    return options(f"expert_up, {chosen} of", (w1, w3), dtype, layouts(w1, chosen * w1.rows), launch, chosen)
+    among = _and_ungrouped(layouts(w1, chosen * w1.rows))
+    return options(f"expert_up, {chosen} of", (w1, w3), dtype, among, launch, chosen)
 
 
 def _plan_down(slots: Shape, dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
     rows, chosen = slots
-    inputs, constants = operands(dtype, 1, 0, (w2,))
+    inputs, constants = operands(dtype, 1, w2.columns, (w2,))
     inputs = ["slots", "weights", "shared", *inputs]
     outputs = {"y": ((rows, w2.rows), mx.float32)}
-    constants["CHOSEN"] = chosen
 
     def launch(layout: Layout) -> Launch:
-        grid = rows, layout.tiles(w2.rows), 1
-        return Launch("expert_down", inputs, outputs, constants | layout.constants, grid, 32 * layout.simds)
+        grid = 1 if layout.grouped else rows, layout.tiles(w2.rows), 1
+        sizes = constants | layout.constants | _grouping(slots, layout)
+        return Launch("expert_down", inputs, outputs, sizes, grid, 32 * layout.simds)
 
-    among = layouts(w2, w2.rows, simds=min(chosen, 8))
+    among = _and_ungrouped(layouts(w2, w2.rows, simds=min(chosen, 8)))
     return options(f"expert_down, {chosen} of", (w2,), dtype, among, launch, chosen)
+
+
+def _grouping(slots: Shape, layout: Layout) -> dict[str, Constant]:
+    """The constants of choices.h."""
+    rows, chosen = slots
+    together = rows if layout.grouped else 1
+    return {"CHOSEN": chosen, "SCOPE": together * chosen, "ROWS": min(together, _GROUP)}
+
+
+def _and_ungrouped(among: list[Layout]) -> list[Layout]:
+    """Grouping saves loads and decoding but takes registers, so tuning also tries the default layout without it."""
+    return [*among, among[0]._replace(grouped=False)]
 
 
 def _up_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
@@ -147,4 +138,3 @@ EXPERT_DOWN = Op(
     activations=(0, 3),
     fallback_launches=160,
 )
-EXPERT_OUTPUTS = Op(expert_outputs, row_args=2, routed=True)

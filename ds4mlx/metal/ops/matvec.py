@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import random_matrix, random_rows
-from ds4mlx.metal.launch import Launch, Launcher, LaunchOptions, Shape, dtype_name
+from ds4mlx.metal.grids import spread
+from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape, dtype_name
 from ds4mlx.metal.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.tiles import by_row, tiled
@@ -37,9 +38,9 @@ def swiglu(x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
 
 
 def activate(gate: mx.array, up: mx.array, limit: float) -> mx.array:
-    """Clamped SwiGLU, in float32."""
-    gate = mx.minimum(gate.astype(mx.float32), limit)
-    return gate * mx.sigmoid(gate) * mx.clip(up.astype(mx.float32), -limit, limit)
+    """Clamped SwiGLU of two products [rows, inner], computed in float32 and given their dtype."""
+    clamped = mx.minimum(gate.astype(mx.float32), limit)
+    return (clamped * mx.sigmoid(clamped) * mx.clip(up.astype(mx.float32), -limit, limit)).astype(gate.dtype)
 
 
 def working_dtype(x: mx.array, dtype: mx.Dtype) -> mx.Dtype:
@@ -59,7 +60,13 @@ def _native_pair(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx
     return _native_linear(x, a, dtype), _native_linear(x, b, dtype)
 
 
-def _native_swiglu(x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
+def _native_swiglu(
+    x: mx.array,
+    w1: Matrix,
+    w3: Matrix,
+    limit: float,
+    activate: Callable[[mx.array, mx.array, float], mx.array] = activate,
+) -> mx.array:
     return activate(*_native_pair(x, w1, w3, working_dtype(x, x.dtype)), limit).astype(x.dtype)
 
 
@@ -84,6 +91,16 @@ def _launch_pair(gpu: Launcher, x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dty
 
 def _launch_swiglu(gpu: Launcher, x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
     return gpu(_plan_swiglu, len(x), x.dtype, limit, w1.form, w3.form)([x, *w1.arrays, *w3.arrays])[0]
+
+
+def _launch_activate(gpu: Launcher, gate: mx.array, up: mx.array, limit: float) -> mx.array:
+    return gpu(_plan_activate, gate.size, gate.dtype, limit)([gate, up])[0].reshape(gate.shape)
+
+
+def _plan_activate(size: int, dtype: mx.Dtype, limit: float) -> Launch:
+    """The output is flat, so that all shapes are one variant: ranks must check it together, and their shapes differ."""
+    constants: dict[str, Constant] = {"T": dtype, "LIMIT": float(limit)}
+    return Launch("activate", ("gate", "up"), {"hidden": ((size,), dtype)}, constants, *spread(size // 4, 1))
 
 
 def _plan_linear(shape: Shape, dtype: mx.Dtype, result: mx.Dtype, *forms: Form) -> LaunchOptions | None:
@@ -143,6 +160,11 @@ def _swiglu_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arg
     yield random_rows((rows, config.hidden_size), dtype), *pair, config.swiglu_limit
 
 
+def _activate_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    gate, up = (8 * random_rows((rows, config.moe_intermediate_size), dtype, seed) for seed in range(2))
+    yield gate, up, config.swiglu_limit
+
+
 LINEAR = Op(
     linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear, fallback_launches=170
 )
@@ -151,4 +173,13 @@ LINEAR_PAIR = Op(
 )
 SWIGLU = Op(
     swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu, fallback_launches=80
+)
+ACTIVATE = Op(
+    activate,
+    row_args=2,
+    launch=_launch_activate,
+    examples=_activate_examples,
+    activations=(0, 1),
+    batch_invariant=True,
+    prefill_rows=(MAX_DECODE_TOKENS + 1,),
 )

@@ -12,10 +12,13 @@ from ds4mlx.metal.launch import BY_ROW, NATIVE, Launcher, LaunchOptions
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, independent, reason
 from ds4mlx.metal.tuning.timing import race
-from ds4mlx.metal.tuning.trials import cold, order_sensitive_inputs
+from ds4mlx.metal.tuning.trials import chunk, cold, order_sensitive_inputs
 
 TIMED_ROWS = 1, 6
 """A plain step, and the verification of a drafted block. One choice serves both, or their bits would differ."""
+
+TIMED_ROWS_PER_EXPERT = 24, 64
+"""For long prompts: what the release's experts get in a short chunk, and in a whole one."""
 
 _MARGIN = 0.97  # what is closer than this to the untimed default is noise, and would only make machines differ
 
@@ -23,13 +26,13 @@ _MARGIN = 0.97  # what is closer than this to the untimed default is noise, and 
 class Timing(NamedTuple):
     """One candidate's times, and whether it is right and batch-invariant."""
 
-    seconds: Sequence[float] = ()  # for each of TIMED_ROWS; none after a fault
+    seconds: Sequence[float] = ()  # for each of the two timed sizes; none after a fault
     independent: bool = False
     fault: str | None = None
 
 
 Timings = Mapping[str, Timing]
-"""By candidate. The first is the default layout."""
+"""By candidate. The first is the default."""
 
 
 def benchmark(op: Op[..., Any], options: LaunchOptions, args: Arguments) -> Timings:
@@ -39,15 +42,21 @@ def benchmark(op: Op[..., Any], options: LaunchOptions, args: Arguments) -> Timi
         layout: partial(op.launch, Launcher({options.job: layout})) for layout in options.launches
     }
     runs |= {NATIVE: op.native or op.reference, BY_ROW: batch_invariant_reference(op)}
-    entries = _qualify(op, runs, args)
+    runs = {name: runs[name] for name in options.candidates}
+    if options.prefill:
+        trials = [[chunk(args, rows)] for rows in TIMED_ROWS_PER_EXPERT]
+        entries = {name: _qualify_for_prefill(op, run, trials[0][0]) for name, run in runs.items()}
+    else:
+        entries = _qualify(op, runs, args)
+        steps = cold(op, args, options.nbytes)
+        trials = [[op.select(step, slice(rows)) for step in steps] for rows in TIMED_ROWS]
     sound = {name: run for name, run in runs.items() if not entries[name].fault}
-    trials = cold(op, args, options.nbytes)
-    times = [race(sound, [op.select(trial, slice(rows)) for trial in trials]) for rows in TIMED_ROWS]
+    times = [race(sound, each) for each in trials]
     return entries | {name: entries[name]._replace(seconds=[seconds[name] for seconds in times]) for name in sound}
 
 
 def winner(timings: Timings, exact: bool) -> str:
-    """The fastest, by the geometric mean over TIMED_ROWS, of those that are right and, if `exact`, batch-invariant."""
+    """The fastest, by the geometric mean of its times, of those that are right and, if `exact`, batch-invariant."""
     default = next(iter(timings))
     if all(entry.fault for name, entry in timings.items() if name not in (NATIVE, BY_ROW)):
         return default  # for the self-check to drop, with a notice
@@ -58,6 +67,14 @@ def winner(timings: Timings, exact: bool) -> str:
 
     eligible = (name for name, entry in timings.items() if not entry.fault and (entry.independent or not exact))
     return min(eligible, key=cost, default=BY_ROW)
+
+
+def _qualify_for_prefill(op: Op[..., Any], run: Callable[..., Any], args: Arguments) -> Timing:
+    """A prompt's bits may depend on how it is cut, so being right is enough."""
+    try:
+        return Timing(independent=True, fault=fault_of(op, run(*args), args))
+    except FAILURES as error:
+        return Timing(fault=reason(error))
 
 
 def _qualify(op: Op[..., Any], runs: Mapping[str, Callable[..., Any]], args: Arguments) -> dict[str, Timing]:

@@ -1,4 +1,4 @@
-"""From the arguments of one real call, others of the same sizes on which to time and to test a matvec."""
+"""From the arguments of one real call, others of the same sizes on which to time and to test a product."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ import numpy as np
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.grouped import MAX_GROUPED_ROWS
 from ds4mlx.quant.matrix import ExpertStack, Matrix
 
 PAST_CACHE = 256 << 20
 """Bytes to read before any is read again. A step finds no weight in the GPU's cache, of 96 MB on an Ultra."""
 
 _MOST_TRIALS = 128
+_CHUNK_EXPERTS = 64
 
 
 def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
@@ -34,6 +36,17 @@ def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
         trials = [step, *(_with_matrices(step, _copy) for _ in range(count - 1))]
     mx.eval([trial[: op.row_args] for trial in trials])
     return trials
+
+
+def chunk(args: Arguments, rows_per_expert: int) -> Arguments:
+    """A long prompt's call of its routed experts, on a part of the stack so that it takes only milliseconds."""
+    x, slots, stack, *rest = args
+    chosen = slots.shape[1]
+    experts = min(stack.w1.shape[0], _CHUNK_EXPERTS)
+    rows = max(rows_per_expert * experts // chosen, MAX_GROUPED_ROWS + 1)
+    trial = random_rows((rows, x.shape[1]), x.dtype), random_slots(rows, chosen, max(experts, chosen)) % experts
+    mx.eval(trial)
+    return *trial, ExpertStack(*(matrix[:experts] for matrix in stack)), *rest
 
 
 def order_sensitive_inputs(op: Op[..., Any], args: Arguments) -> Arguments:

@@ -9,7 +9,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ds4mlx.metal.launch import BY_ROW, NATIVE, LaunchOptions
+from ds4mlx.metal.launch import LaunchOptions
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.tuning.benchmark import benchmark, winner
 from ds4mlx.metal.tuning.records import Records
@@ -37,11 +37,11 @@ class Tuner:
 
     def choose(self, op: Op[..., Any], options: LaunchOptions, args: Arguments) -> str:
         """A layout's name, NATIVE or BY_ROW."""
-        default = next(iter(options.launches))
+        default = options.candidates[0]
         if options.nbytes < LEAST_BYTES:
             return default
         timings = self._records.read().get(options.job, {})
-        if list(timings) != [*options.launches, NATIVE, BY_ROW]:
+        if list(timings) != options.candidates:
             if self._spent >= self._budget:
                 return default
             if not self._spent:

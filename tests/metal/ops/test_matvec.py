@@ -9,9 +9,9 @@ import pytest
 from ds4mlx.metal.compare import arrays
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
-from ds4mlx.metal.launch import Launcher
+from ds4mlx.metal.launch import Launcher, Undecided
 from ds4mlx.metal.layouts import Layout, layouts
-from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_down, expert_up, sorted_expert_outputs, weighted_sum
+from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_down
 from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
 
@@ -94,21 +94,6 @@ def test_experts_in_other_formats_and_more_than_simd_groups(gpu, op, first, seco
     check(op, arguments(op, 2, BF16, first, second, chosen=9))
 
 
-@pytest.mark.parametrize("absent", ["none", "some", "all"])
-def test_a_chunk_equals_the_steps_in_products_of_bounded_rows(monkeypatch, absent):
-    stack = ExpertStack(*(random_matrix(FP4, (4, 32, 32), seed) for seed in range(3)))
-    x, weights, shared = (random_rows((11, width), F32, seed) for seed, width in enumerate((32, 2, 32)))
-    slots = mx.maximum(random_slots(11, 2, 4) - {"none": 0, "some": 1, "all": 4}[absent], -1)
-    expected = expert_down(expert_up(x, slots, stack, 1.0), slots, weights, shared, stack.w2)
-    gathered, product, missing = [], mx.gather_qmm, (slots < 0).sum().item()
-    monkeypatch.setattr(mx, "gather_qmm", lambda x, *a, **k: gathered.append(len(x)) or product(x, *a, **k))
-    monkeypatch.setattr("ds4mlx.metal.ops.experts.MAX_GATHER_ROWS", 8)
-    assert mx.allclose(
-        weighted_sum(sorted_expert_outputs(x, slots, stack, 1.0, missing), weights, shared), expected, atol=1e-6
-    )
-    assert max(gathered, default=0) <= 8 and sum(gathered) == 3 * (slots.size - missing)
-
-
 @pytest.mark.parametrize("format, count", [(DENSE, 1), (affine(3), 256)], ids=["head", "pool"])
 def test_a_reference_converts_no_whole_head_or_pool(monkeypatch, format, count):
     monkeypatch.setattr("ds4mlx.metal.tiles.TILE_BYTES", 1 << 16)
@@ -162,13 +147,23 @@ def test_a_step_is_one_launch_that_loads_each_weight_once(simulator, rows):
 
 
 @pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
-def test_only_chosen_experts_are_loaded_and_rows_are_the_fast_axis(simulator, op):
-    args = arguments(op, 6, BF16, height=32)
+def test_an_expert_is_loaded_once_for_four_of_its_rows(simulator, op):
+    x, _, *rest = arguments(op, 6, BF16, height=32, chosen=6)
+    slots = mx.array([[0, 1, 2, 3, -1, -1]] * 4 + [[0, 4, 5, 5, -1, -1]] * 2)
     with simulator.recording() as launches:
-        op.launch(Launcher(), *args)
+        op.launch(Launcher(), x, slots, *rest)
     (launch,) = launches
-    assert launch.loaded["a"] == (args[1] >= 0).sum().item() * 32 * 192 // 2
-    assert launch.grid[0] // launch.threadgroup[0] == (18 if op is EXPERT_UP else 6)
+    assert launch.loaded["a"] == (6 + 1) * 32 * 192 // 2
+
+
+@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+def test_grouping_changes_no_bit(gpu, op):
+    args = arguments(op, 8, F32, chosen=6)
+    with pytest.raises(Undecided) as undecided:
+        op.launch(Launcher(asks=True), *args)
+    options = undecided.value.options
+    (ungrouped,) = (name for name in options.launches if "ungrouped" in name)
+    assert mx.array_equal(op.launch(Launcher(), *args), op.launch(Launcher({options.job: ungrouped}), *args))
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,156 @@
+"""Routed experts in prefill, where the choices are grouped by expert and multiplied as matrices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import mlx.core as mx
+
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
+from ds4mlx.metal.grids import spread
+from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
+from ds4mlx.metal.layouts import Tile, operands, options
+from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.experts import expert_sum, expert_up, gathered, unweighted_down
+from ds4mlx.metal.ops.matvec import activate, working_dtype
+from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form
+
+MAX_GROUPED_ROWS = 255
+"""Up to this many tokens may find their experts in any slots of any stack, and get the same bits.
+
+A longer prompt may go to MLX, whose sorted `gather_qmm` is a matmul only at four rows for each expert in the stack.
+"""
+
+MAX_GATHER_ROWS = 32_768
+"""The most rows in one sorted `gather_qmm`, which has given wrong results beyond that on some GPUs."""
+
+_GROUP = 32  # choices of one slot that a threadgroup takes; it counts them with one lane each
+_SIMDS = 4
+_SHORT_TILE = Tile(rows=8, outputs=32)
+_LONG_TILES = Tile(rows=16, outputs=32), Tile(rows=32, outputs=16)
+
+
+def expert_outputs(x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
+    """Each chosen expert's output, [rows, k, dim]; zeros where a slot is -1."""
+    return unweighted_down(expert_up(x, slots, stack, limit), slots, stack.w2)
+
+
+def sorted_expert_outputs(
+    x: mx.array,
+    slots: mx.array,
+    stack: ExpertStack,
+    limit: float,
+    absent: int = 0,
+    activate: Callable[[mx.array, mx.array, float], mx.array] = activate,
+) -> mx.array:
+    """`expert_outputs` by MLX's own products. `absent` must count the slots that are -1, which cost no work."""
+    order = mx.argsort(slots.flatten())
+    as_matrices = len(x) > MAX_GROUPED_ROWS  # below that, MLX's choice of kernel would depend on the stack's size
+    parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
+    for start in range(absent, slots.size, MAX_GATHER_ROWS):
+        part = order[start : start + MAX_GATHER_ROWS]
+        ordered = slots.flatten()[part]
+        inputs = x[part // slots.shape[1]][:, None]
+        gate, up = (gathered(inputs, w, ordered, as_matrices).squeeze(1) for w in (stack.w1, stack.w3))
+        hidden = activate(gate, up, limit).astype(x.dtype)
+        parts.append(gathered(hidden[:, None], stack.w2, ordered, as_matrices))
+    return mx.concatenate(parts)[mx.argsort(order)].reshape(*slots.shape, -1)
+
+
+def group_by_slot(slots: mx.array, experts: int) -> mx.array:
+    """The places in `slots.flatten()`, as int32 [groups, 32] with one slot to a group and padded with -1.
+
+    The host does not know how many groups there are, so it makes room for as many as a stack of `experts` can have.
+    """
+    order = mx.argsort(slots.flatten()).astype(mx.int32)
+    ordered = slots.flatten()[order]
+    places = mx.arange(slots.size)
+    slot_starts = mx.cummax(mx.where(ordered != mx.roll(ordered, 1), places, 0))
+    members = (places - slot_starts) % _GROUP
+    groups = mx.full((min(slots.size, slots.size // _GROUP + experts + 1), _GROUP), -1, mx.int32)
+    groups[mx.cumsum((members == 0).astype(mx.int32)) - 1, members] = order
+    return groups
+
+
+def _launch(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
+    w1, w2, w3 = stack
+    groups = group_by_slot(slots, w1.shape[0])
+    sizes = slots.shape, len(groups), x.dtype, limit, w1.form, w2.form, w3.form
+    (hidden,) = gpu(_plan, "up", *sizes)([groups, slots, x, *w1.arrays, *w3.arrays])
+    return gpu(_plan, "down", *sizes)([groups, slots, hidden, *w2.arrays])[0]
+
+
+def _plan(
+    half: str, slots: Shape, groups: int, dtype: mx.Dtype, limit: float, w1: Form, w2: Form, w3: Form
+) -> Launch | LaunchOptions | None:
+    """Both halves are one job, so tuning gives a long prompt to MLX whole or not at all."""
+    if DENSE in (w1.format, w2.format, w3.format):
+        return None
+    rows, chosen = slots
+    forms = (w1, w3) if half == "up" else (w2,)
+    inputs, constants = operands(dtype, 1, 0, forms)
+    constants |= {"CHOICES_PER_ROW": chosen if half == "up" else 1, "LIMIT": float(limit), "SIMDS": _SIMDS}
+    outputs = {"y": ((rows, chosen, forms[0].rows), dtype)}
+
+    def launch(tile: Tile) -> Launch:
+        grid = math.ceil(forms[0].rows / (_SIMDS * tile.outputs)), groups, 1
+        names = ["groups", "slots", *inputs]
+        return Launch("grouped_matmul", names, outputs, constants | tile.constants, grid, 32 * _SIMDS)
+
+    job = options(f"long prompts, {chosen} of", (w1, w2, w3), dtype, _LONG_TILES, launch, chosen)
+    if job is None:
+        return None
+    return launch(_SHORT_TILE) if rows <= MAX_GROUPED_ROWS else job._replace(prefill=True)
+
+
+def _launch_sum(gpu: Launcher, outputs: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
+    return gpu(_plan_sum, outputs.shape, outputs.dtype, shared.dtype)([outputs, weights, shared])[0]
+
+
+def _plan_sum(shape: Shape, dtype: mx.Dtype, shared: mx.Dtype) -> Launch:
+    rows, chosen, dim = shape
+    constants: dict[str, Constant] = {"T": dtype, "SHARED": shared, "CHOSEN": chosen, "DIM": dim}
+    inputs = "outputs", "weights", "shared"
+    return Launch("expert_sum", inputs, {"y": ((rows, dim), mx.float32)}, constants, *spread(dim // 4, rows))
+
+
+def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    chosen = config.layers[0].experts_per_token
+    hidden = config.hidden_size
+    inner = config.moe_intermediate_size
+    shapes = (inner, hidden), (hidden, inner), (inner, hidden)
+    stack = ExpertStack(*(random_matrix(FP4, (2 * chosen, *shape), seed) for seed, shape in enumerate(shapes)))
+    yield random_rows((rows, hidden), dtype), random_slots(rows, chosen, 2 * chosen), stack, config.swiglu_limit
+
+
+def _sum_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
+    draw = RandomInputs()
+    chosen = config.layers[0].experts_per_token
+    hidden = config.hidden_size
+    yield (
+        draw.normal(rows, chosen, hidden, dtype=dtype),
+        draw.shares(rows, chosen),
+        draw.normal(rows, hidden, dtype=dtype),
+    )
+
+
+EXPERT_OUTPUTS = Op(
+    expert_outputs,
+    row_args=2,
+    launch=_launch,
+    examples=_examples,
+    native=sorted_expert_outputs,
+    routed=True,
+    prefill_rows=(MAX_DECODE_TOKENS + 1, MAX_GROUPED_ROWS + 1),
+)
+EXPERT_SUM = Op(
+    expert_sum,
+    row_args=3,
+    launch=_launch_sum,
+    examples=_sum_examples,
+    activations=(0, 2),
+    batch_invariant=True,
+    prefill_rows=(MAX_DECODE_TOKENS + 1,),
+)

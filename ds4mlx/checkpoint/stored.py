@@ -87,7 +87,7 @@ class StoredExpert(NamedTuple):
 
 def layout(form: Form) -> list[tuple[tuple[int, int], mx.Dtype]]:
     """The shape and dtype of each array of a matrix."""
-    format, rows, columns, dtype = form
+    format, rows, columns, dtype, _ = form
     if format == DENSE:
         return [((rows, columns), dtype)]
     scaling = [((rows, columns // format.group), dtype)] * (2 if format.mode == "affine" else 1)
@@ -102,7 +102,8 @@ def allocate(form: Form, *count: int) -> Matrix:
     """A matrix of zeros to read into, or a stack of `count` of them."""
     arrays = [mx.zeros((*count, *shape), dtype) for shape, dtype in layout(form)]
     mx.eval(arrays)
-    return Matrix(form.format, *arrays)
+    matrix = Matrix(form.format, *arrays)
+    return matrix.bound_by_first() if count else matrix
 
 
 def bytes_of(arrays: Iterable[mx.array]) -> list[Bytes]:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from ds4mlx.checkpoint.rows import PendingRows, RowReader
 from ds4mlx.checkpoint.schema import projection_shapes, schema
 from ds4mlx.checkpoint.stored import DTYPES, allocate, bytes_of, layout
-from ds4mlx.checkpoint.weights import ALL, Weights
+from ds4mlx.checkpoint.weights import ALL, Weights, compact_scales
 from ds4mlx.config import Config
-from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Matrix
+from ds4mlx.quant.matrix import DENSE, FP4, FP8, SCALE_TILE, ExpertStack, Form, Matrix
 
 _RELEASED = {"BF16": (DENSE, mx.bfloat16), "FP8": (FP8, mx.uint8), "FP4": (FP4, mx.uint8)}
 _PATTERN = 1_000_003  # items, repeated to fill a matrix; a prime, so that rows and experts differ
@@ -49,7 +49,10 @@ class PlaceholderWeights(Weights):
         return _MadeUpRows(self._schema[self.prefix + name].shape[1])
 
     def _matrix(self, name: str, form: Form, *count: int) -> Matrix:
-        return Matrix(form.format, *(_broadcast((*count, *shape), dtype) for shape, dtype in layout(form)))
+        matrix = Matrix(form.format, *(_broadcast((*count, *shape), dtype) for shape, dtype in layout(form)))
+        if form.format == FP8 and form.rows % SCALE_TILE == 0:
+            return matrix.with_tile_scales(_broadcast((form.rows // SCALE_TILE, form.columns // FP8.group), mx.uint8))
+        return matrix.bound_by_first() if count else matrix
 
 
 class RandomWeights(PlaceholderWeights):
@@ -82,7 +85,7 @@ class RandomWeights(PlaceholderWeights):
             scales[0][:] = 127 - round(math.log2(rms * math.sqrt(form.columns)))
         for start in range(0, len(weights), len(pattern)):
             weights[start : start + len(pattern)] = pattern[: len(weights) - start]
-        return matrix
+        return compact_scales(matrix)
 
 
 class _MadeUpRows(RowReader):

@@ -13,7 +13,7 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.rows import RowReader
 from ds4mlx.checkpoint.shard import Read, read_all
 from ds4mlx.checkpoint.stored import DTYPES, Bytes, StoredMatrix, Tensor, allocate, bytes_of
-from ds4mlx.quant.matrix import ExpertStack, Matrix
+from ds4mlx.quant.matrix import FP8, SCALE_TILE, ExpertStack, Matrix
 
 ALL = slice(None)
 
@@ -55,7 +55,7 @@ class Weights:
         matrix = allocate(stored.form._replace(rows=len(down), columns=len(across)))
         for index, target in enumerate(bytes_of(matrix.arrays)):
             self._read_block(stored, index, down, across, target)
-        return matrix
+        return compact_scales(matrix)
 
     def held(self, count: int) -> range:
         """Which of a layer's `count` experts this process works with."""
@@ -94,3 +94,12 @@ class Weights:
     def _read(self, reads: Iterable[Read]) -> None:
         # Past the page cache: a second copy of the weights would only push something useful out of memory.
         read_all(reads, self.checkpoint.threads, self._advance, cached=False)
+
+
+def compact_scales(matrix: Matrix) -> Matrix:
+    """The matrix, with tile scales if its rows repeat theirs. The values decide, as conversions store each row's."""
+    if matrix.format != FP8 or matrix.form.rows % SCALE_TILE:
+        return matrix
+    (scales,) = bytes_of(matrix.arrays[1:])
+    tiles = scales.reshape(-1, SCALE_TILE, scales.shape[-1])
+    return matrix.with_tile_scales(mx.array(tiles[:, 0])) if (tiles == tiles[:, :1]).all() else matrix

@@ -101,8 +101,7 @@ class Indexer(Module, ABC):
             block_scores = ops.block_scores(scores, visible, block_size)
             return topk_indices, ops.top_k(block_scores, None, topk_blocks, 1)
 
-        floats_per_key = self.heads + (0 if blocks is None else self.format.width)
-        selected = tiled(select, 4 * scored * floats_per_key, q, weights, span.visible_counts(self.spec.ratio), blocks)
+        selected = tiled(select, 4 * scored, q, weights, span.visible_counts(self.spec.ratio), blocks)
         source.topk_indices = selected[0]
         if role == "makes":
             source.candidates = selected[1]

@@ -36,7 +36,7 @@ from ds4mlx.quant.matrix import ExpertStack
 
 Kernels = Literal["auto", "metal", "ops"]
 
-STEP_LAUNCHES = 870
+STEP_LAUNCHES = 950
 """About how many GPU launches a V4.1-Flash step takes with every kernel in use."""
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.quant.matrix import DENSE, FP8, Format, Matrix
+from ds4mlx.quant.matrix import DENSE, FP8, SCALE_TILE, Format, Matrix
 from ds4mlx.quant.rows import RowFormat, Rows, pack
 
 _OUTLIER = 400  # standard deviations, as in real activations
@@ -60,8 +60,13 @@ def random_slots(rows: int, chosen: int, experts: int, seed: int = 0) -> mx.arra
     return mx.array(scores.argsort()[:, :chosen].astype(np.int32))
 
 
-def random_matrix(format: Format, shape: Sequence[int], seed: int = 0, dtype: mx.Dtype = mx.bfloat16) -> Matrix:
-    """Every code occurs, but for FP8's NaNs. `dtype` is that of dense weights, or of affine scales."""
+def random_matrix(
+    format: Format, shape: Sequence[int], seed: int = 0, dtype: mx.Dtype = mx.bfloat16, tiled: bool = False
+) -> Matrix:
+    """Every code occurs, but for FP8's NaNs. `dtype` is that of dense weights, or of affine scales.
+
+    If `tiled`, FP8 rows share their scales as the releases' do, provided that they make whole tiles.
+    """
     random = np.random.default_rng(seed)
     *leading, columns = shape
     codes = random.integers(256, size=(*leading, columns * (format.bits or 8) // 8), dtype=np.uint8)
@@ -77,5 +82,10 @@ def random_matrix(format: Format, shape: Sequence[int], seed: int = 0, dtype: mx
         middle = 127 - round(math.log2((100 if format == FP8 else 3) * math.sqrt(columns)))  # by the codes' RMS
         exponents = random.integers(middle - 1, middle + 2, (*leading, columns // format.group), dtype=np.uint8)
         arrays = [mx.array(codes.view(np.uint32)), mx.array(exponents)]
+    if tiled and leading[-1] % SCALE_TILE == 0:
+        tiles = mx.contiguous(arrays[1][..., ::SCALE_TILE, :])
+        arrays[1] = mx.repeat(tiles, SCALE_TILE, axis=-2)
+        mx.eval(arrays)
+        return Matrix(format, *arrays).with_tile_scales(tiles)
     mx.eval(arrays)
     return Matrix(format, *arrays)

@@ -104,6 +104,7 @@ def operands(dtype: mx.Dtype, rows: int, stride: int, forms: Sequence[Form]) -> 
         inputs += arrays
         constants |= {
             f"{name.upper()}_FORMAT": f"{encoding.upper()}, {_bits(form)}, {group or 32}",
+            f"{name.upper()}_SCALE_ROWS": form.scale_rows,
             f"{name.upper()}_ARRAYS": ", ".join((arrays + 2 * arrays[-1:])[:3]),  # what a format lacks is never read
             f"{name.upper()}_OUTPUTS": form.rows,
         }

@@ -53,9 +53,9 @@ class Model(Module):
     def __call__(self, batch: Batch, caches: Sequence[Cache]) -> tuple[mx.array, ForwardState]:
         """The lazy logits of a batch, float32 [tokens, vocab], and its final state, which has the drafter's taps."""
         state = self.begin(batch)
-        for layer in self.engrams:
-            self.prefetch(layer, state)
         for layer in range(len(self.layers)):
+            if not state.engram_rows:  # one table at a time, so that a later one's reads do not delay the next one's
+                self.prefetch(min((later for later in self.engrams if later >= layer), default=-1), state)
             # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.
             if layer and (layer % _LAYERS_PER_FLUSH == 0 or layer in self.engrams):
                 mx.async_eval(state.streams)

@@ -19,20 +19,26 @@ DENSE = Format("dense")
 FP8 = Format("mxfp8", 8, 32)
 FP4 = Format("mxfp4", 4, 32)
 
+SCALE_TILE = 32
+"""The releases scale FP8 weights by blocks of at least this many rows, where MLX wants scales for each row."""
+
 
 class Matrix:
     """A matrix [rows, columns], or a stack of them [count, rows, columns].
 
     `arrays` is (weight,) when dense, (uint32 codes, uint8 E8M0 scales) for FP8 and FP4, and (uint32 codes, scales,
     biases) when affine. Every row has scales of its own.
+
+    The kernels of a step bind `step_arrays`, which differ only after `with_tile_scales` or `bound_by_first`.
     """
 
-    __slots__ = ("arrays", "form", "format", "shape")
+    __slots__ = ("arrays", "form", "format", "shape", "step_arrays")
 
     def __init__(self, format: Format, *arrays: mx.array) -> None:
         *leading, stored = arrays[0].shape
         self.format = format
         self.arrays = arrays
+        self.step_arrays = arrays
         self.shape = (*leading, stored * 32 // format.bits if format.bits else stored)
         self.form = Form(format, self.shape[-2], self.shape[-1], arrays[-1].dtype)
 
@@ -52,7 +58,28 @@ class Matrix:
 
     def split(self, count: int) -> Matrix:
         """The rows cut into a stack of `count` equal bands."""
-        return Matrix(self.format, *(array.reshape(count, -1, array.shape[-1]) for array in self.arrays))
+        stack = Matrix(self.format, *(array.reshape(count, -1, array.shape[-1]) for array in self.arrays))
+        if self.form.scale_rows > 1 and stack.form.rows % SCALE_TILE == 0:
+            return stack.with_tile_scales(self.step_arrays[1])
+        return stack
+
+    def with_tile_scales(self, scales: mx.array) -> Matrix:
+        """The same FP8 matrix, of which a step reads `scales`: those of every 32nd row, which the others repeat."""
+        matrix = Matrix(self.format, *self.arrays)
+        matrix.step_arrays = self.arrays[0], scales
+        matrix.form = self.form._replace(scale_rows=SCALE_TILE)
+        return matrix
+
+    def bound_by_first(self) -> Matrix:
+        """The same contiguous stack, of which a step binds a view of the first matrix and reads on past its end.
+
+        Metal is given the whole buffer either way. But MLX ends a command buffer once the arrays that it binds have
+        enough elements between them, and a stack of experts has that many by itself.
+        """
+        stack = Matrix(self.format, *self.arrays)
+        stack.step_arrays = self[:1].arrays
+        mx.eval(stack.step_arrays)
+        return stack
 
     def dequantize(self, dtype: mx.Dtype = mx.float32) -> mx.array:
         if self.format == DENSE:
@@ -70,6 +97,7 @@ class Form(NamedTuple):
     rows: int
     columns: int
     dtype: mx.Dtype  # of the weights when dense, else of the scales
+    scale_rows: int = 1  # how many rows share the scales that a step reads
 
 
 class ExpertStack(NamedTuple):

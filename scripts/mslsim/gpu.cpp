@@ -204,13 +204,13 @@ NB_MODULE(mslsim_gpu, m) {
   nb::class_<VariantHandle>(m, "Variant")
       .def(
           "__init__",
-          [](VariantHandle* self, std::string name, Names inputs, Names outputs, bool row_contiguous, Names buffers,
-             std::string library, uintptr_t table, uintptr_t dispatch, bool checked, std::string build_error) {
+          [](VariantHandle* self, std::string name, Names inputs, Names outputs, bool row_contiguous, Names whole,
+             Names buffers, std::string library, uintptr_t table, uintptr_t dispatch, bool checked, std::string error) {
             new (self) VariantHandle{std::make_shared<Variant>(Variant{
-                name, inputs, outputs, row_contiguous, buffers, library, table, dispatch, checked, build_error})};
+                name, inputs, outputs, row_contiguous, whole, buffers, library, table, dispatch, checked, error})};
           },
-          "name"_a, "inputs"_a, "outputs"_a, "row_contiguous"_a, "buffers"_a = Names(), "library"_a = "", "table"_a = 0,
-          "dispatch"_a = 0, "checked"_a = false, "build_error"_a = "");
+          "name"_a, "inputs"_a, "outputs"_a, "row_contiguous"_a, "whole_buffers"_a, "buffers"_a = Names(),
+          "library"_a = "", "table"_a = 0, "dispatch"_a = 0, "checked"_a = false, "build_error"_a = "");
 
   nb::class_<GpuHandle>(m, "Gpu")
       .def(nb::init<>())

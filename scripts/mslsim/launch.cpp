@@ -69,18 +69,19 @@ size_t extent(const View& view) {
 void bind_input(Bindings& bindings, const Variant& variant, const std::string& name, const View& view) {
   std::vector<int64_t> strides = view.strides;
   const int ndim = view.shape.size();
+  const size_t size = std::ranges::count(variant.whole_buffers, name) ? view.buffer_size - view.offset : extent(view);
   if (variant.row_contiguous && !view.row_contiguous) {
     char* copy = bindings.allocate(view.nbytes);
     copy_in_row_order(view, 0, view.data, copy);
     bindings.bind(name, copy, view.nbytes);
     for (int64_t axis = ndim - 1, stride = 1; axis >= 0; stride *= view.shape[axis--]) strides[axis] = stride;
   } else if (variant.checked || (reinterpret_cast<uintptr_t>(view.data) - view.offset) % ALIGNMENT) {
-    bindings.bind_copy(name, view.data, extent(view), view.offset);
+    bindings.bind_copy(name, view.data, size, view.offset);
   } else {
-    bindings.bind(name, view.data, extent(view));
+    bindings.bind(name, view.data, size);
   }
-  const auto bind_if_asked = [&](const char* suffix, const void* data, size_t size) {
-    if (std::ranges::count(variant.buffers, name + suffix)) bindings.bind_copy(name + suffix, data, size);
+  const auto bind_if_asked = [&](const char* suffix, const void* data, size_t bytes) {
+    if (std::ranges::count(variant.buffers, name + suffix)) bindings.bind_copy(name + suffix, data, bytes);
   };
   bind_if_asked("_shape", view.shape.data(), ndim * sizeof(int));
   bind_if_asked("_strides", strides.data(), ndim * sizeof(int64_t));
@@ -139,6 +140,7 @@ void require_written(const Buffer& output, size_t itemsize) {
 View::View(const mx::array& array)
     : data(const_cast<char*>(array.data<char>())),
       offset(array.offset()),
+      buffer_size(array.nbytes() ? array.buffer_size() : 0),
       itemsize(array.itemsize()),
       nbytes(array.nbytes()),
       row_contiguous(array.flags().row_contiguous),

@@ -26,6 +26,7 @@ struct Variant {
   std::string name;
   std::vector<std::string> input_names, output_names;
   bool row_contiguous;
+  std::vector<std::string> whole_buffers;  // the inputs that may be read past their end, up to that of their buffer
 
   std::vector<std::string> buffers;  // in the order of the signature
   std::string library;               // the path of the compiled code
@@ -48,7 +49,7 @@ struct View {
   explicit View(const mx::array& array);
 
   char* data;
-  size_t offset;  // of `data` in its buffer
+  size_t offset, buffer_size;  // of `data` in its buffer, and of that buffer
   size_t itemsize, nbytes;
   bool row_contiguous, floating;
   std::vector<int> shape;

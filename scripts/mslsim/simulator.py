@@ -1,6 +1,7 @@
 """The stand-in for `mx.fast.metal_kernel`."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from .runtime import Order, load
 from .source import generated_source, translate
 
 _LEAST_DEVICE_SIZE = 8  # MLX passes a smaller input in the `constant` address space
+_WHOLE_BUFFERS = re.compile(r"^#define WHOLE_BUFFERS (.*)", re.MULTILINE)  # inputs that are read past their view
 
 
 def gpu_module() -> ModuleType:
@@ -107,7 +109,8 @@ class Simulator:
         definition = name, tuple(input_names), tuple(output_names), source, header, ensure_row_contiguous
         kernel: Any = mlx_metal_kernel(*definition, **options)
         variants = self._variants.setdefault((*definition, repr(options)), {})
-        new_variant = partial(gpu_module().Variant, name, input_names, output_names, ensure_row_contiguous)
+        whole = " ".join(_WHOLE_BUFFERS.findall(header)).split()
+        new_variant = partial(gpu_module().Variant, name, input_names, output_names, ensure_row_contiguous, whole)
 
         def call(*, inputs: Sequence[Any], init_value: float | None = None, **launch: Any) -> list[mx.array]:
             arrays = [x if isinstance(x, mx.array) else mx.array(x) for x in inputs]

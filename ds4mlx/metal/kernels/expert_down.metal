@@ -18,7 +18,7 @@ for (uint c = simd; c < SCOPE; c += SIMDS) {
   const size_t start = size_t(metal::max(slot, 0)) * A_OUTPUTS + first;
   const uint count = slot < 0 ? 0u : A_OUTPUTS - first;
   threadgroup float* own = ROWS == 1 ? products + c * TILE : grouped + simd * ROWS * TILE;
-  multiply<A_FORMAT>(x, rows, A_ARRAYS, start, count, 0, 1, lane, own);
+  multiply<A_FORMAT, A_SCALE_ROWS>(x, rows, A_ARRAYS, start, count, 0, 1, lane, own);
 #if ROWS > 1
   simdgroup_barrier(mem_flags::mem_threadgroup);
   UNROLLED for (uint row = 0; row < ROWS; row++) {

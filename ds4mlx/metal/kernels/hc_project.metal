@@ -1,5 +1,5 @@
-// The first half of hc_input. A threadgroup takes SLICE channels of every stream (x) for up to MAX_DECODE_TOKENS rows (y).
-// It applies the pending write, then gives its slice's share of the mixer's MIXES products and of the sum of squares.
+// The mixer's projection. A threadgroup takes SLICE channels of every stream (x) for up to MAX_DECODE_TOKENS rows (y).
+// It applies any pending write, then gives its slice's share of the mixer's MIXES products and of the sum of squares.
 // Each SIMD group keeps its rows of `fn` in registers, so a step loads them once however many rows it has.
 #include "hyper.h"
 

@@ -4,4 +4,6 @@
 const uint channel = 4 * thread_position_in_grid.x;
 const size_t row = thread_position_in_grid.y;
 if (channel >= DIM) return;
-store4(x + row * DIM + channel, read_streams(streams + row * STREAMS * DIM + channel, pre + row * STREAMS));
+float4 values[STREAMS];
+load_streams(streams + row * STREAMS * DIM + channel, values);
+store4(x + row * DIM + channel, read_streams(values, pre + row * STREAMS));

@@ -1,10 +1,14 @@
 // Reading and writing four channels of one row's STREAMS streams. `streams` and `y` point at those channels.
 #include "vectors.h"
 
+METAL_FUNC void load_streams(const device T* streams, thread float4* values) {
+  UNROLL for (int i = 0; i < STREAMS; i++) values[i] = load4(streams + i * DIM);
+}
+
 template <typename Pointer>
-METAL_FUNC float4 read_streams(const device T* streams, Pointer pre) {
+METAL_FUNC float4 read_streams(const thread float4* values, Pointer pre) {
   float4 total = float4(0.0f);
-  UNROLL for (int i = 0; i < STREAMS; i++) total += pre[i] * load4(streams + i * DIM);
+  UNROLL for (int i = 0; i < STREAMS; i++) total += pre[i] * values[i];
   return rounded_to<T>(total);
 }
 

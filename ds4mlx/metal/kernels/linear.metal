@@ -15,15 +15,16 @@ device Y* out = y;
 const Rows rows = all_rows();
 
 if (first < a_end) {
-  multiply<A_FORMAT>(x + group * WIDTH, rows, A_ARRAYS, size_t(group) * A_OUTPUTS + first, outputs - first, simd,
-                     SIMDS, lane, parts + simd * ROWS * TILE);
+  multiply<A_FORMAT, A_SCALE_ROWS>(x + group * WIDTH, rows, A_ARRAYS, size_t(group) * A_OUTPUTS + first,
+                                   outputs - first, simd, SIMDS, lane, parts + simd * ROWS * TILE);
 } else {
 #ifdef B_OUTPUTS
   first -= a_end;
   outputs = B_OUTPUTS;
   stride = Z_STRIDE;
   out = z;
-  multiply<B_FORMAT>(x, rows, B_ARRAYS, first, outputs - first, simd, SIMDS, lane, parts + simd * ROWS * TILE);
+  multiply<B_FORMAT, B_SCALE_ROWS>(x, rows, B_ARRAYS, first, outputs - first, simd, SIMDS, lane,
+                                   parts + simd * ROWS * TILE);
 #endif
 }
 threadgroup_barrier(mem_flags::mem_threadgroup);

@@ -44,14 +44,15 @@ METAL_FUNC void add_piece(const device X* x, const thread Rows& rows, const thre
 // Writes `products`, [ROWS, TILE], for the tile that starts at matrix row `first`, counted through the whole stack.
 // Only `count` rows are left from there; with none, the products are zeros. The SIMD group takes share `part` of
 // `parts` of the columns. Scales and biases are of any pointer type, as MLX puts tiny arrays in constant memory.
-template <int ENCODING, int BITS, int GROUP, typename Weight, typename Scales>
+// SCALE_ROWS rows share their scales: either one, or a multiple of TILE.
+template <int ENCODING, int BITS, int GROUP, int SCALE_ROWS, typename Weight, typename Scales>
 METAL_FUNC void multiply(const device X* x, const thread Rows& rows, const device Weight* matrix, Scales scales,
                          Scales biases, size_t first, uint count, uint part, uint parts, uint lane,
                          threadgroup float* products) {
   constexpr bool microscaled = ENCODING == MXFP8 || ENCODING == MXFP4;
   constexpr int columns = BITS >= 16 ? 8 : BITS == 8 ? 16 : 32, words = columns * BITS / 32, chunks = WIDTH / columns;
   const device uint* codes = (const device uint*)matrix + first * size_t(chunks * words);
-  scales += first * size_t(WIDTH / GROUP);
+  scales += first / SCALE_ROWS * size_t(WIDTH / GROUP);
   biases += first * size_t(WIDTH / GROUP);
   const uint mine = lane / LANES * DEPTH, end = count > 0 ? chunks : 0;
 
@@ -60,7 +61,8 @@ METAL_FUNC void multiply(const device X* x, const thread Rows& rows, const devic
     uint packed[DEPTH * words];
     float scale[DEPTH], bias[DEPTH], factors[DEPTH];
     UNROLLED for (int d = 0; d < DEPTH; d++) {
-      const uint at = metal::min(mine + d, count - 1) * chunks + chunk, group = at / (GROUP / columns);
+      const uint at = metal::min(mine + d, count - 1) * chunks + chunk;
+      const uint group = (SCALE_ROWS == 1 ? at : chunk) / (GROUP / columns);
       load_words<words>(codes + at * words, packed + d * words);
       scale[d] = ENCODING == AFFINE ? float(scales[group]) : 1.0f;
       bias[d] = ENCODING == AFFINE ? float(biases[group]) : 0.0f;

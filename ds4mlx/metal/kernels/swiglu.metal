@@ -25,8 +25,8 @@ const Rows results = all_rows(), rows = results;
 const size_t start = size_t(metal::max(slot, 0)) * A_OUTPUTS + first;
 const uint count = slot < 0 ? 0u : A_OUTPUTS - first;
 
-multiply<A_FORMAT>(x, rows, A_ARRAYS, start, count, simd, SIMDS, lane, gates + simd * ROWS * TILE);
-multiply<B_FORMAT>(x, rows, B_ARRAYS, start, count, simd, SIMDS, lane, ups + simd * ROWS * TILE);
+multiply<A_FORMAT, A_SCALE_ROWS>(x, rows, A_ARRAYS, start, count, simd, SIMDS, lane, gates + simd * ROWS * TILE);
+multiply<B_FORMAT, B_SCALE_ROWS>(x, rows, B_ARRAYS, start, count, simd, SIMDS, lane, ups + simd * ROWS * TILE);
 threadgroup_barrier(mem_flags::mem_threadgroup);
 
 UNROLLED for (uint row = 0; row < ROWS; row++) {

@@ -1,4 +1,7 @@
-"""Routed experts in a step. `slots`, int32 [rows, k], says where in the stack each of a row's experts lies."""
+"""Routed experts in a step. `slots`, int32 [rows, k], says where in the stack each of a row's experts lies.
+
+The kernels may be bound to a view of the stack's first expert alone. WHOLE_BUFFERS tells the simulator so.
+"""
 
 from __future__ import annotations
 
@@ -56,20 +59,20 @@ def gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool = False) -> 
 
 def _launch_up(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:
     w1, _, w3 = stack
-    return gpu(_plan_up, slots.shape, x.dtype, limit, w1.form, w3.form)([slots, x, *w1.arrays, *w3.arrays])[0]
+    return gpu(_plan_up, slots.shape, x.dtype, limit, w1.form, w3.form)([slots, x, *w1.step_arrays, *w3.step_arrays])[0]
 
 
 def _launch_down(
     gpu: Launcher, hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, w2: Matrix
 ) -> mx.array:
-    return gpu(_plan_down, slots.shape, hidden.dtype, w2.form)([slots, weights, shared, hidden, *w2.arrays])[0]
+    return gpu(_plan_down, slots.shape, hidden.dtype, w2.form)([slots, weights, shared, hidden, *w2.step_arrays])[0]
 
 
 def _plan_up(slots: Shape, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> LaunchOptions | None:
     rows, chosen = slots
     inputs, constants = operands(dtype, 1, w1.columns, (w1, w3))
     outputs = {"y": ((rows, chosen, w1.rows), dtype)}
-    constants["LIMIT"] = float(limit)
+    constants |= {"LIMIT": float(limit), "WHOLE_BUFFERS": " ".join(inputs[1:])}
 
     def launch(layout: Layout) -> Launch:
         grid = rows * chosen, layout.tiles(w1.rows), 1
@@ -83,6 +86,7 @@ def _plan_up(slots: Shape, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) ->
 def _plan_down(slots: Shape, dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
     rows, chosen = slots
     inputs, constants = operands(dtype, 1, w2.columns, (w2,))
+    constants["WHOLE_BUFFERS"] = " ".join(inputs[1:])
     inputs = ["slots", "weights", "shared", *inputs]
     outputs = {"y": ((rows, w2.rows), mx.float32)}
 

@@ -1,4 +1,8 @@
-"""Routed experts in prefill, where the choices are grouped by expert and multiplied as matrices."""
+"""Routed experts in prefill, where the choices are grouped by expert and multiplied as matrices.
+
+A short prompt may find its experts in any slots of any stack, and gets the same bits. A longer one may go to MLX, whose
+sorted `gather_qmm` is a matmul only from four rows for each expert in the stack.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 
-from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS, Config
 from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
 from ds4mlx.metal.grids import spread
 from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
@@ -16,12 +20,6 @@ from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.experts import expert_sum, expert_up, gathered, unweighted_down
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form
-
-MAX_GROUPED_ROWS = 255
-"""Up to this many tokens may find their experts in any slots of any stack, and get the same bits.
-
-A longer prompt may go to MLX, whose sorted `gather_qmm` is a matmul only at four rows for each expert in the stack.
-"""
 
 MAX_GATHER_ROWS = 32_768
 """The most rows in one sorted `gather_qmm`, which has given wrong results beyond that on some GPUs."""
@@ -47,7 +45,7 @@ def sorted_expert_outputs(
 ) -> mx.array:
     """`expert_outputs` by MLX's own products. `absent` must count the slots that are -1, which cost no work."""
     order = mx.argsort(slots.flatten())
-    as_matrices = len(x) > MAX_GROUPED_ROWS  # below that, MLX's choice of kernel would depend on the stack's size
+    as_matrices = len(x) > MAX_SHORT_TOKENS  # below that, MLX's choice of kernel would depend on the stack's size
     parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
     for start in range(absent, slots.size, MAX_GATHER_ROWS):
         part = order[start : start + MAX_GATHER_ROWS]
@@ -102,7 +100,7 @@ def _plan(
     job = options(f"long prompts, {chosen} of", (w1, w2, w3), dtype, _LONG_TILES, launch, chosen)
     if job is None:
         return None
-    return launch(_SHORT_TILE) if rows <= MAX_GROUPED_ROWS else job._replace(prefill=True)
+    return launch(_SHORT_TILE) if rows <= MAX_SHORT_TOKENS else job._replace(prefill=True)
 
 
 def _launch_sum(gpu: Launcher, outputs: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
@@ -143,7 +141,7 @@ EXPERT_OUTPUTS = Op(
     examples=_examples,
     native=sorted_expert_outputs,
     routed=True,
-    prefill_rows=(MAX_DECODE_TOKENS + 1, MAX_GROUPED_ROWS + 1),
+    prefill_rows=(MAX_DECODE_TOKENS + 1, MAX_SHORT_TOKENS + 1),
 )
 EXPERT_SUM = Op(
     expert_sum,

@@ -109,15 +109,20 @@ def _launch_input(
     pre: mx.array | None,
     mixer: Mixer,
 ) -> tuple[mx.array, mx.array, mx.array, mx.array, mx.array]:
+    """Given `pre`, the input is the only launch that the sublayer waits for. The other two run beside its work."""
     fn, scale, base, norm, norm_eps, eps, iterations = mixer
-    shape = streams.shape
-    dtype = streams.dtype
-    if y is None:
-        (shares,) = gpu(_plan_project, shape, dtype, None)([streams, fn])
+    sizes = streams.shape, streams.dtype
+    write = [] if y is None else [y, post, comb]
+    y_dtype = None if y is None else y.dtype
+    if pre is None:
+        shares, *written = gpu(_plan_project, *sizes, y_dtype)([streams, fn, *write])
+        (streams,) = written or [streams]
+        (x,) = gpu(_plan_input, *sizes, None, False, norm_eps, eps)([streams, norm, shares, scale, base])
     else:
-        shares, streams = gpu(_plan_project, shape, dtype, y.dtype)([streams, fn, y, post, comb])
-    inputs = [streams, shares, scale, base, norm] if pre is None else [streams, shares, scale, base, norm, pre]
-    x, pre, post, comb = gpu(_plan_input, shape, dtype, pre is not None, norm_eps, eps, iterations)(inputs)
+        x, *written = gpu(_plan_input, *sizes, y_dtype, True, norm_eps, eps)([streams, norm, pre, *write])
+        (streams,) = written or [streams]
+        (shares,) = gpu(_plan_project, *sizes, None)([streams, fn])
+    pre, post, comb = gpu(_plan_coefficients, *sizes, norm_eps, eps, iterations)([shares, scale, base])
     return streams, x, pre, post, comb
 
 
@@ -163,27 +168,45 @@ def _plan_project(shape: Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None) -> La
     )
 
 
-def _plan_input(shape: Shape, dtype: mx.Dtype, given: bool, norm_eps: float, eps: float, iterations: int) -> Launch:
-    rows, n, dim = shape
+def _plan_input(
+    shape: Shape, dtype: mx.Dtype, y_dtype: mx.Dtype | None, given: bool, norm_eps: float, eps: float
+) -> Launch:
+    rows, _, dim = shape
     threads = threads_for(dim // 4)
+    writes = y_dtype is not None
+    reading = ("pre",) if given else ("shares", "scale", "base")
     return Launch(
         "hc_input",
-        inputs=("streams", "shares", "scale", "base", "norm") + (("pre",) if given else ()),
+        inputs=("streams", "norm", *reading) + (("y", "post", "comb") if writes else ()),
+        outputs={"x": ((rows, dim), dtype)} | ({"written": (shape, dtype)} if writes else {}),
+        constants={
+            **_sizes(shape, dtype),
+            "Y": y_dtype or dtype,
+            "WRITES": writes,
+            "READ_GIVEN": given,
+            "NORM_EPS": norm_eps,
+            "EPS": eps,
+            "THREADS": threads,
+        },
+        threadgroups=(rows, 1, 1),
+        threads=threads,
+    )
+
+
+def _plan_coefficients(shape: Shape, dtype: mx.Dtype, norm_eps: float, eps: float, iterations: int) -> Launch:
+    rows, n, dim = shape
+    threads = threads_for(dim // 4)
+    constants = {"NORM_EPS": norm_eps, "EPS": eps, "ITERATIONS": iterations, "THREADS": threads}
+    return Launch(
+        "hc_coefficients",
+        inputs=("shares", "scale", "base"),
         outputs={
-            "x": ((rows, dim), dtype),
             "next_read": ((rows, n), mx.float32),
             "next_gain": ((rows, n), mx.float32),
             "next_carry": ((rows, n, n), mx.float32),
         },
-        constants={
-            **_sizes(shape, dtype),
-            "READ_GIVEN": given,
-            "NORM_EPS": norm_eps,
-            "EPS": eps,
-            "ITERATIONS": iterations,
-            "THREADS": threads,
-        },
-        threadgroups=(2, rows, 1),
+        constants=_sizes(shape, dtype) | constants,
+        threadgroups=(rows, 1, 1),
         threads=threads,
     )
 

@@ -81,16 +81,16 @@ def _product(x: mx.array, w: Matrix) -> mx.array:
 
 
 def _launch_linear(gpu: Launcher, x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
-    return gpu(_plan_linear, x.shape, x.dtype, dtype, w.form)([x, *w.arrays])[0]
+    return gpu(_plan_linear, x.shape, x.dtype, dtype, w.form)([x, *w.step_arrays])[0]
 
 
 def _launch_pair(gpu: Launcher, x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-    y, z = gpu(_plan_linear, x.shape, x.dtype, dtype, a.form, b.form)([x, *a.arrays, *b.arrays])
+    y, z = gpu(_plan_linear, x.shape, x.dtype, dtype, a.form, b.form)([x, *a.step_arrays, *b.step_arrays])
     return y, z
 
 
 def _launch_swiglu(gpu: Launcher, x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
-    return gpu(_plan_swiglu, len(x), x.dtype, limit, w1.form, w3.form)([x, *w1.arrays, *w3.arrays])[0]
+    return gpu(_plan_swiglu, len(x), x.dtype, limit, w1.form, w3.form)([x, *w1.step_arrays, *w3.step_arrays])[0]
 
 
 def _launch_activate(gpu: Launcher, gate: mx.array, up: mx.array, limit: float) -> mx.array:
@@ -145,18 +145,19 @@ def _linear_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arg
         (DENSE, (config.vocab_size // 8, hidden), mx.float32),  # a part of the head, which whole takes 1.3 GB
     ):
         width = heads if len(shape) == 3 else shape[1]
-        yield random_rows((rows, width), dtype), random_matrix(format, shape), result
+        yield random_rows((rows, width), dtype), random_matrix(format, shape, tiled=format == FP8), result
 
 
 def _pair_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
     hidden = config.hidden_size
-    wq_a = random_matrix(FP8, (config.q_lora_rank, hidden))
-    wkv = random_matrix(FP8, (config.head_dim, hidden), 1)
+    wq_a = random_matrix(FP8, (config.q_lora_rank, hidden), tiled=True)
+    wkv = random_matrix(FP8, (config.head_dim, hidden), 1, tiled=True)
     yield random_rows((rows, hidden), dtype), wq_a, wkv, dtype
 
 
 def _swiglu_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
-    pair = (random_matrix(FP8, (config.moe_intermediate_size, config.hidden_size), seed) for seed in range(2))
+    shape = config.moe_intermediate_size, config.hidden_size
+    pair = (random_matrix(FP8, shape, seed, tiled=True) for seed in range(2))
     yield random_rows((rows, config.hidden_size), dtype), *pair, config.swiglu_limit
 
 

@@ -9,10 +9,9 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.config import MAX_DECODE_TOKENS
+from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.ops.grouped import MAX_GROUPED_ROWS
 from ds4mlx.quant.matrix import ExpertStack, Matrix
 
 PAST_CACHE = 256 << 20
@@ -43,7 +42,7 @@ def chunk(args: Arguments, rows_per_expert: int) -> Arguments:
     x, slots, stack, *rest = args
     chosen = slots.shape[1]
     experts = min(stack.w1.shape[0], _CHUNK_EXPERTS)
-    rows = max(rows_per_expert * experts // chosen, MAX_GROUPED_ROWS + 1)
+    rows = max(rows_per_expert * experts // chosen, MAX_SHORT_TOKENS + 1)
     trial = random_rows((rows, x.shape[1]), x.dtype), random_slots(rows, chosen, max(experts, chosen)) % experts
     mx.eval(trial)
     return *trial, ExpertStack(*(matrix[:experts] for matrix in stack)), *rest
@@ -69,8 +68,8 @@ def order_sensitive_inputs(op: Op[..., Any], args: Arguments) -> Arguments:
         if not op.routed and matrix.nbytes > PAST_CACHE:
             return matrix
         shape = *([rest[0].shape[1]] if op.routed else leading), height, math.gcd(width, group)
-        piece = random_matrix(matrix.format, shape, dtype=matrix.form.dtype)
-        return Matrix(matrix.format, *(mx.tile(array, width // shape[-1]) for array in piece.arrays))
+        piece = random_matrix(matrix.format, shape, dtype=matrix.form.dtype, tiled=matrix.form.scale_rows > 1)
+        return _mapped(piece, lambda array: mx.tile(array, width // shape[-1]))
 
     values = _cancelling(x.size // columns, columns // period, period)
     return _with_matrices((mx.array(values, x.dtype).reshape(x.shape), *rest), repeating)
@@ -93,9 +92,15 @@ def _slots(step: Arguments, trial: int) -> mx.array:
 
 
 def _copy(matrix: Matrix) -> Matrix:
-    arrays = [array * 1 for array in matrix.arrays]
-    mx.eval(arrays)
-    return Matrix(matrix.format, *arrays)
+    copy = _mapped(matrix, lambda array: array * 1)
+    mx.eval(copy.arrays, copy.step_arrays)
+    return copy
+
+
+def _mapped(matrix: Matrix, change: Callable[[mx.array], mx.array]) -> Matrix:
+    """With tile scales if it had them, so that it meets the same kernel variant."""
+    result = Matrix(matrix.format, *map(change, matrix.arrays))
+    return result.with_tile_scales(change(matrix.step_arrays[1])) if matrix.form.scale_rows > 1 else result
 
 
 def _matrices(args: Arguments) -> list[Matrix]:

@@ -4,6 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from ds4mlx.config import MAX_SHORT_TOKENS
 from ds4mlx.metal import launch
 from ds4mlx.metal.compare import close
 from ds4mlx.metal.dispatch import Ops
@@ -11,7 +12,6 @@ from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.launch import NATIVE, Launcher, Undecided
 from ds4mlx.metal.ops.grouped import (
     EXPERT_OUTPUTS,
-    MAX_GROUPED_ROWS,
     expert_outputs,
     group_by_slot,
     sorted_expert_outputs,
@@ -21,7 +21,7 @@ from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Format
 
 BF16, F32 = mx.bfloat16, mx.float32
 slow = pytest.mark.slow
-LONG = MAX_GROUPED_ROWS + 1
+LONG = MAX_SHORT_TOKENS + 1
 
 
 def arguments(rows, dtype=F32, format=FP4, experts=4, dim=160, inner=32, chosen=2):

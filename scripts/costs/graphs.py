@@ -5,6 +5,7 @@ Inside an export, `mx.fast.metal_kernel` records a node even where there is no M
 
 from __future__ import annotations
 
+import copy
 import io
 import math
 import re
@@ -107,7 +108,7 @@ def graph(build: Callable[[], Any]) -> Graph:
     def traced(_: mx.array) -> list[mx.array]:
         # The exporter cannot describe FP8 casts or `contiguous`, so operations of the same shape and dtype stand in.
         casts = {"to_fp8": lambda x: x.astype(mx.uint8), "from_fp8": lambda x, dtype=mx.bfloat16: x.astype(dtype)}
-        with _deferred() as wanted, mock.patch.multiple(mx, contiguous=mx.negative, **casts):
+        with _deferred(_as_they_are) as wanted, mock.patch.multiple(mx, contiguous=mx.negative, **casts):
             outputs = build()
         result.waits = wanted.waits
         trees = [*wanted.trees, outputs]
@@ -182,15 +183,15 @@ class _Wanted:
 
 
 @contextmanager
-def _deferred() -> Iterator[_Wanted]:
+def _deferred(note: Callable[[Any], Any] = lambda trees: trees) -> Iterator[_Wanted]:
     """Notes what is asked to be evaluated, and evaluates nothing."""
     wanted = _Wanted()
 
     def queue(*trees: Any) -> None:
-        wanted.trees.append(trees)
+        wanted.trees.append(note(trees))
 
     def wait(*trees: Any) -> None:
-        wanted.trees.append(trees)
+        wanted.trees.append(note(trees))
         wanted.waits += 1
 
     with mock.patch.multiple(mx, eval=wait, async_eval=queue):
@@ -203,6 +204,11 @@ def _exporting(function: Callable[[], None]) -> None:
         return unused
 
     mx.export_function(lambda _: None, traced, mx.array(0))
+
+
+def _as_they_are(tree: Any) -> list[mx.array]:
+    """The arrays under new names, which a later write in place does not redirect."""
+    return [copy.copy(array) for array in _arrays(tree)]
 
 
 def _arrays(tree: Any) -> list[mx.array]:

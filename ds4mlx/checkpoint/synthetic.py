@@ -39,6 +39,9 @@ class PlaceholderWeights(Weights):
         format, dtype = _RELEASED[entry.released]
         return self._matrix(entry.name, Form(format, height, width, dtype))
 
+    def quantized(self, matrix: Matrix, form: Form) -> Matrix:
+        return self._matrix("quantized", form)
+
     def experts(self, name: str, ids: Sequence[int] | None = None) -> ExpertStack:
         entry = self._schema[self.prefix + name]
         count = entry.shape[0] if ids is None else len(ids)
@@ -57,6 +60,8 @@ class PlaceholderWeights(Weights):
 
 class RandomWeights(PlaceholderWeights):
     """Real memory in the released formats, scaled so that activations stay near 1 and routing is spread out."""
+
+    quantized = Weights.quantized
 
     def array(self, name: str) -> mx.array:
         entry = self._schema[self.prefix + name]

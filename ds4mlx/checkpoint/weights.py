@@ -13,7 +13,7 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.rows import RowReader
 from ds4mlx.checkpoint.shard import Read, read_all
 from ds4mlx.checkpoint.stored import DTYPES, Bytes, StoredMatrix, Tensor, allocate, bytes_of
-from ds4mlx.quant.matrix import FP8, SCALE_TILE, ExpertStack, Matrix
+from ds4mlx.quant.matrix import FP8, SCALE_TILE, ExpertStack, Form, Matrix
 
 ALL = slice(None)
 
@@ -56,6 +56,12 @@ class Weights:
         for index, target in enumerate(bytes_of(matrix.arrays)):
             self._read_block(stored, index, down, across, target)
         return compact_scales(matrix)
+
+    def quantized(self, matrix: Matrix, form: Form) -> Matrix:
+        """A copy of a dense matrix in an affine form."""
+        arrays = mx.quantize(matrix.arrays[0], form.format.group, form.format.bits)
+        mx.eval(arrays)
+        return Matrix(form.format, *arrays)
 
     def held(self, count: int) -> range:
         """Which of a layer's `count` experts this process works with."""

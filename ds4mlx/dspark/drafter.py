@@ -19,8 +19,11 @@ from ds4mlx.layers.module import Module, compiled_for_decode
 from ds4mlx.metal.ops.markov import MarkovHead
 from ds4mlx.models.block import Block
 from ds4mlx.models.model import Model
-from ds4mlx.quant.matrix import DENSE, Matrix
+from ds4mlx.quant.matrix import DENSE, Form, Format, Matrix
 from ds4mlx.quant.rows import attention_formats
+
+_HEAD_FORMAT = Format("affine", 4, 64)
+_LARGE_HEAD = 1 << 27  # weights; a smaller head takes too little of a draft's time to be worth a copy
 
 
 class Draft(NamedTuple):
@@ -48,11 +51,13 @@ class DraftAttention(Attention):
 
 
 class Drafter(Module):
-    """The draft model. It shares the backbone's embedding and head, and makes its KV cache from the backbone's taps."""
+    """The draft model. It uses the backbone's embedding and `head`, and makes its KV cache from the backbone's taps."""
 
-    def __init__(self, ctx: BuildContext, spec: DraftSpec) -> None:
+    def __init__(self, ctx: BuildContext, spec: DraftSpec, head: Matrix) -> None:
         super().__init__(ctx.ops)
         self.spec = spec
+        copy = head_copy(head.form)
+        self.head = ctx.weights.quantized(head, copy) if copy else head
         first = ctx.under(spec.stages[0].name)
         last = ctx.under(spec.stages[-1].name)
         self.main_proj = Linear(first, "main_proj")
@@ -75,7 +80,7 @@ class Drafter(Module):
         for stage, cache in zip(self.stages, caches, strict=True):
             stage(state, [cache], keep=size)
         hidden = self.collapse(state.streams)
-        logits = model.head(self.norm(hidden))
+        logits = self.ops.linear(self.norm(hidden), self.head, mx.float32)
         return Draft(*self.ops.markov_chain(logits, hidden, noise, mx.array([token]), self.markov))
 
     def observe(self, taps: list[mx.array], batch: Batch, caches: Sequence[Sequence[LayerCache]]) -> None:
@@ -89,6 +94,16 @@ class Drafter(Module):
         """Each stage's quantized KV rows. The stages have one RoPE."""
         context = self.main_norm(self.main_proj(taps))
         return [stage.attn.quantize_kv(stage.attn.wkv(context), cos_sin) for stage in self.stages]
+
+
+def head_copy(head: Form) -> Form | None:
+    """The form of the drafter's own copy of the head, if it has one.
+
+    The head is most of the bytes that a draft reads. A coarser one can change which drafts are made, but never a token.
+    """
+    if head.format != DENSE or head.rows * head.columns < _LARGE_HEAD or head.columns % _HEAD_FORMAT.group:
+        return None
+    return head._replace(format=_HEAD_FORMAT)
 
 
 def _dense(matrix: Matrix) -> mx.array:

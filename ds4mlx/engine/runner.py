@@ -43,7 +43,7 @@ class ModelRunner:
         config = ctx.config
         self.config = config
         self.model = Model(ctx, token_classes)
-        self.drafter = Drafter(ctx, config.draft) if config.draft else None
+        self.drafter = Drafter(ctx, config.draft, self.model.head.matrix) if config.draft else None
         self.depth = len(config.layers)
         self.reach = reach(config)
         self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))

@@ -2,10 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
 import mlx.core as mx
 import numpy as np
 
-from costs.graphs import Graph, Node, graph
+from costs.graphs import Graph, Node, Value, graph
 from ds4mlx.cache.state import Cache
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
@@ -43,16 +48,42 @@ def step_graph(runner: ModelRunner, length: int, rows: int = 1, sequences: int =
         tokens = [sampler.choose(logits[index * rows : (index + 1) * rows]) for index, sampler in enumerate(samplers)]
         return tokens, [cache.arrays for cache in caches]
 
-    return graph(step)
+    with mock.patch.object(np, "array", partial(_made_up_routing, np.array)):
+        return graph(step)
+
+
+def _made_up_routing(array: Callable[..., Any], value: Any, *args: Any, **options: Any) -> Any:
+    """Streamed layers read their routers' results, which a trace does not have. Every token takes the first experts."""
+    if isinstance(value, mx.array):
+        return np.broadcast_to(np.arange(value.shape[-1]), value.shape)
+    return array(value, *args, **options)
 
 
 def flops(traced: Graph, config: Config) -> int:
-    """Of MLX's matrix products and of the two kernels that do any work to speak of in prefill."""
+    """Of MLX's matrix products and of the kernels that do any work to speak of in prefill."""
 
     def of_kernel(node: Node) -> int:
         if node.name == "attend":  # scores and values, for each row of the two lists
             lists = [value for value in node.inputs if value.dtype == mx.int32]
             return 4 * node.inputs[0].size * sum(value.shape[1] for value in lists)
+        if node.name == "grouped_matmul":  # each matrix comes with its scales
+            _, _, x, *weights = node.inputs
+            return len(weights) * node.outputs[0].size * x.shape[-1]
         return 2 * node.outputs[0].size * config.index_n_heads * config.index_head_dim
 
-    return traced.flops + sum(map(of_kernel, traced.named("attend", "index_scores")))
+    return traced.flops + sum(map(of_kernel, traced.named("attend", "grouped_matmul", "index_scores")))
+
+
+def glue_bytes(traced: Graph) -> int:
+    """What is read and written by launches that are neither products, kernels of ours, norms nor writes in place."""
+    sources = {node.outputs[0].name: node.inputs[0] for node in traced.named("Broadcast")}
+
+    def nbytes(values: list[Value]) -> int:
+        return sum(sources.get(value.name, value).size * value.dtype.size for value in values)
+
+    glue = [node for node in traced.nodes if node.launches and not node.source and not node.flops]
+    return sum(
+        nbytes(node.outputs) + nbytes(node.outputs if node.name == "Gather" else node.inputs)
+        for node in glue
+        if node.name not in ("Scan", "SliceUpdate")  # a scan is `one_node`, the stand-in for a norm
+    )

@@ -8,11 +8,12 @@ from typing import Any
 from unittest import mock
 
 import mlx.core as mx
+from mlx.utils import tree_map
 
 from mslsim.simulator import gpu_module
 
 _SKIPPED = (
-    *((mx, name) for name in ("quantized_matmul", "gather_qmm", "gather_mm", "matmul", "addmm")),
+    *((mx, name) for name in ("quantized_matmul", "gather_qmm", "gather_mm", "quantize", "matmul", "addmm")),
     *((mx.fast, name) for name in ("rms_norm", "scaled_dot_product_attention")),
     (mx.array, "__matmul__"),
 )
@@ -30,11 +31,11 @@ def dry_run() -> Iterator[None]:
         yield
 
 
-def _skipped(operation: Callable[..., mx.array], min_bytes: int = 0) -> Callable[..., mx.array]:
-    def call(*args: Any, **kwargs: Any) -> mx.array:
+def _skipped(operation: Callable[..., Any], min_bytes: int = 0) -> Callable[..., Any]:
+    def call(*args: Any, **kwargs: Any) -> Any:
         result = operation(*args, **kwargs)
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, mx.array)]
-        return gpu_module().skipped(result, inputs) if result.nbytes >= min_bytes else result
+        return tree_map(lambda each: gpu_module().skipped(each, inputs) if each.nbytes >= min_bytes else each, result)
 
     return call
 

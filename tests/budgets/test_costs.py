@@ -5,11 +5,12 @@ from collections import Counter
 import mlx.core as mx
 import pytest
 
-from costs.graphs import as_on_metal, graph
+from costs.graphs import Graph, as_on_metal, graph
 from costs.schedule import schedule
-from costs.traced import cache_at, flops, hollow_runner, step_graph
+from costs.traced import cache_at, flops, glue_bytes, hollow_runner, step_graph
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.metal.launch import NATIVE
 
 
 @pytest.fixture(autouse=True)
@@ -33,10 +34,16 @@ def prefill(runner, start, end):
 @pytest.mark.parametrize("length", [4096, 4097], ids=["opening a pair", "closing one"])
 def test_launches(runner, length):
     one, six = step_graph(runner, length), step_graph(runner, length, 6)
-    assert one.launches <= 900 and six.launches <= 1.25 * one.launches
-    assert schedule(one).waves <= 690 and len(schedule(one).buffers) <= 94
+    for step in one, six:
+        assert step.launches <= 970 and schedule(step).waves <= 570 and len(schedule(step).buffers) <= 14
     assert one.waits == six.waits == 0
     assert not one.flops and not six.flops  # so every product is a kernel of ours, which loads each weight once
+
+
+def test_a_step_reads_fp8_scales_by_tile(runner):
+    inputs = [value for node in step_graph(runner, 4096).named("linear", "swiglu") for value in node.inputs]
+    assert 6e6 < sum(value.size for value in inputs if value.dtype == mx.uint8 and len(value.shape) == 2) <= 10e6
+    assert not any(value.dtype == mx.uint8 and value.shape[0] == V41_FLASH.o_groups for value in inputs)
 
 
 def weight_bindings(traced):
@@ -65,6 +72,8 @@ def test_a_draft_never_waits(runner):
     cache.tokens.append(5)
     draft = graph(lambda: runner.draft(cache))
     assert draft.waits == 0 and draft.launches <= 90
+    (head,) = (node for node in draft.named("linear") if node.outputs[0].shape[1] == V41_FLASH.vocab_size)
+    assert sum(value.size * value.dtype.size for value in head.inputs) <= 0.4e9
 
 
 def test_a_long_context_is_neither_sorted_nor_copied_and_late_layers_score_only_candidates(runner):
@@ -73,6 +82,25 @@ def test_a_long_context_is_neither_sorted_nor_copied_and_late_layers_score_only_
     assert all(node.outputs[0].size < 10**5 for node in traced.named("Concatenate"))
     scored = sorted(node.outputs[0].shape[1] for node in traced.named("index_scores"))
     assert scored[:4] == [16_384] * 4 and len(scored) == 8
+
+
+@pytest.mark.parametrize("tokens", [9, 255])
+def test_a_short_prompt_gathers_no_product(runner, tokens):
+    traced = prefill(runner, 8192, 8192 + tokens)
+    assert not traced.named("GatherQMM") and len(traced.named("grouped_matmul")) == 2 * (runner.depth - 1)
+
+
+@pytest.mark.parametrize("tile", [NATIVE, pytest.param("32x16", marks=pytest.mark.slow)])
+def test_the_last_8k_of_a_128k_prompt(runner, tile):
+    runner.model.ops.choices["long prompts, 6 of 2304x5120 mxfp4 + 5120x2304 mxfp4 + 2304x5120 mxfp4 on bfloat16"] = (
+        tile
+    )
+    traced = prefill(runner, 131_072 - 8192, 131_072)
+    assert bool(traced.named("GatherQMM")) == (tile == NATIVE)
+    assert traced.waits <= 130 and glue_bytes(traced) / 8192 <= 12e6
+    assert all(node.inputs[0].dtype == mx.bfloat16 for node in traced.named("QuantizedMatmul"))
+    buffers = [Graph([node for wave in buffer.waves for node in wave]) for buffer in schedule(traced).buffers]
+    assert max(flops(buffer, V41_FLASH) for buffer in buffers) <= 1.3e12  # macOS kills a buffer that runs for long
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from ds4mlx.checkpoint.schema import Entry
 from ds4mlx.checkpoint.stored import StoredMatrix, form_bytes
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
+from ds4mlx.dspark.drafter import head_copy
 from ds4mlx.engine.distributed.sharding import check_divides, is_divided
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import SNAPSHOT_BYTES
@@ -69,6 +70,8 @@ class Footprint:
         def stack(drafter: bool) -> Stack:
             mine = [name for name in schema if name.startswith("mtp.") == drafter]
             dense = sum(sizes.get(name, 0) // (ranks if is_divided(name, config, ranks) else 1) for name in mine)
+            if drafter and mine and (copy := head_copy(form(schema["head"], catalog.matrices["head"]))):
+                dense += form_bytes(copy)
             layers = [
                 (len(layer) // ranks, [form_bytes(form(schema[name], matrix)) for matrix in layer[0]])
                 for name in mine

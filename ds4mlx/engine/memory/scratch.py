@@ -57,4 +57,5 @@ def _tile_bytes(config: Config, context: int, tokens: int, compute: Compute) -> 
         return min(_TILES * TILE_BYTES, tokens * per_token)
     per_token = max(per_token, 4 * (config.sliding_window + config.index_topk) * config.head_dim)  # or unpacked keys
     tile = min(TILE_BYTES, tokens * per_token)
-    return max(_TILES * tile, 2 * MAX_DECODE_TOKENS * per_token)  # a tile is never smaller than a step
+    held = min(2 * TILE_BYTES, tokens * 8 * context)  # the scores themselves, in pieces and joined
+    return held + max(_TILES * tile, 2 * MAX_DECODE_TOKENS * per_token)  # a tile is never smaller than a step

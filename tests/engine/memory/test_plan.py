@@ -34,7 +34,7 @@ def release(catalog):
 
 def test_the_released_sizes(release):
     assert (release.backbone.count, release.backbone.experts) == (15_360, 15_360 * 18_800_640)
-    assert round(release.drafter.total / 1e9, 1) == 7.9 and release.per_token == 890
+    assert round(release.drafter.total / 1e9, 1) == 8.3 and release.per_token == 890
     assert round(Ceiling.of(make_plan(release, Budget.of_mac("512GB"))).tokens_per_second) == 53
     assert round(_state(V4_FLASH)[0]) == 3514
 

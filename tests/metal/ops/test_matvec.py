@@ -6,6 +6,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
+from ds4mlx.checkpoint.weights import compact_scales
 from ds4mlx.metal.compare import arrays
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
@@ -13,7 +14,7 @@ from ds4mlx.metal.launch import Launcher, Undecided
 from ds4mlx.metal.layouts import Layout, layouts
 from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_down
 from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
-from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format
+from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format, Matrix
 
 BF16, F16, F32 = mx.bfloat16, mx.float16, mx.float32
 slow = pytest.mark.slow
@@ -107,8 +108,42 @@ def test_a_reference_converts_no_whole_head_or_pool(monkeypatch, format, count):
     assert mx.get_peak_memory() - before < w.arrays[-1].nbytes
 
 
+@pytest.mark.parametrize("op", [LINEAR, LINEAR_PAIR, SWIGLU], ids=lambda op: op.name)
+def test_tile_scales_change_no_bit(gpu, op):
+    x, (a, b) = random_rows((2, 128), BF16), (random_matrix(FP8, (64, 128), seed, tiled=True) for seed in range(2))
+
+    def run(a, b):
+        args = {LINEAR: (mx.tile(x, 2), a.split(2), F32), SWIGLU: (x, a, b, 1.0)}.get(op, (x, a, b, F32))
+        return mx.concatenate(list(arrays(op.launch(Launcher(), *args))))
+
+    assert a.split(2).step_arrays[1].size == 2 * 4
+    assert mx.array_equal(run(a, b), run(Matrix(FP8, *a.arrays), Matrix(FP8, *b.arrays)))
+
+
+def test_only_scales_that_repeat_are_read_by_tile():
+    tiled = Matrix(FP8, *random_matrix(FP8, (64, 128), tiled=True).arrays)
+    assert compact_scales(tiled).step_arrays[1].tolist() == tiled.arrays[1][::32].tolist()
+    tiled.arrays[1][63, 3] += 1
+    assert compact_scales(tiled) is tiled
+
+
+def test_a_stack_bound_by_its_first_expert_gives_the_same_bits(gpu):
+    x, slots, stack, limit = args = arguments(EXPERT_UP, 6, BF16)
+    views = ExpertStack(*(matrix.bound_by_first() for matrix in stack))
+    assert len(views.w1.step_arrays[0]) == 1
+    assert mx.array_equal(EXPERT_UP.launch(Launcher(), x, slots, views, limit), EXPERT_UP.launch(Launcher(), *args))
+
+
 def test_groups_take_their_own_piece(gpu):
     check(LINEAR, (random_rows((2, 3 * 96), BF16), random_matrix(FP8, (3, 7, 96)), F32))
+
+
+@pytest.mark.parametrize("bits", [pytest.param(4, marks=slow), 5, pytest.param(6, marks=slow)])
+@pytest.mark.parametrize("op", [LINEAR, LINEAR_PAIR, SWIGLU], ids=lambda op: op.name)
+def test_low_bit_dense_weights_are_batch_invariant(gpu, op, bits):
+    args = arguments(op, 3, BF16, affine(bits), affine(bits))
+    check(op, args)
+    check_rows(lambda *some: op.launch(Launcher(), *some), op, args)
 
 
 def test_one_output_with_its_scale_in_constant_memory(gpu):
@@ -154,6 +189,20 @@ def test_an_expert_is_loaded_once_for_four_of_its_rows(simulator, op):
         op.launch(Launcher(), x, slots, *rest)
     (launch,) = launches
     assert launch.loaded["a"] == (6 + 1) * 32 * 192 // 2
+
+
+@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+def test_six_rows_with_a_third_of_their_choices_repeated(simulator, op):
+    """The worst case: two experts that all six rows choose, and so two groups each."""
+    x, _, *rest = arguments(op, 6, BF16, height=32, chosen=6)
+    stack = random_matrix(FP4, (24, 32, 192))
+    rest = (
+        [ExpertStack(stack, stack, random_matrix(FP8, (24, 32, 192))), 1.0] if op is EXPERT_UP else [*rest[:2], stack]
+    )
+    slots = mx.array([[0, 1, *(2 + (4 * row + k) % 22 for k in range(4))] for row in range(6)])
+    with simulator.recording() as launches:
+        op.launch(Launcher(), x, slots, *rest)
+    assert launches[0].loaded["a"] <= 1.25 * stack.arrays[0].nbytes
 
 
 @pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)

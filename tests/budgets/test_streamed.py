@@ -1,0 +1,22 @@
+"""What a step with streamed experts hands the GPU. The release's layers decide these counts, and its widths do not."""
+
+import pytest
+
+import ds4mlx
+from costs.graphs import as_on_metal
+from costs.schedule import schedule
+from costs.traced import step_graph
+from ds4mlx.offload.slots import Slots
+
+
+@pytest.mark.parametrize(
+    ("misses", "launches", "waves", "buffers"),
+    [(False, 1050, 820, 175), (True, 1130, 900, 215)],
+    ids=["all hits", "hits and misses in every layer"],
+)
+def test_a_streamed_step(deep_narrow, monkeypatch, misses, launches, waves, buffers):
+    monkeypatch.setattr(Slots, "is_whole", lambda _, slot: not (misses and slot % 2))
+    monkeypatch.setattr(Slots, "recall", lambda _: None)  # what a trace has lent cannot be evaluated
+    with ds4mlx.load(deep_narrow, kernels="metal", expert_slots=300) as engine, as_on_metal():
+        step = schedule(step_graph(engine.runner, 4097))
+    assert step.launches <= launches and step.waves <= waves and len(step.buffers) <= buffers

@@ -73,6 +73,27 @@ def test_any_sampler_gives_the_same_ids(prompted, monkeypatch, params):
         assert prompted.fork().generate(PROMPT, max_tokens=14, draft=draft, **params).token_ids == expected
 
 
+@slow
+def test_long_appends_between_drafted_turns(small):
+    """Each append is several chunks, and passes over all of the drafter's window."""
+
+    def conversation(draft):
+        session = engine.session(shared=False)
+        drafted = []
+        for turn in range(4):
+            appended = np.random.default_rng(turn).integers(20, 250, 700 + turn).tolist()
+            stats = session.generate([*session.tokens, *appended], max_tokens=9, seed=turn, draft=draft).stats
+            assert stats.prompt_tokens - stats.cached_tokens <= len(appended) + 1
+            drafted.append(stats.drafted)
+        return session.tokens, drafted
+
+    with ds4mlx.load(small, prefill_chunk=256, context=4096) as engine:
+        engine.tokenizer.eos_id = -1
+        tokens, drafted = conversation(True)
+        assert all(drafted)
+        assert tokens == conversation(False)[0] == conversation("auto")[0]
+
+
 def test_the_drafter_draws_the_same_noise_as_the_model(prompted):
     """At this temperature the noise alone decides, so even a random drafter is right if it shares it."""
     stats = prompted.fork().generate(PROMPT, temperature=1e5, seed=0, max_tokens=12, draft=True).stats

@@ -76,3 +76,16 @@ def test_the_next_turn_takes_the_same_route_after_a_drafted_reply_as_after_a_pla
                 cached.append(session.generate(turn, max_tokens=1).stats.cached_tokens)
             routes.append(cached)
     assert routes[0] == routes[1]
+
+
+def test_past_its_budget_the_cache_forgets_the_oldest_conversation(small):
+    def cached(name):
+        return ds4mlx.generate(engine, [*text(name, 40), 7], max_tokens=1).stats.cached_tokens
+
+    with ds4mlx.load(small) as engine:
+        prefixes = engine.prefix_cache
+        cached("first")
+        prefixes.budget = prefixes._entries[0].nbytes * 3 // 2  # room for one besides the latest
+        cached("second")
+        cached("third")
+        assert [prefixes.lookup((*text(name, 40), 7)) for name in ("first", "second", "third")] == [0, 40, 40]

@@ -129,6 +129,16 @@ def test_with_another_model_the_conversation_opens_and_is_read_again(demo, small
         assert not restored.generate([*restored.messages, user("More")], max_tokens=1).stats.cached_tokens
 
 
+def test_state_from_another_dtype_is_not_used(small, tmp_path):
+    with ds4mlx.load(small) as engine:
+        (session := engine.session()).generate("Hello", max_tokens=2)
+        session.save(tmp_path / "saved")
+    for dtype, is_used in ("bfloat16", True), ("float32", False):
+        with ds4mlx.load(small, dtype=dtype) as engine:
+            restored = engine.restore(tmp_path / "saved")
+            assert bool(restored.generate([*session.tokens, 7], max_tokens=1).stats.cached_tokens) == is_used
+
+
 @pytest.fixture
 def demo_1():
     """The model whose state is in session-1.safetensors."""

@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -123,6 +124,13 @@ def test_serve_and_bench(start):
     with client.chat.completions.create(model="any", messages=question, stream=True) as stream:
         next(stream)
     assert "DeepSeek" in client.chat.completions.create(model="any", messages=question).choices[0].message.content
+
+    def ask(seed):
+        reply = client.chat.completions.create(model="any", messages=question, seed=seed, temperature=2, max_tokens=24)
+        return reply.choices[0].message
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(ask, range(4))) == list(map(ask, range(4)))
     ranks[0].terminate()
     finish(ranks)
     first, _ = finish(start(2, "-m", "ds4mlx", "bench", "demo", "--contexts", "32", "--tokens", "4", "--json"))

@@ -66,7 +66,8 @@ class Transfer:
 
     @classmethod
     def of_reads(cls, reads: Iterable[Read], priority: Priority) -> Transfer:
-        return cls(coalesce(reads, PIECE_BYTES), priority)
+        """The largest pieces come first, so that the small ones even out the disks' shares."""
+        return cls(sorted(coalesce(reads, PIECE_BYTES), key=lambda piece: -piece.nbytes), priority)
 
     @property
     def complete(self) -> bool:

@@ -27,6 +27,15 @@ def test_replies_in_parallel(capsys):
     assert main(["bench", "demo", "--contexts", "12", "--tokens", "3", "--parallel", "9"]) == 1
 
 
+@pytest.mark.slow
+def test_streamed_experts_add_the_disks_and_a_conversation(capsys, small, scratch_copy):
+    options = "--contexts", "10", "--tokens", "2", "--expert-slots", "4", "--mirror", scratch_copy
+    found = report(capsys, "bench", small, *options)
+    assert found["disk"]["one_miss"] > 0 and list(found["disk"]["shares"]) == [str(small), str(scratch_copy)]
+    assert len(found["conversation"]) == 4
+    assert all(turn["bytes_read"] and 0 < turn["waiting_share"] < 1 for turn in found["conversation"])
+
+
 def test_random_weights(capsys, monkeypatch, small):
     assert bench.FEW_LAYERS.hidden_size == 5120
     monkeypatch.setattr(bench, "FEW_LAYERS", Config.from_dict(json.loads((small / "config.json").read_text())))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.options import add_model_arguments, load_options, named_model, path, tokens
@@ -14,10 +14,12 @@ from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
+    from ds4mlx.engine.engine import Engine
     from ds4mlx.tools.bench import Result, Subject
 
 _ROW = "{:>9}{:>10}{:>9}{:>12}{:>9}{:>7}{:>11}{:>10}"
 _PARALLEL_ROW = "{:>9}{:>10}{:>9}"
+_TURN_ROW = "{:>9}{:>14}{:>9}{:>7}{:>10}{:>9}"
 _FOR_RANDOM_WEIGHTS = {"dtype", "kernels", "exact"}
 
 
@@ -46,7 +48,7 @@ def run(args: argparse.Namespace) -> None:
     results = []
     parallel = []
     with ExitStack() as held, awake():
-        subject = _subject(args, held)
+        subject, engine = _subject(args, held)
         # Without a GPU, a token at the released widths takes seconds.
         quick = Budget.here().gpu or subject.bytes_per_token < 1e8
         count = args.tokens if args.tokens is not None else 128 if Budget.here().gpu else 16 if quick else 2
@@ -68,23 +70,53 @@ def run(args: argparse.Namespace) -> None:
             parallel.append(asdict(speeds))
             if not args.json:
                 print(_PARALLEL_ROW.format(speeds.sequences, f"{speeds.total:,.1f}", f"{speeds.each:,.1f}"), flush=True)
+        streaming: dict[str, Any] = {"disk": None, "conversation": []}
+        if engine and engine.pools:
+            streaming = _streaming(engine, subject, min(contexts), count, quiet=args.json)
     if args.json:
         setting = {"model": subject.name, "ranks": subject.ranks, "bytes_per_token": subject.bytes_per_token}
         measured = {"bandwidth": bandwidth, "bandwidth_is": known, "results": results, "parallel": parallel}
-        print_json(facts | setting | measured)
+        print_json(facts | setting | measured | streaming)
 
 
-def _subject(args: argparse.Namespace, held: ExitStack) -> Subject:
+def _streaming(engine: Engine, subject: Subject, context: int, count: int, *, quiet: bool) -> dict[str, Any]:
+    """Time the disks and a conversation, print them unless `quiet`, and return their fields of the JSON report."""
+    from ds4mlx.tools import bench_streaming
+
+    def say(line: str) -> None:
+        if not quiet:
+            print(line, flush=True)
+
+    disks = bench_streaming.measure_disks(engine)
+    one = format_bytes(disks.one_miss)
+    say(f"\nExperts are read at {one}/s one at a time, and at {format_bytes(disks.many_misses)}/s many at a time.")
+    if len(disks.shares) > 1:
+        for folder, share in disks.shares.items():
+            say(f"{share:>9.0%} from {printable(folder)}")
+    added = min(context, bench_streaming.PROMPT_TOKENS)
+    say(f"\nA conversation, in which each turn adds {added} tokens and a reply. Waiting is for experts to be read.\n")
+    say(_TURN_ROW.format("turn", "prefill time", "decode", "hits", "read", "waiting"))
+    turns = []
+    for number, turn in enumerate(bench_streaming.measure_conversation(engine, subject.ids, added, count), 1):
+        turns.append(asdict(turn))
+        cells = f"{turn.prefill_seconds:.2f} s", f"{turn.decode:,.1f}", f"{turn.hit_rate or 0:.0%}"
+        say(_TURN_ROW.format(number, *cells, format_bytes(turn.bytes_read), f"{turn.waiting_share:.0%}"))
+    return {"disk": asdict(disks), "conversation": turns}
+
+
+def _subject(args: argparse.Namespace, held: ExitStack) -> tuple[Subject, Engine | None]:
     from ds4mlx.cli.opening import open_engine
     from ds4mlx.tools import bench
 
     if named_model(args):
         text = args.text and read_text(args.text)
-        return bench.of_engine(held.enter_context(open_engine(args)), text)
+        engine = held.enter_context(open_engine(args))
+        return bench.of_engine(engine, text), engine
     options = load_options(args)
     if unusable := sorted({*options, *(["text"] if args.text else [])} - _FOR_RANDOM_WEIGHTS):
-        raise InputError(f"--{unusable[0].replace('_', '-')} needs a MODEL. Name one, or leave it out.")
-    return held.enter_context(bench.of_random_weights(bench.FEW_LAYERS, **options))
+        flag = "mirror" if unusable[0] == "mirrors" else unusable[0].replace("_", "-")
+        raise InputError(f"--{flag} needs a MODEL. Name one, or leave it out.")
+    return held.enter_context(bench.of_random_weights(bench.FEW_LAYERS, **options)), None
 
 
 def _row(r: Result) -> str:

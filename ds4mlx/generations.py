@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -65,3 +66,9 @@ GENERATIONS = {
     ),
 }
 """By `model_type`."""
+
+
+def supported_type(document: Mapping[str, object]) -> str | None:
+    """A config's `model_type`, if it is that of one of the generations."""
+    model_type = document.get("model_type")
+    return model_type if isinstance(model_type, str) and model_type in GENERATIONS else None

@@ -1,6 +1,8 @@
 """Imports point down the package's layers, never up, and front ends keep to their own libraries."""
 
 import ast
+import graphlib
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -20,8 +22,14 @@ def layer_of(module):
     return module.parts[0].removesuffix(".py")
 
 
+@cache
+def nodes(module):
+    return list(ast.walk(ast.parse((ROOT / module).read_text())))
+
+
 def imports(module):
-    for node in ast.walk(ast.parse((ROOT / module).read_text())):
+    """All of them, even those inside functions or under TYPE_CHECKING."""
+    for node in nodes(module):
         if isinstance(node, ast.Import):
             yield from (alias.name.split(".") for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -37,6 +45,57 @@ def test_imports_point_down():
         if name[0] == "ds4mlx" and name[1:] and name[1] in LAYERS[: LAYERS.index(layer_of(module))]
     ]
     assert not upward
+
+
+def test_no_import_cycle():
+    named = {("ds4mlx", *module.with_suffix("").parts): module for module in MODULES}
+    named |= {name[:-1]: module for name, module in named.items() if name[-1] == "__init__"}
+
+    def target(name):
+        """`from a import b` names a module, or else something in one."""
+        return named.get(tuple(name)) or named.get(tuple(name[:-1]))
+
+    graph = {module: {target(name) for name in imports(module)} - {None} for module in MODULES}
+    graphlib.TopologicalSorter(graph).prepare()  # its CycleError lists the cycle
+
+
+def compared(node):
+    if isinstance(node, ast.Compare):
+        return [node.left, *node.comparators]
+    return [node.subject] if isinstance(node, ast.Match) else []
+
+
+def test_only_the_config_compares_the_model_type():
+    """All other code reads the generation's record."""
+    deciding = [
+        f"{module}:{node.lineno}"
+        for module in MODULES
+        if layer_of(module) not in ("config", "generations")
+        for node in nodes(module)
+        for operand in compared(node)
+        if not isinstance(operand, ast.Constant) and "model_type" in ast.unparse(operand)
+    ]
+    assert not deciding
+
+
+def test_every_class_has_a_docstring():
+    classes = [(module, node) for module in MODULES for node in nodes(module) if isinstance(node, ast.ClassDef)]
+    assert not [f"{module}: {node.name}" for module, node in classes if not ast.get_docstring(node)]
+
+
+def test_no_untyped_arguments_pass_through_the_model():
+    """Only wrappers of ops and of compiled methods forward them, and callers see the wrapped function's signature."""
+    untyped = [
+        f"{module}: {function.name}"
+        for module in MODULES
+        if layer_of(module) in ("engine", "dspark", "sampling", "offload", "models", "layers", "cache")
+        for scope in nodes(module)
+        if isinstance(scope, ast.Module | ast.ClassDef)
+        for function in scope.body
+        if isinstance(function, ast.FunctionDef) and function.args.vararg
+        if ast.unparse(function.args.vararg.annotation) == "Any"
+    ]
+    assert not untyped
 
 
 @pytest.mark.parametrize(

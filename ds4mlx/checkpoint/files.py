@@ -131,6 +131,8 @@ class Files(ABC):
 
 
 class Folder(Files):
+    """The files of a folder on this machine."""
+
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.origin = str(path)

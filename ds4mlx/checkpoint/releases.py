@@ -8,6 +8,7 @@ from typing import Any
 from ds4mlx.checkpoint import foreign
 from ds4mlx.checkpoint.files import V4_ENCODER, Files
 from ds4mlx.config import Config
+from ds4mlx.generations import supported_type
 
 _SHARED: dict[str, object] = {
     "vocab_size": 129280,
@@ -86,7 +87,6 @@ V4_FLASH = Config.from_dict(V4_FIELDS)
 """The 0731 release. The original has the same backbone and no drafter."""
 
 _FIELDS = {str(fields["model_type"]): fields for fields in (V41_FIELDS, V4_FIELDS)}
-MODEL_TYPES = tuple(_FIELDS)
 
 _ANY_SIZE = (
     *("rope_scaling", "rope_theta", "compress_rope_theta", "swiglu_limit", "routed_scaling_factor"),
@@ -99,9 +99,9 @@ _EFFORT_PROFILE = "dsv4_reasoning_effort_profile"
 
 def completed(document: dict[str, Any], files: Files) -> tuple[dict[str, Any], dict[str, Any]]:
     """A config with the release's value for each setting that it lacks, and those settings."""
-    if document.get("model_type") not in MODEL_TYPES:
+    if not (model_type := supported_type(document)):
         return document, {}
-    release = _FIELDS[document["model_type"]]
+    release = _FIELDS[model_type]
     text = foreign.text_section(document)
     if all(text.get(key) == release[key] for key in ("hidden_size", "num_hidden_layers")):
         # A model may rightly have no drafter or no Engram, so neither is brought back from nothing.

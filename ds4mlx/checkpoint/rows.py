@@ -39,6 +39,8 @@ class PendingRows:
 
 
 class RowReader:
+    """A reader of one table's rows, which `threads` fetch in the background."""
+
     def __init__(self, table: StoredMatrix, threads: Executor) -> None:
         self._table = table
         self._threads = threads

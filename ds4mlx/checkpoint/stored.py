@@ -24,6 +24,8 @@ ITEM_BYTES = {name: dtype.size for name, dtype in DTYPES.items()}
 
 
 class Tensor(NamedTuple):
+    """A tensor's place in its shard, with its dtype by safetensors' name."""
+
     shard: Shard
     offset: int  # from the start of the file
     nbytes: int

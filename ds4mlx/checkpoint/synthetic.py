@@ -94,6 +94,8 @@ class RandomWeights(PlaceholderWeights):
 
 
 class _MadeUpRows(RowReader):
+    """A table of a few random rows, which every row number wraps around."""
+
     def __init__(self, width: int) -> None:
         self._values = _generator("rows").standard_normal((251, width), np.float32)
 

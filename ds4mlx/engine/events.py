@@ -45,6 +45,8 @@ class Stats:
 
 @dataclass(frozen=True)
 class Reply:
+    """A finished generation."""
+
     text: str
     reasoning: str
     tool_calls: list[ToolCall]

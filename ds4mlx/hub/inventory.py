@@ -12,9 +12,9 @@ from typing import Any, Literal
 from huggingface_hub import utils
 
 from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, DOWNLOAD_RECORD, INDEX, JOURNAL, Folder
-from ds4mlx.checkpoint.releases import MODEL_TYPES
 from ds4mlx.errors import CheckpointError, InputError
 from ds4mlx.files import as_path
+from ds4mlx.generations import supported_type
 from ds4mlx.hub import lookup
 from ds4mlx.hub.names import RELEASES, parse
 from ds4mlx.hub.stores import CacheStore, FolderStore, Store, delete_inside, disk_bytes
@@ -122,7 +122,7 @@ def _config(folder: Path, name: str = CONFIG) -> dict[str, Any]:
     """A folder's config if it is of a model of ours, and otherwise nothing."""
     with suppress(CheckpointError):
         document = Folder(folder).document(name)
-        if document.get("model_type") in MODEL_TYPES:
+        if supported_type(document):
             return document
     return {}
 

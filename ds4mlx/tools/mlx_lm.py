@@ -17,10 +17,10 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.base import BaseModelArgs
 
-from ds4mlx.checkpoint.releases import MODEL_TYPES
 from ds4mlx.engine.loading import load
 from ds4mlx.engine.session import Session
 from ds4mlx.errors import InputError
+from ds4mlx.generations import GENERATIONS
 
 
 @dataclass
@@ -83,7 +83,7 @@ class Model(nn.Module):
 
 def _is_worth_showing(record: logging.LogRecord) -> bool:
     """mlx-lm next has transformers load only the tokenizer, for which it need not know the model's type."""
-    return not record.getMessage().startswith(tuple(f"You are using a model of type `{t}`" for t in MODEL_TYPES))
+    return not record.getMessage().startswith(tuple(f"You are using a model of type `{t}`" for t in GENERATIONS))
 
 
 class _OpaqueState:

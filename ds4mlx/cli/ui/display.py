@@ -25,6 +25,8 @@ from ds4mlx.engine.events import Reply
 
 
 class _Console(Console):
+    """A rich console that leaves a closed pipe to its caller."""
+
     def on_broken_pipe(self) -> None:
         raise BrokenPipeError  # for `main`, where rich would exit on the spot
 

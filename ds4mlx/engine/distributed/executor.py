@@ -31,7 +31,7 @@ class DistributedExecutor(Executor):
         self._unsent: list[list[Any]] = []  # commands that need no collective, and so can travel with the next
         self._known: set[int] = set()
 
-    def send(self, *command: Any) -> None:
+    def send(self, *command: object) -> None:
         commands = [*self._unsent, command]
         self._unsent = []
         self._ranks.broadcast_object(commands)

@@ -28,6 +28,8 @@ _DISK_WAITS = (
 
 
 class Watchdog:
+    """A thread that watches this rank's work, for when a peer is lost."""
+
     def __init__(self, rank: int) -> None:
         self._rank = rank
         self._work: threading.Thread | None = None

@@ -35,6 +35,8 @@ BYTES_PER_TOKEN = 16  # far above any real text's average: a larger file is refu
 
 @dataclass(frozen=True)
 class Command:
+    """A slash command of the chat."""
+
     run: Callable[[Chat, str], None]
     usage: str
     summary: str

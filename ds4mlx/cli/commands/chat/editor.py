@@ -32,6 +32,8 @@ STYLE = {
 
 
 class Editor:
+    """The line editor in which the user types a message."""
+
     def __init__(self, commands: Mapping[str, Command], *, saving: bool) -> None:
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", PROMPT)],
@@ -54,6 +56,8 @@ class Editor:
 
 
 class CommandCompleter(Completer):
+    """Tab completion for slash commands and their arguments."""
+
     def __init__(self, commands: Mapping[str, Command]) -> None:
         self._commands = commands
         self._paths = PathCompleter(expanduser=True)
@@ -94,6 +98,8 @@ def _keys() -> KeyBindings:
 
 
 class _SavedHistory(FileHistory):
+    """The history of typed lines, kept in a file."""
+
     def store_string(self, string: str) -> None:
         with suppress(OSError, UnicodeError):  # a full disk must not swallow the message; its own save will tell
             super().store_string(string)

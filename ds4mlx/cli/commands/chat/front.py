@@ -17,6 +17,8 @@ from ds4mlx.errors import InputError
 
 
 class Front(Protocol):
+    """The user interface of a chat: it takes messages and shows replies."""
+
     interactive: bool  # someone is typing: Ctrl-C and errors end only the turn
 
     def __enter__(self) -> Self: ...

@@ -19,6 +19,8 @@ LONGEST_NAME = 50
 
 @dataclass(frozen=True)
 class SavedChat:
+    """A saved chat's file, with its messages and notes."""
+
     path: Path
     messages: list[Message]
     notes: dict[str, Any]

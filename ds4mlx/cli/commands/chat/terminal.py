@@ -23,6 +23,8 @@ REPLAYED_MESSAGES = 4
 
 
 class Terminal:
+    """The `Front` for someone who is typing in a terminal."""
+
     interactive = True
 
     def __init__(self, console: Console, commands: Mapping[str, Command], *, saving: bool) -> None:

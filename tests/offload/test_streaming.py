@@ -11,9 +11,12 @@ import pytest
 
 import ds4mlx
 from ds4mlx.checkpoint.shard import OpenShard
+from ds4mlx.checkpoint.stored import allocate
 from ds4mlx.folders import cache_folder
+from ds4mlx.metal.ops.grouped import sorted_expert_outputs
 from ds4mlx.offload.channel import Priority
 from ds4mlx.offload.slots import Slots
+from ds4mlx.quant.matrix import ExpertStack, Form, Format
 from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
 from tests.goldens import V4_IDS, feed
@@ -216,3 +219,15 @@ def test_the_page_cache_can_be_bypassed(v41, monkeypatch):
         monkeypatch.setattr(OpenShard, "__init__", noting)
         engine.session().logits([5])
     assert {cached for name, cached in opened if name == "ds4mlx-experts"} == {False}
+
+
+def test_plain_ops_do_not_copy_an_expert_for_each_choice_of_a_short_prompt():
+    """They copy the chosen experts if the scales need another dtype, which in a large cache would take gigabytes."""
+    w = allocate(Form(Format("affine", 4, 64), 256, 256, mx.float16), 700)
+    x = mx.ones((100, 256))
+    slots = mx.arange(600).reshape(100, 6)
+    mx.eval(x, slots)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(sorted_expert_outputs(x, slots, ExpertStack(w, w, w), 10.0))
+    assert mx.get_peak_memory() - before < w.nbytes / 2

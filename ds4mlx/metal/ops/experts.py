@@ -48,13 +48,20 @@ def unweighted_down(hidden: mx.array, slots: mx.array, w2: Matrix) -> mx.array:
 def gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool = False) -> mx.array:
     """MLX's product of each x [..., 1, in] with the matrix in its slot. `ordered` says that the slots ascend."""
     x = x.astype(working_dtype(x, x.dtype))
-    if w.form.dtype not in (mx.uint8, x.dtype) and slots.size < w.shape[0]:
-        # MLX would first convert the scales of the whole stack, which may be a cache of thousands of experts.
+    if copies_matrices(x, w, slots):
         w = w[slots.flatten()]
         slots = mx.arange(slots.size).reshape(slots.shape)
     if w.format == DENSE:
         return mx.gather_mm(x, w.arrays[0].swapaxes(1, 2), rhs_indices=slots, sorted_indices=ordered)
     return mx.gather_qmm(x, w.arrays[0], **w.packing, rhs_indices=slots, sorted_indices=ordered)
+
+
+def copies_matrices(x: mx.array, w: Matrix, slots: mx.array) -> bool:
+    """Whether `gathered` takes a copy of each choice's matrix.
+
+    MLX would otherwise convert the scales of the whole stack to x's dtype, and that may be a cache of thousands.
+    """
+    return w.form.dtype not in (mx.uint8, working_dtype(x, x.dtype)) and slots.size < w.shape[0]
 
 
 def _launch_up(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, limit: float) -> mx.array:

@@ -17,13 +17,14 @@ from ds4mlx.metal.grids import spread
 from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
 from ds4mlx.metal.layouts import Tile, operands, options
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.ops.experts import expert_sum, expert_up, gathered, unweighted_down
+from ds4mlx.metal.ops.experts import copies_matrices, expert_sum, expert_up, gathered, unweighted_down
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form
 
 MAX_GATHER_ROWS = 32_768
 """The most rows in one sorted `gather_qmm`, which has given wrong results beyond that on some GPUs."""
 
+_MOST_COPIED = 48  # experts whose copies are alive together: no more than in a decode step
 _GROUP = 32  # choices of one slot that a threadgroup takes; it counts them with one lane each
 _SIMDS = 4
 _SHORT_TILE = Tile(rows=8, outputs=32)
@@ -47,13 +48,17 @@ def sorted_expert_outputs(
     order = mx.argsort(slots.flatten())
     as_matrices = len(x) > MAX_SHORT_TOKENS  # below that, MLX's choice of kernel would depend on the stack's size
     parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
-    for start in range(absent, slots.size, MAX_GATHER_ROWS):
-        part = order[start : start + MAX_GATHER_ROWS]
+    copying = not as_matrices and any(copies_matrices(x, w, slots) for w in stack)
+    at_once = _MOST_COPIED if copying else MAX_GATHER_ROWS
+    for start in range(absent, slots.size, at_once):
+        part = order[start : start + at_once]
         ordered = slots.flatten()[part]
         inputs = x[part // slots.shape[1]][:, None]
         gate, up = (gathered(inputs, w, ordered, as_matrices).squeeze(1) for w in (stack.w1, stack.w3))
         hidden = activate(gate, up, limit).astype(x.dtype)
         parts.append(gathered(hidden[:, None], stack.w2, ordered, as_matrices))
+        if copying:
+            mx.eval(parts[-1])
     return mx.concatenate(parts)[mx.argsort(order)].reshape(*slots.shape, -1)
 
 

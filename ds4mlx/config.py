@@ -91,6 +91,32 @@ class DraftSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    """The sizes of the vision tower, and the limits of an image's canvas."""
+
+    image_token_id: int
+    num_hidden_layers: int
+    hidden_size: int
+    num_attention_heads: int
+    intermediate_size: int
+    patch_size: int
+    downsample_ratio: int  # a square of patches with this side becomes one position
+    max_image_tokens: int
+    min_pixels: int
+    rope_theta: float
+    max_wh_ratio: float  # infinite where the config has none
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden_size // self.num_attention_heads
+
+    @property
+    def group_size(self) -> int:
+        """The side, in pixels, of what one position shows."""
+        return self.patch_size * self.downsample_ratio
+
+
+@dataclass(frozen=True)
 class Config:
     """A model's hyperparameters. Code that depends on the generation reads `generation`, never `model_type`."""
 
@@ -121,6 +147,7 @@ class Config:
     engram: EngramSpec | None
     draft: DraftSpec | None
     effort_profile: Literal["preview", "official"] = "official"  # V4's reasoning preambles: before 0731, or from it on
+    vision: VisionSpec | None = None
 
     @classmethod
     def from_dict(cls, document: Any, origin: str = "config.json") -> Config:
@@ -224,6 +251,7 @@ def _resolve(model_type: str, document: _Fields) -> Config:
         engram=_engram(text, len(layers)),
         draft=_draft(text, layers, generation),
         effort_profile=_effort_profile(text),
+        vision=_vision(document) if generation.sees_images else None,
     )
 
 
@@ -327,3 +355,25 @@ def _draft(text: _Fields, layers: tuple[LayerSpec, ...], generation: Generation)
         markov_rank=text.count("dspark_markov_rank"),
         taps=tuple(sorted(layer if generation.draft_taps == "inputs" else layer + 1 for layer in targets)),
     )
+
+
+def _vision(document: _Fields) -> VisionSpec | None:
+    """None if the vision settings are missing or unfit, which must not keep a model from reading text."""
+    try:
+        vision = document.section("vision_config")
+        heads = vision.count("num_attention_heads")
+        return VisionSpec(
+            image_token_id=document.count("image_token_id", 0),
+            num_hidden_layers=vision.count("num_hidden_layers"),
+            hidden_size=vision.count("hidden_size", multiple=4 * heads),
+            num_attention_heads=heads,
+            intermediate_size=vision.count("intermediate_size"),
+            patch_size=vision.count("patch_size"),
+            downsample_ratio=vision.count("downsample_ratio"),
+            max_image_tokens=vision.count("max_image_tokens", 4),
+            min_pixels=vision.count("min_pixels"),
+            rope_theta=vision.real("rope_theta"),
+            max_wh_ratio=vision.real("max_wh_ratio") if vision.get("max_wh_ratio") else math.inf,
+        )
+    except ValueError:
+        return None

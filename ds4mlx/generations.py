@@ -16,6 +16,7 @@ class Generation:
 
     name: str
     prompt_encoding: Literal["v41", "v4"]
+    sees_images: bool  # whether it was released with a vision tower
 
     scale_tile: int  # the side of the square that shares a scale in FP8 weights, unless the config gives it
 
@@ -37,6 +38,7 @@ GENERATIONS = {
     "deepseek_v41": Generation(
         name="DeepSeek-V4.1",
         prompt_encoding="v41",
+        sees_images=True,
         scale_tile=32,
         kv_sources="listed",
         kv_format="fp8 window, fp4 compressed",
@@ -52,6 +54,7 @@ GENERATIONS = {
     "deepseek_v4": Generation(
         name="DeepSeek-V4",
         prompt_encoding="v4",
+        sees_images=False,
         scale_tile=128,
         kv_sources="every layer",
         kv_format="fp8 with bf16 rope",

@@ -54,6 +54,12 @@ def v41_tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def v41_vision(tmp_path_factory):
+    """The 6-layer checkpoint of the image goldens, whose images take at most 20 positions."""
+    return _built(tmp_path_factory, "v41-vision-tiny", 44)
+
+
+@pytest.fixture(scope="session")
 def deep_narrow(tmp_path_factory):
     """The release's 40-layer schedule, window, top-k and cache widths, with everything else small."""
     return _built(tmp_path_factory, "deep-narrow", 0)

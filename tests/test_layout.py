@@ -12,7 +12,7 @@ import ds4mlx
 ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
     *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "offload", "models", "layers", "hub"),
-    *("checkpoint", "cache", "metal", "quant", "text", "config", "generations", "preferences"),
+    *("checkpoint", "cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
     *("folders", "files", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
@@ -104,7 +104,8 @@ def test_no_untyped_arguments_pass_through_the_model():
         ({"rich", "prompt_toolkit"}, {"cli"}),
         ({"starlette", "uvicorn"}, {"server"}),
         ({"deepseek_recipe"}, {"text", "server"}),
-        ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "config"}),
+        ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "images", "config"}),
+        ({"PIL"}, {"images"}),
     ],
 )
 def test_libraries_stay_in_their_layers(libraries, allowed):

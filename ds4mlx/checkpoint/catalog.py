@@ -11,7 +11,7 @@ from typing import Any
 
 from ds4mlx.checkpoint.files import CONFIG, ENGRAM_FOLDER, Files
 from ds4mlx.checkpoint.manifest import Manifest
-from ds4mlx.checkpoint.schema import PROJECTIONS, Entry, projection_shapes, schema
+from ds4mlx.checkpoint.schema import PROJECTIONS, Entry, projection_shapes, schema, vision_schema
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.config import BLOCK, Config
 from ds4mlx.errors import CheckpointError
@@ -25,7 +25,10 @@ _ADVICE = "ds4mlx reads DeepSeek's releases, its own conversions, and those of m
 
 
 class Catalog:
-    """A model's checked description. Each of its four tables holds one kind of `schema`'s entries, by name."""
+    """A model's checked description. Each of its four tables holds one kind of `schema`'s entries, by name.
+
+    `vision` holds all of `vision_schema`'s entries or, like `config.vision`, nothing.
+    """
 
     def __init__(self, files: Files) -> None:
         self.files = files
@@ -46,6 +49,9 @@ class Catalog:
         matcher.finish()
         if has_drafter:
             self._add_drafter(manifest.config, matcher)
+        self.vision = _match_vision(manifest, files)
+        if not self.vision:
+            self.config = dataclasses.replace(self.config, vision=None)
         for key, value in manifest.restored.items():
             _warn("%s lacks %s, so the release's value is used: %s.", files.where(CONFIG), key, json.dumps(value))
 
@@ -85,6 +91,17 @@ class Catalog:
     def file_bytes(self) -> int:
         """The size of the shards that are needed."""
         return sum(shard.size for shard in {tensor.shard for tensor in self.tensors()})
+
+
+def _match_vision(manifest: Manifest, files: Files) -> dict[str, Tensor]:
+    """Text needs none of these tensors, so a fault in them costs only the images."""
+    if not manifest.config.vision:
+        return {}
+    matcher = _Matcher(manifest.vision_tensors(), manifest.config, files)
+    try:
+        return {name: matcher.array(entry) for name, entry in vision_schema(manifest.config).items()}
+    except _MismatchError:
+        return {}
 
 
 def _check_version(document: dict[str, Any], files: Files) -> None:

@@ -55,7 +55,7 @@ def renamed(tensors: dict[str, Tensor], origin: str) -> dict[str, Tensor]:
     """The same tensors as DeepSeek names and shapes them. Those that are so already pass through."""
     result: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
-        for our_name, part in _parts(_our_name(name), tensor):
+        for our_name, part in _parts(released_name(name), tensor):
             if our_name in result:
                 raise CheckpointError(f"{origin} holds {our_name!r} under two names. Keep one model in a folder.")
             result[our_name] = part
@@ -84,7 +84,7 @@ def with_text_settings(document: dict[str, Any], settings: dict[str, Any]) -> di
     return document | settings if text is document else document | {"text_config": text | settings}
 
 
-def _our_name(name: str) -> str:
+def released_name(name: str) -> str:
     name = ".".join([_WORDS.get(word, word) for word in without_prefix(name).split(".")])
     return _PHRASE.sub(lambda phrase: _PHRASES[phrase[0]], name)
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from ds4mlx.checkpoint import foreign, releases
@@ -12,6 +14,7 @@ from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError
 
 _VISION = ("vision.", "aligner.", "image_")
+_IMAGE_BIAS = ".bias_vl"
 _DRAFTER_CONFIG = f"{DRAFTER_FOLDER}/{CONFIG}"
 _DRAFTER_INDEX = f"{DRAFTER_FOLDER}/{INDEX}"
 _TABLE = ".engram.embed."
@@ -36,19 +39,19 @@ class Manifest:
         self._table_shards = self._find_table_shards()
         self._drafter_shards = self._find_drafter_shards()
         self.shards = [*self._main_shards, *self._table_shards, *self._drafter_shards]
+        # Text runs without these.
+        self.vision_shards = sorted({shard for name, shard in (self._index or {}).items() if _is_visions(name)})
 
     def downloads(self) -> list[str]:
         """The files worth fetching, the config first. The vision tower's shards are among them."""
         documents = CONFIG, INDEX, *COMPANIONS, V4_ENCODER, _DRAFTER_CONFIG, _DRAFTER_INDEX
-        index = self._index or {}
-        vision = {shard for name, shard in index.items() if foreign.without_prefix(name).startswith(_VISION)}
-        return [name for name in (*documents, *sorted({*self.shards, *vision})) if name in self._files.names]
+        shards = sorted({*self.shards, *self.vision_shards})
+        return [name for name in (*documents, *shards) if name in self._files.names]
 
     def tensors(self) -> dict[str, Tensor]:
         """What the shards' headers list of the text model, under DeepSeek's names."""
-        self._files.require(self.shards)
         tensors: dict[str, Tensor] = {}
-        for shard, header in zip(self.shards, self._files.headers(self.shards), strict=True):
+        for shard, header in self._headers.items():
             for name in self._used_names(shard, header):
                 if name in tensors:
                     raise CheckpointError(
@@ -57,6 +60,26 @@ class Manifest:
                     )
                 tensors[name] = header[name]
         return foreign.renamed(tensors, self._files.origin)
+
+    def vision_tensors(self) -> dict[str, Tensor]:
+        """What they list of the tensors that only images need. A shard that is missing or damaged adds none."""
+        headers = {shard: self._headers[shard] for shard in self._main_shards}
+        for shard in self.vision_shards:
+            if shard not in headers and shard in self._files.names:
+                with suppress(CheckpointError):
+                    headers[shard] = self._files.tensors(shard)
+        index = self._index or {}
+        return {
+            foreign.released_name(name) if name.endswith(_IMAGE_BIAS) else foreign.without_prefix(name): tensor
+            for shard, header in headers.items()
+            for name, tensor in header.items()
+            if _is_visions(name) and index.get(name, shard) == shard
+        }
+
+    @cached_property
+    def _headers(self) -> dict[str, dict[str, Tensor]]:
+        self._files.require(self.shards)
+        return dict(zip(self.shards, self._files.headers(self.shards), strict=True))
 
     def _used_names(self, shard: str, header: dict[str, Tensor]) -> Iterator[str]:
         if shard in self._table_shards:
@@ -67,7 +90,7 @@ class Manifest:
         return (name for name in header if self._is_used(name) and index.get(name, shard) == shard)
 
     def _is_used(self, name: str) -> bool:
-        if foreign.without_prefix(name).startswith(_VISION) or name.endswith(".bias_vl"):
+        if _is_visions(name):
             return False
         return bool(self.config.draft) or not _is_drafters(name)  # the original V4's mtp.0 is not DSpark
 
@@ -94,6 +117,10 @@ class Manifest:
     def _shards_in(self, folder: str) -> list[str]:
         places = ((name, *name.rpartition("/")[::2]) for name in self._files.names if name.endswith(".safetensors"))
         return sorted(name for name, parent, base in places if parent == folder and not base.startswith("."))
+
+
+def _is_visions(name: str) -> bool:
+    return foreign.without_prefix(name).startswith(_VISION) or name.endswith(_IMAGE_BIAS)
 
 
 def _is_drafters(name: str) -> bool:

@@ -68,7 +68,18 @@ V41_FIELDS = _SHARED | {
     "dspark_n_routed_experts": 128,
     "dspark_num_experts_per_tok": 3,
 }
-V41_FLASH = Config.from_dict(V41_FIELDS)
+_V41_VISION = {
+    "num_hidden_layers": 32,
+    "hidden_size": 1024,
+    "num_attention_heads": 16,
+    "intermediate_size": 2816,
+    "patch_size": 14,
+    "rope_theta": 10000,
+    "downsample_ratio": 3,
+    "max_image_tokens": 1024,
+    "min_pixels": 544 * 544,
+}
+V41_FLASH = Config.from_dict(V41_FIELDS | {"image_token_id": 129264, "vision_config": _V41_VISION})
 
 V4_FIELDS = _SHARED | {
     "model_type": "deepseek_v4",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from ds4mlx.config import Config, DraftSpec, EngramSpec, LayerSpec
+from ds4mlx.config import Config, DraftSpec, EngramSpec, LayerSpec, VisionSpec
 
 PROJECTIONS = ("w1", "w2", "w3")
 
@@ -26,6 +26,11 @@ class Entry(NamedTuple):
 def schema(config: Config) -> dict[str, Entry]:
     """The entries by name, in the order in which the model uses them."""
     return {entry.name: entry for entry in _model(config)}
+
+
+def vision_schema(config: Config) -> dict[str, Entry]:
+    """What images need besides, all of it arrays. It is kept apart because a folder may lack it and still read text."""
+    return {entry.name: entry for entry in _vision(config, config.vision)} if config.vision else {}
 
 
 def projection_shapes(experts: Entry) -> tuple[tuple[int, int], ...]:
@@ -152,3 +157,30 @@ def _drafter(config: Config, draft: DraftSpec) -> Iterator[Entry]:
     for table in config.generation.markov_tables:
         yield _bf16(f"{last}.markov_head.{table}", config.vocab_size, draft.markov_rank)
     yield _bf16(f"{last}.confidence_head.proj", 1, hidden + draft.markov_rank)
+
+
+def _vision(config: Config, vision: VisionSpec) -> Iterator[Entry]:
+    width = vision.hidden_size
+    hidden = config.hidden_size
+    yield from _dense("vision.patch_embed.proj", width, 3 * vision.patch_size**2)
+    for index in range(vision.num_hidden_layers):
+        name = f"vision.blocks.{index}"
+        yield _norm(f"{name}.norm1", width)
+        yield from _dense(f"{name}.attn.wqkv", 3 * width, width)
+        yield from _dense(f"{name}.attn.wo", width, width)
+        yield _norm(f"{name}.norm2", width)
+        yield from _dense(f"{name}.mlp.w1", 2 * vision.intermediate_size, width, bias=False)
+        yield from _dense(f"{name}.mlp.w2", width, vision.intermediate_size, bias=False)
+    yield _norm("vision.norm", width)
+    yield from _dense("aligner.w1", hidden, width * vision.downsample_ratio**2)
+    yield from _dense("aligner.w2", hidden, hidden)
+    for mark in "start", "newline", "end":
+        yield Entry(f"image_{mark}", "array", (hidden,), "BF16")
+    for layer in config.layers:
+        yield _f32(f"{layer.name}.ffn.gate.bias_vl", layer.experts)
+
+
+def _dense(name: str, rows: int, columns: int, bias: bool = True) -> Iterator[Entry]:
+    yield Entry(f"{name}.weight", "array", (rows, columns), "BF16")
+    if bias:
+        yield Entry(f"{name}.bias", "array", (rows,), "BF16")

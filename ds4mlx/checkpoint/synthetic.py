@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.rows import PendingRows, RowReader
-from ds4mlx.checkpoint.schema import projection_shapes, schema
+from ds4mlx.checkpoint.schema import projection_shapes, schema, vision_schema
 from ds4mlx.checkpoint.stored import DTYPES, allocate, bytes_of, layout
 from ds4mlx.checkpoint.weights import ALL, Weights, compact_scales
 from ds4mlx.config import Config
@@ -27,7 +27,7 @@ class PlaceholderWeights(Weights):
 
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._schema = schema(config)
+        self._schema = schema(config) | vision_schema(config)
 
     def array(self, name: str) -> mx.array:
         entry = self._schema[self.prefix + name]

@@ -37,10 +37,12 @@ class Weights:
         return view
 
     def array(self, name: str) -> mx.array:
-        tensor = self.checkpoint.arrays[self.prefix + name]
+        name = self.prefix + name
+        tensor = self.checkpoint.vision.get(name) or self.checkpoint.arrays[name]
         array = mx.zeros(tensor.shape, DTYPES[tensor.dtype])
         self._read([tensor.into(*bytes_of([array]))])
-        if self.checkpoint.schema[self.prefix + name].released == "F32":  # mlx-vlm narrows these; kernels expect not
+        entry = self.checkpoint.schema.get(name)
+        if entry and entry.released == "F32":  # mlx-vlm narrows these; kernels expect not
             array = array.astype(mx.float32)
             mx.eval(array)
         return array

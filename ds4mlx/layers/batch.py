@@ -34,7 +34,10 @@ def _memoized(method: Method) -> Method:
 
 
 class Span:
-    """Consecutive tokens of one sequence: `ids`, at positions `start` to `end`, after the few tokens `before`."""
+    """Consecutive tokens of one sequence: `ids`, at positions `start` to `end`, after the few tokens `before`.
+
+    An image's positions have negative ids.
+    """
 
     def __init__(self, ids: Sequence[int], start: int, before: Sequence[int] = ()) -> None:
         self.ids = ids
@@ -97,6 +100,7 @@ class Batch:
     def __init__(self, spans: Sequence[Span]) -> None:
         self.spans = spans
         self.ids = [token for span in spans for token in span.ids]
+        self.has_images = min(self.ids, default=0) < 0
         self.memo: dict[Any, mx.array] = {}
 
     def __len__(self) -> int:
@@ -110,6 +114,11 @@ class Batch:
     def split(self, x: mx.array) -> list[mx.array]:
         """Each sequence's rows of x [tokens, ...], as views."""
         return [x] if len(self.spans) == 1 else _split(x, map(len, self.spans))
+
+    @_memoized
+    def image_mask(self) -> mx.array:
+        """Which tokens are image positions, bool [tokens, 1]."""
+        return mx.array([[token < 0] for token in self.ids])
 
     @_memoized
     def cos_sin(self, rope: RopeSpec) -> mx.array:

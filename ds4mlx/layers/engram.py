@@ -44,10 +44,14 @@ class NgramHash:
             )
 
     def __call__(self, before: Sequence[int], ids: Sequence[int]) -> NDArray[np.int64]:
-        """[len(ids), columns] for `ids` that follow the tokens `before`, of which the last few are enough."""
+        """[len(ids), columns] for `ids` that follow the tokens `before`, of which the last few are enough.
+
+        An image position counts as padding.
+        """
         back = self.spec.max_ngram_size - 1
         known = [*[self.spec.pad_token_id] * back, *before[-back:]][-back:]
-        classes = self.classes[[*known, *ids]]
+        tokens = np.array([*known, *ids])
+        classes = self.classes[np.where(tokens < 0, self.spec.pad_token_id, tokens)]
         ngrams = classes[np.arange(len(ids))[:, None] + np.arange(back, -1, -1)]  # the newest token first
         hashes = np.bitwise_xor.accumulate(ngrams * self.multipliers, axis=1)[:, 1:]
         return hashes.repeat(self.spec.n_heads, axis=1) % self.primes + self.offsets
@@ -66,18 +70,32 @@ class Engram(Module):
         self.weight = ctx.array("q_weight") * ctx.array("k_weight")
         mx.eval(self.weight)
 
-    def __call__(self, streams: Streams, rows: NDArray[np.float32]) -> Streams:
-        """`rows` is [tokens, columns, width], the result of `read`. The streams' `pre` passes unchanged."""
+    def __call__(self, streams: Streams, batch: Batch, rows: NDArray[np.float32]) -> Streams:
+        """`rows` [text tokens, columns, width] is from `read`, of this batch or of a longer one with the same end.
+
+        Image positions get rows of zeros, whose value is zero, so their streams pass unchanged. So does `pre`.
+        """
+        if batch.has_images:
+            rows = _with_zeros_for_images(rows, batch)
+        rows = rows[-len(batch) :]
         embedded = mx.array(rows.reshape(len(rows), -1), self.dtype)
         return Streams(self._update(embedded, streams), streams.pre)
 
     def read(self, batch: Batch) -> PendingRows:
         """Start reading the batch's rows of the table from disk. No n-gram crosses from one sequence to another."""
-        return self.embed.read(np.concatenate([self.hash(span.before, span.ids) for span in batch.spans]))
+        rows = np.concatenate([self.hash(span.before, span.ids) for span in batch.spans])
+        return self.embed.read(rows[np.array(batch.ids) >= 0] if batch.has_images else rows)
 
     @compiled_for_decode
     def _update(self, embedded: mx.array, streams: Streams) -> mx.array:
         return self.ops.engram_gate(streams.materialize(self.ops), self.wkv(embedded), self.weight, self.eps)
+
+
+def _with_zeros_for_images(rows: NDArray[np.float32], batch: Batch) -> NDArray[np.float32]:
+    text = np.flatnonzero(np.array(batch.ids) >= 0)
+    padded = np.zeros((len(batch), *rows.shape[1:]), rows.dtype)
+    padded[text] = rows[len(rows) - len(text) :]
+    return padded
 
 
 def _is_prime(n: int) -> bool:

@@ -8,6 +8,7 @@ import mlx.core as mx
 import numpy as np
 
 from ds4mlx.config import MAX_DECODE_TOKENS, LayerSpec
+from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts, ResidentExperts
 from ds4mlx.layers.linear import Linear
@@ -19,7 +20,10 @@ RoutingHook = Callable[[mx.array, mx.array, mx.array], None]
 
 
 class Router(Module):
-    """The gate that chooses each token's experts: by score plus bias or, in V4's first layers, by token id."""
+    """The gate that chooses each token's experts: by score plus bias or, in V4's first layers, by token id.
+
+    Image positions have a bias of their own, in the backbone only.
+    """
 
     def __init__(self, ctx: BuildContext, spec: LayerSpec) -> None:
         super().__init__(ctx.ops)
@@ -28,12 +32,21 @@ class Router(Module):
         self.scale = ctx.config.routed_scaling_factor
         self.projection = Linear(ctx, "gate", dtype=mx.float32)
         self.bias = None if spec.hashed else ctx.array("gate.bias")
+        self.bias_vl = ctx.array("gate.bias_vl") if ctx.config.vision and spec in ctx.config.layers else None
         self.tid2eid = np.array(ctx.array("gate.tid2eid", mx.int32)) if spec.hashed else None
 
     @compiled_for_decode
-    def __call__(self, x: mx.array, hashed: mx.array | None) -> tuple[mx.array, mx.array]:
+    def __call__(
+        self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None = None
+    ) -> tuple[mx.array, mx.array]:
         """Each token's experts, int32 [tokens, k], and their float32 weights. The scores always give the weights."""
-        return self.ops.route(self.projection(x), hashed, self.bias, self.k, self.scale)
+        logits = self.projection(x)
+        chosen, weights = self.ops.route(logits, hashed, self.bias, self.k, self.scale)
+        if image_mask is None:
+            return chosen, weights
+        # Routing twice is cheap, and leaves text with the kernel and the bits that it has without images.
+        image_chosen, image_weights = self.ops.route(logits, None, self.bias_vl, self.k, self.scale)
+        return mx.where(image_mask, image_chosen, chosen), mx.where(image_mask, image_weights, weights)
 
     def hashed_experts(self, ids: Sequence[int]) -> mx.array | None:
         """Each token's experts, int32 [tokens, k], if this layer routes by token id."""
@@ -69,13 +82,13 @@ class MoE(Module):
         self.experts = _make_experts(ctx, spec.experts)
         self.routing_hooks: list[RoutingHook] = []
 
-    def __call__(self, x: mx.array, ids: Sequence[int]) -> mx.array:
-        """x [tokens, dim], whose token ids are `ids`, to float32 [tokens, dim]."""
+    def __call__(self, x: mx.array, batch: Batch) -> mx.array:
+        """x [tokens, dim], a row for each of the batch's tokens, to float32 [tokens, dim]."""
         forward = self._forward if self.experts.needs_host or self.routing_hooks else self._compiled_forward
-        return forward(x, self.gate.hashed_experts(ids))
+        return forward(x, self.gate.hashed_experts(batch.ids), batch.image_mask() if batch.has_images else None)
 
-    def _forward(self, x: mx.array, hashed: mx.array | None) -> mx.array:
-        chosen, weights = self.gate(x, hashed)
+    def _forward(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> mx.array:
+        chosen, weights = self.gate(x, hashed, image_mask)
         for hook in self.routing_hooks:
             hook(x, chosen, weights)
         shared = self.shared_experts(x)

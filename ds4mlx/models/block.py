@@ -62,7 +62,7 @@ class Block(Module):
         streams = streams.add(y)
 
         x, streams = self.hc_ffn(streams)
-        y = self.ffn(x, state.batch.ids)
+        y = self.ffn(x, state.batch)
         if self.all_reduce:
             y = self.all_reduce(y)
         state.streams = streams.add(y)

@@ -68,9 +68,16 @@ class Model(Module):
         return Span(ids, start, before=tokens[max(0, start - context) : start])
 
     def begin(self, batch: Batch) -> ForwardState:
-        """Embed the batch: the state before the first layer."""
-        streams = Streams.start(self.embed(mx.array(batch.ids)), self.config.hc_mult)
-        return ForwardState(batch, streams, [SharedKV() for _ in batch.spans])
+        """The state before the first layer. If the batch has images, `add_images` must complete it."""
+        return ForwardState(
+            batch, Streams.start(self._embed(batch), self.config.hc_mult), [SharedKV() for _ in batch.spans]
+        )
+
+    def add_images(self, state: ForwardState, embeddings: mx.array) -> None:
+        """Start the streams of the batch's image positions from `embeddings`, which has a row for each."""
+        x = self._embed(state.batch)
+        x[mx.array(np.flatnonzero(np.array(state.batch.ids) < 0).astype(np.int32))] = embeddings
+        state.streams = Streams.start(x, self.config.hc_mult)
 
     def prefetch(self, layer: int, state: ForwardState) -> None:
         """Start reading the batch's Engram rows for a layer, if it has any. `advance` waits for them."""
@@ -81,7 +88,7 @@ class Model(Module):
         """Take the state through one layer, given each sequence's cache of it. The last `keep` tokens go on."""
         if layer in self.engrams:
             rows = state.engram_rows.pop(layer).result()
-            state.streams = self.engrams[layer](state.streams, rows[-len(state.batch) :])
+            state.streams = self.engrams[layer](state.streams, state.batch, rows)
         if layer in self.taps:
             self._tap(layer, state)
         self.layers[layer](state, caches, keep)
@@ -95,6 +102,9 @@ class Model(Module):
     def logits(self, state: ForwardState) -> mx.array:
         """float32 [tokens, vocab]."""
         return self.head(self.hidden_states(state))
+
+    def _embed(self, batch: Batch) -> mx.array:
+        return self.embed(mx.array([max(token, 0) for token in batch.ids] if batch.has_images else batch.ids))
 
     def _tap(self, depth: int, state: ForwardState) -> None:
         mean, state.streams = self.taps[depth](state.streams)

@@ -20,6 +20,7 @@ COMMANDS = {
     "chat": "talk to a model in the terminal",
     "generate": "write one reply to standard output",
     "serve": "answer OpenAI and Anthropic API requests",
+    "launch": "run Claude Code, Codex or OpenCode on a model",
     "plan": "show how a model would fit this machine, before downloading it",
     "pull": "download a model, or finish or update a download",
     "list": "show the models on this machine",
@@ -44,7 +45,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
     parser = _parser(chosen=argv[0] if argv else None)
-    args = parser.parse_args(argv)
+    end = argv.index("--") if "--" in argv and argv[0] == "launch" else len(argv)  # the rest is the agent's
+    args = parser.parse_args(argv[:end], argparse.Namespace(words=list(argv[:end]), passed_on=list(argv[end + 1 :])))
     if args.command is None:
         parser.print_help()
         return 0

@@ -10,6 +10,8 @@ import fcntl
 import json
 import os
 import secrets
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
@@ -17,6 +19,10 @@ from pathlib import Path
 
 from ds4mlx.files import atomic_write
 from ds4mlx.folders import cache_folder
+
+DEFAULT_PORT = 8080
+NO_THINK_SUFFIX = "-nothink"
+"""A model name that ends so turns thinking off, for clients whose side requests can differ only in their model."""
 
 _VERSION = 1
 
@@ -81,6 +87,17 @@ def using(lease: str | None) -> Iterator[None]:
     else:
         with locked(Path(lease), fcntl.LOCK_SH):
             yield
+
+
+def exit_when_unused(lease: str) -> None:
+    """Send this process SIGTERM once nobody is `using` the lease. Later users wait until the process has gone."""
+
+    def watch() -> None:
+        with locked(Path(lease), fcntl.LOCK_EX):
+            os.kill(os.getpid(), signal.SIGTERM)
+            threading.Event().wait()
+
+    threading.Thread(target=watch, name="lease", daemon=True).start()
 
 
 @contextmanager

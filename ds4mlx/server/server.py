@@ -22,6 +22,7 @@ from starlette.routing import Route
 
 from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import Error, InputError
+from ds4mlx.server.discovery import DEFAULT_PORT
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
 from ds4mlx.server.http import HttpServer
@@ -41,7 +42,7 @@ class Settings:
     """The options of `ds4mlx serve`."""
 
     host: str = "127.0.0.1"
-    port: int = 8080
+    port: int = DEFAULT_PORT
     api_key: str | None = field(default=None, repr=False)
     names: Sequence[str] = ()  # host names that clients may use, besides the loopback ones
     defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `generate`

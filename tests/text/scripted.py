@@ -1,33 +1,12 @@
 """Tokenizers and hand-written replies, for tests that need no model."""
 
-import json
-
-from ds4mlx.config import Config
 from ds4mlx.text.reply import ReplyParser
-from ds4mlx.text.tokenizer import Tokenizer
+from scripted_engine import DSML, END, calls, invoke, open_tokenizer, parameter  # noqa: F401
 
-END = "<｜end▁of▁sentence｜>"
-DSML = "｜DSML｜"
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": {"type": "object"}}}
     for name in ("read", "run")
 ]
-
-
-def open_tokenizer(folder, **changes):
-    return Tokenizer(folder, Config.from_dict(json.loads((folder / "config.json").read_text()) | changes))
-
-
-def parameter(name, value, string="true"):
-    return f'<{DSML} parameter name="{name}" string="{string}">{value}</{DSML} parameter>\n'
-
-
-def invoke(name, *parameters):
-    return f'<{DSML} invoke name="{name}">\n{"".join(parameters)}</{DSML} invoke>\n'
-
-
-def calls(*invokes):
-    return f"\n\n<{DSML} calls>\n{''.join(invokes)}</{DSML} calls>"
 
 
 def sampled(tokenizer, text):

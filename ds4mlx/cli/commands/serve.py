@@ -13,7 +13,7 @@ from ds4mlx.cli.options import add_model_arguments, add_sampling_arguments, gene
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import InputError
 from ds4mlx.folders import cache_folder
-from ds4mlx.server.discovery import ServerRecord, announcement
+from ds4mlx.server.discovery import DEFAULT_PORT, ServerRecord, announcement, exit_when_unused
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,12 +21,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add_key = group.add_mutually_exclusive_group().add_argument
     add("--host", default="127.0.0.1", help="the address to listen on; any but loopback needs an API key")
-    add("--port", type=int, default=8080, metavar="N", help="default: 8080; 0 takes any free one")
+    add("--port", type=int, default=DEFAULT_PORT, metavar="N", help=f"default: {DEFAULT_PORT}; 0 takes any free one")
     add_key("--api-key", metavar="KEY", help="refuse requests without this key")
     add_key("--api-key-file", type=path, metavar="FILE", help="the same, without showing it in the list of processes")
     add("--allow-host", action="append", default=[], metavar="NAME", help="a host name that clients use for this Mac")
     add("--no-disk-cache", action="store_true", help="keep prompt prefixes in memory only")
     add("--stream-tool-calls", action="store_true", help="send a call's arguments as they are written, unchecked")
+    add("--lease", help=argparse.SUPPRESS)  # `launch` passes it
     add_model_arguments(parser)
     add_sampling_arguments(parser)
     parser.epilog = "The generating flags are defaults: a request's own values come first."
@@ -46,7 +47,9 @@ def run(args: argparse.Namespace) -> None:
     with ExitStack() as stack:
         listener = stack.enter_context(listen(settings))
         publish = stack.enter_context(announcement())
-        publish(record := ServerRecord(os.getpid(), local_url(listener), key))
+        publish(record := ServerRecord(os.getpid(), local_url(listener), key, args.lease))
+        if args.lease:
+            exit_when_unused(args.lease)
         engine = stack.enter_context(open_engine(args, cache_dir=cache_dir))
         server = Server(engine, listener, settings)
         folder = str(engine.checkpoint.folder.resolve())

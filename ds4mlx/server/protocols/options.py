@@ -13,13 +13,11 @@ from typing import Any
 
 from ds4mlx.errors import InputError
 from ds4mlx.sampling import SamplingParams
+from ds4mlx.server.discovery import NO_THINK_SUFFIX
 from ds4mlx.text.conversation import AnswerFormat
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, well_formed
 from ds4mlx.text.prompt import stop_strings
 from ds4mlx.text.template import EFFORTS
-
-NO_THINK_SUFFIX = "-nothink"
-"""A model name that ends so turns thinking off, for clients whose side requests can differ only in their model."""
 
 _UNSUPPORTED = {
     **dict.fromkeys(("logprobs", "top_logprobs", "logit_bias", "echo", "audio"), "Leave it out."),

@@ -1,0 +1,107 @@
+"""Each agent's settings. They go into its environment and onto its command line, so that no file changes."""
+
+import json
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ds4mlx.server.discovery import NO_THINK_SUFFIX, ServerRecord
+
+_TIMEOUT_MS = 6 * 3600 * 1000  # the longest reply takes two hours with streamed experts
+_IDLE_TIMEOUT_MS = 30 * 60 * 1000
+_MAX_OUTPUT_TOKENS = 32_000
+
+
+class Invocation(NamedTuple):
+    """How to run an agent: its program followed by flags that each have one value, and variables to set."""
+
+    command: list[str]
+    environment: dict[str, str]
+
+
+class Agent(NamedTuple):
+    """A coding agent."""
+
+    title: str
+    package: str  # on npm
+    invocation: Callable[[ServerRecord], Invocation]
+
+
+def _claude(server: ServerRecord) -> Invocation:
+    model = _model(server)
+    variables = {
+        "ANTHROPIC_BASE_URL": server.url,
+        "ANTHROPIC_MODEL": model,
+        "ANTHROPIC_DEFAULT_OPUS_MODEL": model,
+        "ANTHROPIC_DEFAULT_SONNET_MODEL": model,
+        "ANTHROPIC_DEFAULT_HAIKU_MODEL": model + NO_THINK_SUFFIX,
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(server.context),
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(_output_tokens(server)),
+        "API_TIMEOUT_MS": str(_TIMEOUT_MS),
+        "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_IDLE_TIMEOUT_MS),
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",  # each would be a whole reply, with reasoning
+        **{f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
+    }
+    # The user's own settings file outranks the environment, and --settings outranks both. The key stays off the
+    # command line, which other users can read. Auto mode and WebSearch need services that only Anthropic has.
+    settings = {"env": variables, "disableAutoMode": "disable", "permissions": {"deny": ["WebSearch"]}}
+    environment = {"ANTHROPIC_AUTH_TOKEN": _key(server), "ANTHROPIC_API_KEY": ""}
+    return Invocation(["claude", "--settings", json.dumps(settings)], environment)
+
+
+def _codex(server: ServerRecord) -> Invocation:
+    provider = {
+        "name": "ds4mlx",
+        "base_url": f"{server.url}/v1",
+        "wire_api": "responses",
+        "env_key": "DS4MLX_API_KEY",
+        "stream_idle_timeout_ms": _IDLE_TIMEOUT_MS,
+    }
+    settings = {
+        "model": _model(server),
+        "model_provider": "ds4mlx",
+        "model_context_window": server.context,
+        "web_search": "disabled",
+        **{f"model_providers.ds4mlx.{name}": value for name, value in provider.items()},
+    }
+    flags = [word for name, value in settings.items() for word in ("-c", f"{name}={json.dumps(value)}")]
+    return Invocation(["codex", *flags], {"DS4MLX_API_KEY": _key(server)})
+
+
+def _opencode(server: ServerRecord) -> Invocation:
+    model = _model(server)
+    limits = {"limit": {"context": server.context, "output": _output_tokens(server)}}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{server.url}/v1", "apiKey": _key(server), "timeout": False},
+        "models": {model: limits | {"reasoning": True}, model + NO_THINK_SUFFIX: limits},
+    }
+    settings = {
+        "model": f"ds4mlx/{model}",
+        "small_model": f"ds4mlx/{model}{NO_THINK_SUFFIX}",
+        "enabled_providers": ["ds4mlx"],
+        "provider": {"ds4mlx": provider},
+    }
+    return Invocation(["opencode"], {"OPENCODE_CONFIG_CONTENT": json.dumps(settings)})
+
+
+def _model(server: ServerRecord) -> str:
+    """A name that every agent takes as it is. The server answers to any."""
+    name = "".join(c if c.isascii() and (c.isalnum() or c in "._") else "-" for c in server.name.lower())
+    return name.strip("-") or "ds4mlx"
+
+
+def _key(server: ServerRecord) -> str:
+    return server.api_key or "unused"
+
+
+def _output_tokens(server: ServerRecord) -> int:
+    """Agents set this much of the context aside, and compact when the rest is full."""
+    return min(_MAX_OUTPUT_TOKENS, server.context // 4)
+
+
+AGENTS = {
+    "claude": Agent("Claude Code", "@anthropic-ai/claude-code", _claude),
+    "codex": Agent("Codex", "@openai/codex", _codex),
+    "opencode": Agent("OpenCode", "opencode-ai", _opencode),
+}

@@ -1,0 +1,158 @@
+"""Have the real Claude Code, Codex and OpenCode each read a file, edit it and run a command, on a scripted model.
+
+    python scripts/try_agents.py PREFIX [AGENT ...] [--model FOLDER] [--prompts FOLDER]
+
+npm installs the agents into PREFIX, unless they are there. They then run through `ds4mlx launch`, with an empty home
+and in a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
+"""
+
+import argparse
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ds4mlx.cli.commands.launch.agents import AGENTS
+from ds4mlx.hub import DEMO
+from ds4mlx.server.discovery import ServerRecord, announcement
+from ds4mlx.server.server import Server, Settings, listen
+from scripted_engine import END, ScriptedEngine, calls, invoke, open_tokenizer, parameter
+
+TASK = "Put the spade in the shed, and make a copy of the list."
+ANSWER = "The spade is in the shed."
+COPY = "cp shed.txt copy.txt"
+PATCH = "apply_patch <<'END'\n*** Begin Patch\n*** Update File: shed.txt\n@@\n-a rake\n+a spade\n*** End Patch\nEND"
+
+
+def call(name: str, **arguments: str) -> str:
+    return calls(invoke(name, *(parameter(key, value) for key, value in arguments.items())))
+
+
+class Trial(NamedTuple):
+    """What an agent is started with, and the model's calls to read, edit and copy a file."""
+
+    arguments: list[str]
+    steps: Callable[[str], list[str]]
+
+
+TRIALS = {
+    "claude": Trial(
+        ["--allowedTools", "Read,Edit,Bash(cp *)", "-p", TASK],
+        lambda path: [
+            call("Read", file_path=path),
+            call("Edit", file_path=path, old_string="rake", new_string="spade"),
+            call("Bash", command=COPY),
+        ],
+    ),
+    "codex": Trial(
+        ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK],
+        lambda path: [call("exec_command", cmd=command) for command in (f"cat {path}", PATCH, COPY)],
+    ),
+    "opencode": Trial(
+        ["run", TASK],
+        lambda path: [
+            call("read", filePath=path),
+            call("edit", filePath=path, oldString="rake", newString="spade"),
+            call("bash", command=COPY, description="Copy the list"),
+        ],
+    ),
+}
+
+
+def has_tools(prompt: str) -> bool:
+    return "## Tools" in prompt
+
+
+def scripted(steps: list[str]) -> Callable[[str], str]:
+    def reply(prompt: str) -> str:
+        thought = "Let me see.</think>" * prompt.endswith("<think>")
+        if not has_tools(prompt):
+            return thought + json.dumps({"title": "The shed"}) + END
+        return thought + [*steps, ANSWER][min(prompt.count("</tool_result>"), len(steps))] + END
+
+    return reply
+
+
+@contextmanager
+def serving(engine: ScriptedEngine) -> Iterator[None]:
+    settings = Settings(port=0, api_key="sesame")
+    with listen(settings) as listener, announcement() as publish:
+        server = Server(engine, listener, settings)
+        thread = threading.Thread(target=server.run)
+        thread.start()
+        publish(ServerRecord(os.getpid(), server.url, "sesame", None, engine.name, "scripted", engine.context))
+        try:
+            yield
+        finally:
+            server.stop()
+            thread.join()
+
+
+def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
+    project = home / "project"
+    project.mkdir()
+    (project / "shed.txt").write_text("a rake\n")
+    engine = ScriptedEngine(open_tokenizer(args.model), context=1 << 20)
+    engine.script = scripted(TRIALS[name].steps(str(project / "shed.txt")))
+    environment = {"HOME": str(home), "PATH": f"{args.prefix / 'node_modules/.bin'}:{os.environ['PATH']}"}
+    environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
+    os.environ["XDG_CACHE_HOME"] = str(home / ".cache")
+
+    def run(*command: str) -> subprocess.CompletedProcess[str]:
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 300}
+        return subprocess.run(command, cwd=project, env=environment, check=False, **options)
+
+    with serving(engine):
+        done = run(sys.executable, "-m", "ds4mlx", "launch", name, "--", *TRIALS[name].arguments)
+    prompts = [request["prompt"] for request in engine.calls]
+    turns = list(filter(has_tools, prompts))
+    checks = {
+        "answered": done.returncode == 0 and ANSWER in done.stdout,
+        "read": any("a rake" in prompt.rpartition("<tool_result>")[2] for prompt in turns[1:2]),
+        "edited": (project / "shed.txt").read_text() == "a spade\n",
+        "ran a command": (project / "copy.txt").exists(),
+        "each turn extends the last": all(map(str.startswith, turns[1:], turns)),
+        "side requests do not think": all(has_tools(prompt) or prompt.endswith("</think>") for prompt in prompts),
+    }
+    failed = [check for check, held in checks.items() if not held]
+    version = run(name, "--version").stdout.strip()
+    print(f"{name} {version}: {len(prompts)} requests, {'FAILED: ' + ', '.join(failed) if failed else 'ok'}")
+    if failed:
+        print(done.stdout[-2000:], done.stderr[-2000:], sep="\n")
+    for number, prompt in enumerate(prompts if args.prompts else ()):
+        (args.prompts / f"{name}-{number}.txt").write_text(prompt)
+    return not failed
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("prefix", type=lambda text: Path(text).absolute())
+    parser.add_argument("agents", nargs="*", metavar="AGENT", default=list(AGENTS))
+    parser.add_argument("--model", type=Path, default=DEMO, help="a folder with config.json and tokenizer.json")
+    parser.add_argument("--prompts", type=Path, help="a folder to write each request's prompt to")
+    parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not args.isolated:
+        programs = args.prefix / "node_modules/.bin"
+        if packages := [AGENTS[name].package for name in args.agents if not (programs / name).exists()]:
+            subprocess.run(["npm", "install", "--prefix", args.prefix, *packages], check=True)
+        return subprocess.call(["unshare", "--net", "--map-root-user", sys.executable, *sys.argv, "--isolated"])
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("This network namespace has more than loopback, so the agents were not run.")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    results = []
+    for name in args.agents:
+        with tempfile.TemporaryDirectory(dir=args.prefix, ignore_cleanup_errors=True) as home:
+            results.append(try_agent(name, args, Path(home)))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,121 @@
+"""`ds4mlx launch`, with small programs in the agents' places. scripts/try_agents.py runs the real ones."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+import tomllib
+
+import pytest
+
+from ds4mlx.hub import DEMO
+from ds4mlx.server.discovery import ServerRecord, announcement, running_servers
+
+RECORD = ServerRecord(1, "http://127.0.0.1:9", "sesame", None, "DeepSeek V4.1", str(DEMO.resolve()), 65536)
+AGENT = f"""#!{sys.executable}
+import json, os, sys
+with open(os.environ["SEEN"], "w") as seen:
+    json.dump({{"arguments": sys.argv[1:], "environment": dict(os.environ)}}, seen)
+if "wait" in sys.argv:
+    print("ready", flush=True)
+    sys.stdin.read()
+sys.exit(7)
+"""
+
+
+@pytest.fixture
+def seen(tmp_path, monkeypatch):
+    """Installs the agents. Returns a function that tells what the last one was started with."""
+    for name in "claude", "codex", "opencode":
+        (tmp_path / name).write_text(AGENT)
+        (tmp_path / name).chmod(0o700)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("SEEN", str(tmp_path / "seen"))
+    return lambda: json.loads((tmp_path / "seen").read_text()).values()
+
+
+@pytest.fixture
+def _running():
+    with announcement() as publish:
+        publish(RECORD)
+        yield
+
+
+def test_claude_code_gets_the_running_servers_address_and_context(run, seen, _running, monkeypatch):
+    monkeypatch.setenv("ANTHROPIC_API_KEY", "the user's own")
+    assert run("launch", "claude", "--", "-p", "--print", "--").status == 7
+    (flag, settings, *rest), environment = seen()
+    variables = json.loads(settings)["env"]
+    assert (flag, rest) == ("--settings", ["-p", "--print", "--"])
+    assert (variables["ANTHROPIC_BASE_URL"], variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == (RECORD.url, "65536")
+    assert variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "deepseek-v4.1-nothink"
+    assert (environment["ANTHROPIC_AUTH_TOKEN"], environment["ANTHROPIC_API_KEY"]) == ("sesame", "")
+    assert "sesame" not in settings and "127.0.0.1" in environment["NO_PROXY"]
+
+
+def test_codexs_settings_are_toml(run, seen, _running):
+    run("launch", "codex", "demo")
+    arguments, environment = seen()
+    settings = tomllib.loads("\n".join(arguments[1::2]))
+    provider = settings["model_providers"][settings["model_provider"]]
+    assert (provider["base_url"], settings["model_context_window"]) == (f"{RECORD.url}/v1", 65536)
+    assert environment[provider["env_key"]] == "sesame"
+
+
+def test_opencodes_side_requests_do_not_think(run, seen, _running):
+    assert "no effect: context" in run("launch", "opencode", "--context", "8K").err
+    settings = json.loads(list(seen())[1]["OPENCODE_CONFIG_CONTENT"])
+    assert settings["small_model"] == "ds4mlx/deepseek-v4.1-nothink"
+    assert settings["provider"]["ds4mlx"]["models"]["deepseek-v4.1"]["limit"] == {"context": 65536, "output": 16384}
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex", "opencode"])
+def test_the_printed_command_does_what_launch_does(run, seen, _running, agent):
+    run("launch", agent, "--", "it's")
+    arguments, environment = seen()
+    subprocess.run(["sh", "-c", run("launch", agent, "--print", "--", "it's").out], check=False)
+    printed_arguments, printed_environment = seen()
+    assert printed_arguments == arguments
+    added = environment.keys() - {*os.environ, "NO_PROXY", "no_proxy"}
+    assert added and all(printed_environment[name] == environment[name] for name in added)
+
+
+def test_print_needs_no_server_and_starts_none(run):
+    printed = run("launch", "codex", "--print", "--context", "32K").out
+    assert "ds4mlx serve v4.1 --context 32768" in printed and "model_context_window=32768" in printed
+    assert not running_servers()
+
+
+def test_another_model_than_the_running_one_is_refused(run, seen, _running, v4_tiny):
+    done = run("launch", "codex", v4_tiny)
+    assert done.status == 1 and "ds4mlx stop" in done.err
+
+
+def test_a_missing_agent_is_named_before_anything_loads(run, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "npm install --global opencode-ai" in run("launch", "opencode", "demo").err
+
+
+@pytest.mark.slow
+def test_a_server_that_cannot_start_says_why(run, seen):
+    done = run("launch", "codex", "demo", "--memory", "1KB")
+    assert done.status == 1 and done.err.count("error:") == 1 and "memory" in done.err
+
+
+@pytest.mark.slow
+def test_two_agents_share_a_server_that_exits_with_the_last(seen):
+    command = [sys.executable, "-m", "ds4mlx", "launch", "codex", "demo", "--", "wait"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, **pipes) as first, subprocess.Popen(command, **pipes) as second:
+        assert first.stdout.readline() == second.stdout.readline() == b"ready\n"
+        (server,) = running_servers()
+        first.stdin.close()
+        assert first.wait(60) == 7
+        time.sleep(0.5)
+        assert running_servers() == [server]
+        second.kill()
+    deadline = time.monotonic() + 60
+    while running_servers():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import hashlib
+import time
+import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.protocols import chat, completions, messages, options, responses
-from ds4mlx.server.protocols.writer import ResponseOptions, ResponseWriter
+from ds4mlx.server.protocols.writer import ChoiceWriter, ResponseOptions, ResponseWriter
 from ds4mlx.text.conversation import Conversation, Message
 from ds4mlx.text.json_values import Json, as_text
 from ds4mlx.text.prompt import Prompt, checked_ids, encode_conversation, stop_strings
@@ -43,19 +47,27 @@ MESSAGES = Api(messages.read_history, messages.MessagesWriter)
 
 
 @dataclass(frozen=True)
-class GenerationRequest:
-    """A request that has been checked and tokenized, with the writer of its response."""
+class Choice:
+    """One of the replies that a request asks for, with its writer."""
 
     prompt: Prompt
     params: SamplingParams
     max_tokens: int
     draft: Drafting
-    stream: bool
     writer: ResponseWriter
 
+
+@dataclass(frozen=True)
+class GenerationRequest:
+    """A request that has been checked and tokenized."""
+
+    choices: list[Choice]
+    stream: bool
+
     @property
-    def ids(self) -> list[int]:
-        return self.prompt.ids
+    def writer(self) -> ResponseWriter:
+        """The first choice's, which opens and closes the response."""
+        return self.choices[0].writer
 
 
 class RequestReader:
@@ -80,14 +92,20 @@ class RequestReader:
         body = self._body(data)
         with self._refusing_long_prompts():
             prompt = self._prompt(api, body, self._engine.context)
-        return self._generation(body, prompt, api.writer, MAX_TOKENS)
+        return self._generation(body, [prompt], api.writer, MAX_TOKENS)
 
     def completion(self, data: bytes) -> GenerationRequest:
         body = self._body(data)
-        with self._refusing_long_prompts():
-            ids = completions.read_prompt_ids(self._tokenizer, body, self._engine.context)
-        prompt = Prompt(ids, raw=True, stop=options.read_stop(body) or self._stop)
-        return self._generation(body, prompt, completions.CompletionWriter, 16)  # OpenAI's default
+        given = completions.read_prompts(body)
+        if len(given) * options.read_choice_count(body) > options.MAX_CHOICES:
+            raise InputError(f"A request may ask for up to {options.MAX_CHOICES} replies. Send fewer prompts in each.")
+        stop = options.read_stop(body) or self._stop
+        prompts = []
+        for prompt in given:
+            with self._refusing_long_prompts():
+                ids = completions.read_prompt_ids(self._tokenizer, prompt, body, self._engine.context)
+            prompts.append(Prompt(ids, raw=True, stop=stop))
+        return self._generation(body, prompts, completions.CompletionWriter, 16)  # OpenAI's default
 
     def count(self, api: Api, data: bytes) -> int:
         """The number of a prompt's tokens, or an estimate of it if no context could hold them."""
@@ -159,21 +177,27 @@ class RequestReader:
         return conversation
 
     def _generation(
-        self, body: Json, prompt: Prompt, writer: type[ResponseWriter], default_limit: int
+        self, body: Json, prompts: list[Prompt], writer: type[ResponseWriter], default_limit: int
     ) -> GenerationRequest:
-        room = self._engine.context - len(prompt.ids)
-        if room < 1:
-            raise self._too_long(len(prompt.ids))
+        n = options.read_choice_count(body)
+        if n > 1 and not issubclass(writer, ChoiceWriter):
+            raise InputError("This API has room for one reply, so n must be 1. Use Chat Completions for more.")
         limit = options.read_max_tokens(body) or self._defaults.get("max_tokens", default_limit)
+        params = options.read_sampling_params(body, self._defaults)
         stream = options.read_flag(body, "stream")
-        return GenerationRequest(
-            prompt,
-            options.read_sampling_params(body, self._defaults),
-            min(limit, room),
-            self._defaults.get("draft", "auto"),
-            stream,
-            writer(self._tokenizer, ResponseOptions(body, prompt, stream, self._stream_tool_calls, room)),
-        )
+        shared = uuid.uuid4().hex, int(time.time()), n * len(prompts)
+        choices: list[Choice] = []
+        for prompt, repeat in product(prompts, range(n)):
+            room = self._engine.context - len(prompt.ids)
+            if room < 1:
+                raise self._too_long(len(prompt.ids))
+            response = ResponseOptions(
+                body, prompt, stream, self._stream_tool_calls, room, *shared, len(choices), shares_prompt=repeat > 0
+            )
+            draft = self._defaults.get("draft", "auto")
+            choice_params = replace(params, seed=_choice_seed(params.seed, repeat))
+            choices.append(Choice(prompt, choice_params, min(limit, room), draft, writer(self._tokenizer, response)))
+        return GenerationRequest(choices, stream)
 
     @contextmanager
     def _refusing_long_prompts(self) -> Iterator[None]:
@@ -188,3 +212,10 @@ class RequestReader:
             f"prompt is too long: {tokens} tokens > {self._engine.context - 1} maximum. {caveat}"
             "Shorten the conversation, or restart the server with a larger --context."
         )
+
+
+def _choice_seed(seed: int | None, repeat: int) -> int | None:
+    """The first choice is the reply that the request would get alone. The others repeat no neighbouring seed's."""
+    if seed is None or not repeat:
+        return seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {repeat}".encode(), digest_size=8).digest())

@@ -1,22 +1,25 @@
-"""The requests in progress. Each has a thread, which turns its reply's tokens into a response's text."""
+"""The requests in progress. Each has a thread, which turns its replies' tokens into a response's text."""
 
 from __future__ import annotations
 
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
 
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.events import Stats
+from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.engine.session import Session
 from ds4mlx.errors import Error, RankError
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.metrics import Metrics
-from ds4mlx.server.requests import GenerationRequest
+from ds4mlx.server.protocols.writer import ResponseWriter
+from ds4mlx.server.requests import Choice, GenerationRequest
 
 log = logging.getLogger("ds4mlx.server")
 
@@ -29,14 +32,15 @@ JobOutput = str | ApiError | None
 
 @dataclass(eq=False)
 class Job:
-    """One reply to be generated, and where its text goes."""
+    """One request to be answered, and where its text goes."""
 
     path: str
     generation: GenerationRequest
-    report: Callable[[JobOutput], object]  # called on the job's thread; must not block
+    report: Callable[[JobOutput], object]  # called on the job's threads; must not block
     arrived: float = field(default_factory=time.monotonic)
     cancelled: bool = False
-    session: Session | None = None
+    failure: ApiError | None = None
+    sessions: set[Session] = field(default_factory=set)  # of the choices under way
 
 
 class Worker:
@@ -62,7 +66,7 @@ class Worker:
     def cancel(self, job: Job) -> None:
         """End a job, whether it is waiting or running. The work that it has done stays in the prefix cache."""
         job.cancelled = True
-        if session := job.session:
+        for session in list(job.sessions):
             session._cancel()
 
     def run(self) -> None:
@@ -82,59 +86,77 @@ class Worker:
                 thread.join()
 
     def _run(self, job: Job) -> None:
-        stats = Stats()
+        choices = job.generation.choices
         outcome: ApiError | None = _closing_down()
-        reason = "abort"
         try:
-            with awake():
-                if self._generate(job, stats):
-                    outcome = None
-                    reason = job.generation.writer.parser.finish_reason
-        except Exception as error:  # one request's fault must not cost everyone a reload of the weights
-            if not job.cancelled:
-                outcome = ApiError.of(error)
-                reason = "error"
-                log.error("%s failed: %s", job.path, error, exc_info=not isinstance(error, Error))
+            with awake(), ThreadPoolExecutor(self._engine.max_sequences, "ds4mlx-choice") as pool:
+                finished = list((pool.map if choices[1:] else map)(partial(self._run_choice, job), choices))
+            if all(finished):
+                if text := job.generation.writer.close([choice.writer for choice in choices]):
+                    job.report(text)
+                outcome = None
+        except Exception as error:
+            self._fail(job, error)
         finally:
-            self.metrics.finished(stats, reason, time.monotonic() - job.arrived)
-            if reason != "error":
-                _log(job, stats, "cancelled" if reason == "abort" else reason)
             job.cancelled = True  # so that its place is free by the time that its client hears
-            job.report(outcome)
+            job.report(job.failure or outcome)
             with self._lock:
                 del self._jobs[job]
 
-    def _generate(self, job: Job, stats: Stats) -> bool:
+    def _run_choice(self, job: Job, choice: Choice) -> bool:
         """Whether the reply was finished."""
-        generation = job.generation
-        writer = generation.writer
+        stats = Stats()
+        reason = "abort"
+        try:
+            if self._generate(job, choice, stats):
+                reason = choice.writer.parser.finish_reason
+        except Exception as error:  # one request's fault must not cost everyone a reload of the weights
+            if not job.cancelled:
+                reason = "error"
+                self._fail(job, error)
+        self.metrics.finished(stats, reason, time.monotonic() - job.arrived)
+        if reason != "error":
+            _log(job, stats, "cancelled" if reason == "abort" else reason)
+        return reason not in ("abort", "error")
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        job.failure = ApiError.of(error)
+        log.error("%s failed: %s", job.path, error, exc_info=not isinstance(error, Error))
+        self.cancel(job)
+
+    def _generate(self, job: Job, choice: Choice, stats: Stats) -> bool:
         session = self._engine.session()
         outputs = session.decode(
-            generation.ids, generation.params, stats, max_tokens=generation.max_tokens, draft=generation.draft
+            choice.prompt.ids, choice.params, stats, max_tokens=choice.max_tokens, draft=choice.draft
         )
-        job.session = session
-        if job.cancelled:
-            return False
+        job.sessions.add(session)
+        try:
+            with closing(outputs):
+                return not job.cancelled and self._write(job, choice.writer, outputs, stats)
+        finally:
+            job.sessions.discard(session)
+
+    def _write(self, job: Job, writer: ResponseWriter, outputs: Iterator[Progress | int], stats: Stats) -> bool:
         ended = False
         noted = time.monotonic()
-        with closing(outputs):
-            for count, output in enumerate(outputs):
-                if job.cancelled:
-                    return False
-                text = "" if count else writer.start(stats.cached_tokens)
-                if isinstance(output, int):
-                    if stats.generated_tokens == 1:
-                        self.metrics.first_token(time.monotonic() - job.arrived)
-                    ended = output == self._engine.tokenizer.eos_id
-                    text += writer.push(output)
-                elif time.monotonic() - noted > _NOTE_SECONDS:
-                    noted = time.monotonic()
-                    log.info(f"{job.path}: reading, {output.done:,} of {output.total:,} tokens")
-                if text:
-                    job.report(text)
-                if writer.parser.stopped:
-                    break
-        job.report(writer.finish(ended))
+        for count, output in enumerate(outputs):
+            if job.cancelled:
+                return False
+            text = "" if count else writer.start(stats.cached_tokens)
+            if isinstance(output, int):
+                if stats.generated_tokens == 1:
+                    self.metrics.first_token(time.monotonic() - job.arrived)
+                ended = output == self._engine.tokenizer.eos_id
+                text += writer.push(output)
+            elif time.monotonic() - noted > _NOTE_SECONDS:
+                noted = time.monotonic()
+                log.info(f"{job.path}: reading, {output.done:,} of {output.total:,} tokens")
+            if text:
+                job.report(text)
+            if writer.parser.stopped:
+                break
+        if text := writer.finish(ended):
+            job.report(text)
         return True
 
 

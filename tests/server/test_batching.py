@@ -45,6 +45,34 @@ def test_clients_at_once_get_the_replies_that_they_get_alone_and_the_metrics_cou
     assert samples[f"vllm:num_requests_running{{{model}}}"] == "0"
 
 
+def test_seeded_choices_differ_and_repeat_in_any_company_and_each_streams_to_its_own_end(served):
+    request = body(0, 8, n=4, temperature=2)
+    whole = served.ask(PATH, request)[1]
+    texts = [choice["text"] for choice in whole["choices"]]
+    assert len(set(texts)) == 4 and [choice["index"] for choice in whole["choices"]] == [0, 1, 2, 3]
+    assert (whole["usage"]["prompt_tokens"], whole["usage"]["completion_tokens"]) == (1, 32)
+    assert served.ask(PATH, request | {"n": 1})[1]["choices"][0]["text"] == texts[0]
+
+    stop = next(character for character in texts[2] if character not in texts[0])
+    served.open(PATH, body(1, 30))
+    streamed = request | {"stop": stop, "stream": True, "stream_options": {"include_usage": True}}
+    *events, done = served.open(PATH, streamed).getresponse().read().decode().strip().split("\n\n")
+    *chunks, usage = (json.loads(event.removeprefix("data: ")) for event in events if event.startswith("data:"))
+    for index, text in enumerate(texts):
+        own = [chunk["choices"][0] for chunk in chunks if chunk["choices"][0]["index"] == index]
+        assert "".join(choice["text"] for choice in own) == text.partition(stop)[0]
+        assert own[-1]["finish_reason"] == ("stop" if stop in text else "length")
+    assert (usage["choices"], usage["usage"]["prompt_tokens"], done) == ([], 1, "data: [DONE]")
+
+
+def test_a_list_of_prompts_gets_the_replies_that_each_gets_alone(served):
+    prompts = [[20], [21, 22], [23]]
+    alone = [served.ask(PATH, body(0, prompt=prompt))[1]["choices"][0]["text"] for prompt in prompts]
+    together = served.ask(PATH, body(0, prompt=prompts, n=2))[1]
+    assert [choice["text"] for choice in together["choices"][::2]] == alone
+    assert together["usage"]["prompt_tokens"] == 4
+
+
 def test_a_short_request_is_answered_while_a_long_one_runs(served):
     long = served.open(PATH, body(0, 3000, stream=True)).getresponse()
     assert long.readline()

@@ -9,9 +9,10 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import fields
+from itertools import count
 from typing import Any
 
-from ds4mlx.errors import InputError
+from ds4mlx.errors import ContextError, InputError
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.discovery import NO_THINK_SUFFIX
 from ds4mlx.text.conversation import AnswerFormat
@@ -19,6 +20,9 @@ from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_giv
 from ds4mlx.text.prompt import stop_strings
 from ds4mlx.text.template import EFFORTS
 
+MAX_CHOICES = 128
+
+_MAX_OBJECTS = 100_000  # each costs some kilobytes and tens of microseconds on its way into a prompt
 _UNSUPPORTED = {
     **dict.fromkeys(("logprobs", "top_logprobs", "logit_bias", "echo", "audio"), "Leave it out."),
     **dict.fromkeys(("previous_response_id", "conversation"), "No response is stored: send the whole conversation."),
@@ -48,8 +52,17 @@ def option(body: Json, *paths: str) -> Any:
 
 def read_body(data: bytes) -> Json:
     """The request's JSON object. Bytes that were cut inside a character are read as U+FFFD."""
+    objects = count(1)
+
+    def counted(value: Json) -> Json:
+        if next(objects) > _MAX_OBJECTS:  # in the words that make agents compact their history
+            raise ContextError(f"prompt is too long: the request has over {_MAX_OBJECTS:,} JSON objects. Shorten it.")
+        return value
+
     try:
-        body = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False)
+        body = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False, object_hook=counted)
+    except ContextError:
+        raise
     except (ValueError, RecursionError) as error:
         raise InputError(f"The request's body is not JSON: {error}.") from error
     if not isinstance(body, dict):
@@ -61,8 +74,15 @@ def refuse_unsupported(body: Json) -> None:
     for name, remedy in _UNSUPPORTED.items():
         if option(body, name):
             raise InputError(f"ds4mlx does not support {name}. {remedy}")
-    if any(body.get(name) not in (None, 1) for name in ("n", "best_of")):
-        raise InputError("ds4mlx writes one reply to a request. Send several requests.")
+
+
+def read_choice_count(body: Json) -> int:
+    n = _whole(first_given(body.get("n"), 1))
+    if type(n) is not int or not 1 <= n <= MAX_CHOICES:
+        raise InputError(f"n must be a whole number from 1 to {MAX_CHOICES}, not {n!r}.")
+    if option(body, "best_of") not in (None, 1, n):
+        raise InputError("ds4mlx does not support best_of. Ask for n replies, and choose among them.")
+    return n
 
 
 def read_flag(body: Json, name: str, default: bool = False) -> bool:

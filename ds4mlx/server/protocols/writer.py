@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import json
-import time
-import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from ds4mlx.text.events import Reasoning, Text, ToolCall, ToolCallDelta
 from ds4mlx.text.json_values import Json, as_object, as_text
@@ -38,6 +36,11 @@ class ResponseOptions:
     stream: bool
     stream_tool_calls: bool  # send arguments as they are written, rather than once all calls are known to be good
     room: int  # tokens of context that the prompt leaves
+    id: str  # the next three are the same for all the choices of a response
+    created: int
+    choices: int = 1
+    index: int = 0  # of this choice
+    shares_prompt: bool = False  # with the choice before, whose usage counts it
 
 
 @dataclass
@@ -61,7 +64,7 @@ class Block:
 
 
 class ResponseWriter(ABC):
-    """A writer of one response's body, which turns tokens into server-sent events or, at the end, one document."""
+    """A writer of one reply, which turns its tokens into server-sent events or, at the end, into a document."""
 
     id_prefix: str
     keep_alive = COMMENT  # what a stream says whenever it has been silent
@@ -69,9 +72,9 @@ class ResponseWriter(ABC):
     def __init__(self, tokenizer: Tokenizer, options: ResponseOptions) -> None:
         self.parser = ReplyParser(tokenizer, options.prompt, lenient=True)
         self.options = options
-        self.id = self.id_prefix + uuid.uuid4().hex
+        self.id = self.id_prefix + options.id
         self.model = options.body["model"]
-        self.created = int(time.time())
+        self.created = options.created
         self.blocks: list[Block] = []
         self.prompt_tokens = len(options.prompt.ids)
         self.cached_tokens = 0
@@ -100,12 +103,16 @@ class ResponseWriter(ABC):
     def finish(self, ended: bool) -> str:
         events = self._add(self.parser.finish(ended))
         if not self.options.stream:
-            return compact(self.document())
+            return ""
         if self.blocks and self.blocks[-1].kind == "call" and not self.parser.tool_calls:
             self.blocks.pop()  # it is left open, since agents run a call as soon as it is closed
         elif self.blocks:
             events += self.block_stop_events(self.blocks[-1])
         return events + self.finish_events()
+
+    def close(self, choices: Sequence[Self]) -> str:
+        """The end of the body, once all of the response's choices have finished. This writer is the first of them."""
+        return "" if self.options.stream else compact(self.document())
 
     def _add(self, pieces: Iterable[ReplyPiece]) -> str:
         events = ""
@@ -159,4 +166,66 @@ class ResponseWriter(ABC):
 
     @abstractmethod
     def document(self) -> Json:
-        """The whole response."""
+        """The whole response, if this is its only choice."""
+
+
+class ChoiceWriter(ResponseWriter):
+    """A writer for the two APIs whose response is a list of choices, and whose streams interleave them."""
+
+    document_kind: str
+    chunk_kind: str
+
+    def finish_events(self) -> str:
+        usage = {"usage": self.usage([self])} if self.options.choices == 1 else {}
+        return server_event(self._envelope(self.chunk_kind, [self.last_chunk()]) | usage)
+
+    def close(self, choices: Sequence[Self]) -> str:
+        if not self.options.stream:
+            return compact(self._document(choices))
+        events = ""
+        if len(choices) > 1 and as_object(self.options.body.get("stream_options")).get("include_usage"):
+            events = server_event(self._envelope(self.chunk_kind, []) | {"usage": self.usage(choices)})
+        return events + server_event("[DONE]")
+
+    def document(self) -> Json:
+        return self._document([self])
+
+    def chunk(self, choice: Json) -> str:
+        return server_event(self._envelope(self.chunk_kind, [self.choice(choice)]))
+
+    def choice(self, fields: Json) -> Json:
+        return {"index": self.options.index, "logprobs": None, "finish_reason": None, **fields}
+
+    def ending(self) -> Json:
+        return {"finish_reason": "length" if self.is_cut_off else self.parser.finish_reason, **self.cause}
+
+    def usage(self, choices: Sequence[Self]) -> Json:
+        prompts = [choice for choice in choices if not choice.options.shares_prompt]
+        read = sum(choice.prompt_tokens for choice in prompts)
+        cached = sum(choice.cached_tokens for choice in prompts)
+        written = sum(choice.generated_tokens for choice in choices)
+        return {
+            "prompt_tokens": read,
+            "completion_tokens": written,
+            "total_tokens": read + written,
+            "prompt_tokens_details": {"cached_tokens": cached},
+            "completion_tokens_details": {"reasoning_tokens": sum(c.parser.reasoning_tokens for c in choices)},
+            "prompt_cache_hit_tokens": cached,
+            "prompt_cache_miss_tokens": read - cached,
+        }
+
+    @abstractmethod
+    def last_chunk(self) -> Json:
+        """The choice in the event that ends it."""
+
+    @abstractmethod
+    def whole_choice(self) -> Json:
+        """The choice in a response that is not streamed."""
+
+    def _document(self, choices: Sequence[Self]) -> Json:
+        envelope = self._envelope(self.document_kind, [choice.whole_choice() for choice in choices])
+        return envelope | {"usage": self.usage(choices)}
+
+    def _envelope(self, kind: str, choices: list[Json]) -> Json:
+        header = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        return header | {"system_fingerprint": None, "choices": choices, "usage": None}

@@ -90,7 +90,7 @@ class Catalog:
     @cached_property
     def file_bytes(self) -> int:
         """The size of the shards that are needed."""
-        return sum(shard.size for shard in {tensor.shard for tensor in self.tensors()})
+        return sum(shard.size for shard in {tensor.shard for tensor in (*self.tensors(), *self.vision.values())})
 
 
 def _match_vision(manifest: Manifest, files: Files) -> dict[str, Tensor]:

@@ -22,6 +22,9 @@ COMPANIONS = (TOKENIZER, "tokenizer_config.json", "generation_config.json", "cha
 JOURNAL = "conversion.json"
 """In the output of `convert` until it is finished."""
 
+VISION_SHARD = "vision.safetensors"
+"""In the output of `convert`, with all that only images need."""
+
 DOWNLOAD_RECORD = "download.json"
 """In a folder that `pull --to` fills."""
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from huggingface_hub import utils
 
-from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, DOWNLOAD_RECORD, INDEX, JOURNAL, Folder
+from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, DOWNLOAD_RECORD, INDEX, JOURNAL, VISION_SHARD, Folder
 from ds4mlx.errors import CheckpointError, InputError
 from ds4mlx.files import as_path
 from ds4mlx.generations import supported_type
@@ -140,7 +140,7 @@ def _remove_from_cache(store: CacheStore) -> None:
 def _remove_conversion(path: Path) -> None:
     shards = [file.name for pattern in ("model-*-of-*", "engram-*") for file in path.glob(f"{pattern}.safetensors")]
     documents = [*COMPANIONS, INDEX, "README.md", "ds4mlx_model.py", CONFIG, JOURNAL]
-    _remove_files(path, [*shards, *documents], path / ".converting")
+    _remove_files(path, [*shards, VISION_SHARD, *documents], path / ".converting")
 
 
 def _remove_files(folder: Path, names: list[str], scratch: Path) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import httpx2
@@ -12,6 +12,10 @@ from huggingface_hub import utils
 
 from ds4mlx.hub import retries
 from ds4mlx.hub.retries import TransientError
+
+
+class _WrongRangeError(TransientError):
+    """A reply that does not start at the byte that was asked for."""
 
 
 @dataclass
@@ -48,7 +52,7 @@ class RemoteFile:
         """The bytes from `start` up to `stop`, as they arrive."""
         with self._response(start, stop) as response:
             if start and not _is_range(response, start, stop):
-                raise TransientError("the server sent another range than the one asked for")
+                raise _WrongRangeError("the server sent another range than the one asked for")
             left = stop - start
             for chunk in response.iter_raw():
                 yield chunk[:left]
@@ -58,9 +62,11 @@ class RemoteFile:
             if left:
                 raise TransientError("the reply ended early")
 
-    def read_start(self, size: int) -> bytes:
-        with closing(self.stream(0, size)) as chunks:
-            return b"".join(chunks)
+    def read(self, start: int, stop: int) -> bytes:
+        try:
+            return b"".join(self.stream(start, stop))
+        except _WrongRangeError:  # some servers can send a file only from its start
+            return b"".join(self.stream(0, stop))[start:]
 
     @contextmanager
     def _response(self, start: int, stop: int) -> Iterator[httpx2.Response]:

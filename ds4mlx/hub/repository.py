@@ -52,8 +52,14 @@ class Repository(Files):
         if len(self._starts.get(name, b"")) < min(file.size, offset + size):
             wanted = min(file.size, max(offset + size, _FIRST_BYTES))
             with explained(self.origin, f"Cannot read {self.where(name)} on the Hub", "Try again later."):
-                self._starts[name] = Retrier().call(lambda: file.read_start(wanted))
+                self._starts[name] = Retrier().call(lambda: file.read(0, wanted))
         return self._starts.get(name, b"")[offset : offset + size]
+
+    def read_tensor(self, tensor: Tensor) -> bytes:
+        """One tensor's bytes, without the rest of its shard."""
+        name = self.name_of(tensor.shard)
+        with explained(self.origin, f"Cannot read {self.where(name)} on the Hub", "Try again later."):
+            return Retrier().call(lambda: self.files[name].read(tensor.offset, tensor.offset + tensor.nbytes))
 
     def headers(self, names: Sequence[str]) -> Iterator[dict[str, Tensor]]:
         with ThreadPoolExecutor(8) as threads:

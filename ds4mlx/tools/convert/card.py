@@ -24,7 +24,7 @@ class ModelArgs(adapter.ModelArgs):
     model_file = __file__
 '''
 
-_DROPPED = ("vision_config", "quantization", "auto_map")  # they describe tensors and code that are not carried over
+_DROPPED = ("quantization", "auto_map")  # they describe a packing and code that are not carried over
 
 
 def model_config(catalog: Catalog, stamp: Mapping[str, Any]) -> dict[str, Any]:
@@ -91,7 +91,7 @@ def model_card(
             "",
             f"# {family} for ds4mlx, recipe `{stamp['recipe']}`",
             "",
-            "The text model alone. Run it with `ds4mlx chat FOLDER`. The source's licence applies.",
+            "Run it with `ds4mlx chat FOLDER`. The source's licence applies.",
             "",
             *(f"- {fact}." for fact in facts),
             "",

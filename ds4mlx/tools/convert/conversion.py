@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -29,7 +30,10 @@ from ds4mlx.tools.passages import check_text
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` made, or in a dry run would make. Parts are "dense", "experts", "drafter" and "engram"."""
+    """What `convert` made, or in a dry run would make.
+
+    Parts are "dense", "experts", "drafter", "engram" and "vision".
+    """
 
     out: Path
     recipe: Recipe
@@ -81,6 +85,12 @@ def convert(
         raise InputError(
             f"{source} has {bits}-bit experts already, whose loss no card would show. Convert the release."
         )
+    if "vision_config" in catalog.document and not catalog.vision:
+        logging.getLogger("ds4mlx").warning(
+            "%s lacks its vision tower, so this conversion reads only text. If it is a download, `ds4mlx pull` fetches "
+            "the tower, and the same conversion then adds it.",
+            source,
+        )
     if fit is None:
         chosen = Recipe.named(recipe, catalog.config, engram_bits, dense_bits)
     else:
@@ -93,7 +103,7 @@ def convert(
     shards = lay_out(catalog, chosen)
     job = ConversionJob(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
     counts = len(shards), len(job.shards), job.needed_bytes(), free_bytes(output.path)
-    finished = output.holds(CONFIG, INDEX, TOKENIZER, "README.md", *card.mlx_lm_files(catalog))
+    finished = output.is_finished(CONFIG, INDEX, TOKENIZER, "README.md", *card.mlx_lm_files(catalog))
     if not dry_run and (job.shards or not finished):
         job.require_space()
         with machine.awake(), output.filling(card.model_config(catalog, stamp)):

@@ -8,11 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 from safetensors import safe_open
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback, nearest_folder, require_space
 from ds4mlx.checkpoint.shard import Shard
+from ds4mlx.checkpoint.stored import Bytes, Tensor
 from ds4mlx.checkpoint.writer import writing
 from ds4mlx.hub import Repository
 from ds4mlx.hub.partial import PartialFile
@@ -57,7 +59,7 @@ class ConversionJob:
         downloading = Meter("Downloading", downloads, self._progress if downloads else None)
         converting = Meter("Converting", sum(shard.source_bytes for shard in self.shards), self._progress)
         with ThreadPoolExecutor(READ_AHEAD, "ds4mlx-convert") as threads:
-            writer = ShardWriter(threads, converting.advance, calibration)
+            writer = ShardWriter(threads, self._read, converting.advance, calibration)
             for shard, fetched, spent in steps:
                 for source in fetched:
                     assert self._hub
@@ -99,6 +101,12 @@ class ConversionJob:
             self._may_link = False
             self.require_space()
         return self._may_link
+
+    def _read(self, tensor: Tensor, buffer: Bytes) -> None:
+        if self._hub and not tensor.shard.path.exists():
+            buffer.flat = np.frombuffer(self._hub.read_tensor(tensor), np.uint8)
+        else:
+            tensor.into(buffer).run(cached=False)
 
     def _write(self, shard: OutputShard, writer: ShardWriter) -> None:
         with writing(self._output.path / shard.name, self._output.scratch) as write:

@@ -1,7 +1,8 @@
 """The shards of a conversion and what goes where in each, worked out from the source's headers alone.
 
 There is a shard for each layer, as in the release. Its routed experts come first, from a page boundary, each in one run
-of bytes: w1, w2 and w3, every one followed by its scales.
+of bytes: w1, w2 and w3, every one followed by its scales. What images need has a shard of its own, so that it can be
+added to a conversion that lacks it.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.checkpoint.files import VISION_SHARD
 from ds4mlx.checkpoint.schema import PROJECTIONS, Entry
 from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import StoredMatrix, Tensor, layout
@@ -22,7 +24,13 @@ from ds4mlx.checkpoint.writer import Declared, Header
 from ds4mlx.quant.matrix import Form, Format
 from ds4mlx.tools.convert.recipe import Recipe
 
-PARTS = {"dense": "Dense weights", "experts": "Routed experts", "drafter": "Drafter", "engram": "Engram tables"}
+PARTS = {
+    "dense": "Dense weights",
+    "experts": "Routed experts",
+    "drafter": "Drafter",
+    "engram": "Engram tables",
+    "vision": "Vision tower",
+}
 _DTYPE_NAMES = {mx.uint32: "U32", mx.uint8: "U8", mx.bfloat16: "BF16"}
 
 
@@ -59,7 +67,12 @@ class OutputShard:
 
     @cached_property
     def sources(self) -> list[Shard]:
-        return list(dict.fromkeys(tensor.shard for piece in self.pieces for tensor in piece.sources))
+        """The files that it needs whole. Each layer's shard also has 1.5 kB for images, which is read by itself."""
+        taken = Counter[Shard]()
+        for piece in self.pieces:
+            for tensor in piece.sources:
+                taken[tensor.shard] += tensor.nbytes
+        return [shard for shard in taken if self.name != VISION_SHARD or 2 * taken[shard] > shard.size]
 
     @property
     def size(self) -> int:
@@ -75,7 +88,8 @@ def lay_out(catalog: Catalog, recipe: Recipe) -> list[OutputShard]:
     groups: dict[str, list[Piece]] = defaultdict(list)
     for entry in catalog.schema.values():
         groups[_group(entry.name)].extend(pieces(catalog, entry, recipe))
-    for group in groups.values():
+    vision = [_array("vision", name, tensor) for name, tensor in catalog.vision.items()]
+    for group in *groups.values(), vision:
         # Tensors may not have gaps between them, so it is their order that keeps them aligned.
         group.sort(key=lambda piece: (".experts." not in piece.targets[0].name) * (1 + _misalignment(piece)))
     # mlx-lm opens every model*.safetensors, and must not open these.
@@ -84,6 +98,7 @@ def lay_out(catalog: Catalog, recipe: Recipe) -> list[OutputShard]:
     return [
         *(OutputShard(name, group, _verbatim(catalog, group)) for name, group in tables.items()),
         *(OutputShard(f"model-{i:05d}-of-{len(others):05d}.safetensors", g) for i, g in enumerate(others, 1)),
+        *([OutputShard(VISION_SHARD, vision)] if vision else []),
     ]
 
 
@@ -91,8 +106,7 @@ def pieces(catalog: Catalog, entry: Entry, recipe: Recipe) -> Iterator[Piece]:
     name = entry.name
     part = _part(entry)
     if entry.kind == "array":
-        tensor = catalog.arrays[name]
-        yield Piece(part, (tensor,), (Declared(name, tensor.dtype, tensor.shape),))
+        yield _array(part, name, catalog.arrays[name])
     elif entry.kind == "experts":
         forms = [recipe.form(entry, matrix) for matrix in catalog.experts[name][0]]
         for index, expert in enumerate(catalog.experts[name]):
@@ -113,6 +127,10 @@ def sizes(shards: list[OutputShard]) -> dict[str, tuple[int, int]]:
             before[piece.part] += piece.source_bytes
             after[piece.part] += piece.nbytes
     return {part: (before[part], after[part]) for part in PARTS if part in before}
+
+
+def _array(part: str, name: str, tensor: Tensor) -> Piece:
+    return Piece(part, (tensor,), (Declared(name, tensor.dtype, tensor.shape),))
 
 
 def _matrix(part: str, name: str, matrix: StoredMatrix, form: Form, importance: tuple[str, int] | None = None) -> Piece:

@@ -2,6 +2,7 @@
 
 Its first file is the journal, which holds the finished model's config. Shards appear as they are completed. The last
 step renames the journal to config.json, so a folder either loads and is whole, or says that it is unfinished.
+A run that adds to a finished folder leaves its config.json in place until then, and so the model usable.
 """
 
 from __future__ import annotations
@@ -46,8 +47,9 @@ class Output:
                 "Repeat the command that began it, delete it, or name another folder."
             )
 
-    def holds(self, *names: str) -> bool:
-        return all((self.path / name).exists() for name in names)
+    def is_finished(self, *names: str) -> bool:
+        """Whether the last run came to its end, and the files of these names are still there."""
+        return not (self.path / JOURNAL).exists() and all((self.path / name).exists() for name in names)
 
     def has(self, shard: OutputShard) -> bool:
         path = self.path / shard.name
@@ -61,8 +63,6 @@ class Output:
             with self._lock():
                 self.stamp = self._read_stamp()  # another run may have come and gone since
                 self.check(config["ds4mlx"])
-                if (self.path / CONFIG).exists():  # but another file has been lost
-                    (self.path / CONFIG).replace(self.path / JOURNAL)
                 self.scratch.mkdir(exist_ok=True)
                 for remnant in list(self.downloads.glob(".cache/**/*.incomplete")):  # version 0.1's, never continued
                     remnant.unlink()

@@ -40,6 +40,7 @@ class ShardWriter:
     """The writer of output shards, which reads ahead on `threads` while it quantizes."""
 
     threads: Executor
+    read: Callable[[Tensor, Bytes], None]
     advance: Callable[[int], None]
     calibration: Calibration | None
 
@@ -64,11 +65,17 @@ class ShardWriter:
     def _read_ahead(self, bands: Iterable[_Band]) -> Iterator[tuple[_Band, list[Bytes]]]:
         window: deque[Future[tuple[_Band, list[Bytes]]]] = deque()
         for band in bands:
-            window.append(self.threads.submit(_read, band))
+            window.append(self.threads.submit(self._read, band))
             if len(window) > READ_AHEAD:
                 yield window.popleft().result()
         while window:
             yield window.popleft().result()
+
+    def _read(self, band: _Band) -> tuple[_Band, list[Bytes]]:
+        data = [np.empty((tensor.shape[0], tensor.row_bytes), np.uint8) for tensor in band.sources]
+        for tensor, buffer in zip(band.sources, data, strict=True):
+            self.read(tensor, buffer)
+        return band, data
 
     def _quantize(self, piece: Piece, data: list[Bytes], sums: list[float]) -> list[Bytes]:
         assert piece.matrix and piece.format
@@ -117,10 +124,3 @@ def _copies(source: Tensor, offset: int) -> Iterator[_Band]:
     flat = source._replace(shape=(source.nbytes,))
     for start in range(0, source.nbytes, PIECE):
         yield _Band([flat.band(start, min(start + PIECE, source.nbytes))], [offset + start])
-
-
-def _read(band: _Band) -> tuple[_Band, list[Bytes]]:
-    data = [np.empty((tensor.shape[0], tensor.row_bytes), np.uint8) for tensor in band.sources]
-    for tensor, buffer in zip(band.sources, data, strict=True):
-        tensor.into(buffer).run(cached=False)
-    return band, data

@@ -108,7 +108,7 @@ def test_shards_appear_as_they_finish_and_the_folder_says_that_it_is_unfinished(
             with pytest.raises(InputError, match="Another conversion"):
                 convert(small, tmp_path)
 
-    assert convert(small, tmp_path, progress=look).shards == 7 and counts == set(range(7))
+    assert convert(small, tmp_path, progress=look).shards == 8 and counts == set(range(8))
 
 
 def test_a_rerun_does_nothing_but_replace_what_was_lost(small, tmp_path):
@@ -173,7 +173,7 @@ def test_space_is_checked_first_and_a_dry_run_writes_nothing(small, tmp_path, mo
     assert not list(tmp_path.iterdir())
     monkeypatch.undo()
     convert(small, out, "q3")
-    assert needed == sum(path.stat().st_size for path in out.glob("model-*"))
+    assert needed == sum(path.stat().st_size for path in out.glob("*.safetensors") if path.name != ENGRAM)
 
 
 @pytest.mark.parametrize("engram_bits", [8, 4])

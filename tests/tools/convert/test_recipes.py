@@ -58,7 +58,8 @@ def test_a_recipe_changes_what_it_says_by_as_much_as_it_says(small, tmp_path, re
         assert limit > conversion.errors["experts"] == pytest.approx(error(before, after, experts), rel=1e-3)
     card = (tmp_path / "README.md").read_text()
     assert f"`{recipe}`" in card and all(f"{value:.3g}" in card for value in conversion.errors.values())
-    assert sum(after for _, after in conversion.sizes.values()) == sum(t.nbytes for t in checkpoint.tensors())
+    held = [*checkpoint.tensors(), *checkpoint.vision.values()]
+    assert sum(after for _, after in conversion.sizes.values()) == sum(tensor.nbytes for tensor in held)
 
 
 @pytest.mark.parametrize(("bits", "limit"), [(6, 6e-4), (4, 9e-3)])

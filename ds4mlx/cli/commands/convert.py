@@ -7,11 +7,13 @@ import dataclasses
 import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.options import DEMO, add_download_arguments, path
 from ds4mlx.cli.ui.wording import printable
+from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
@@ -20,12 +22,15 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("source", metavar="SOURCE", help=f"a folder, v4.1, v4, a Hub id or '{DEMO}'")
-    add("out", metavar="OUT", type=path, help="a new folder, or one whose conversion was interrupted")
+    source = add("source", metavar="SOURCE", help=f"a folder, v4.1, v4, a Hub id or '{DEMO}'")
+    out = add("out", metavar="OUT", type=path, help="a new folder, or one whose conversion was interrupted")
+    source.required = out.required = False  # with nargs="?", no flag could stand between them
+    add("--hf-path", metavar="SOURCE", help="mlx-lm's name for SOURCE")
+    add("--mlx-path", metavar="OUT", type=path, help="mlx-lm's name for OUT")
     choice = parser.add_mutually_exclusive_group().add_argument
     choice(
         "--recipe",
-        choices=("native", "q8", "q3", "q2"),
+        type=str.lower,
         default="native",
         help="native (default): no loss; q8: 8-bit head and embedding; q3, q2: 3- or 2-bit routed experts too",
     )
@@ -50,6 +55,7 @@ def run(args: argparse.Namespace) -> None:
     from ds4mlx.cli.ui.display import print_json, progress_bars
     from ds4mlx.tools.convert import convert
 
+    args.source, args.out = _source_and_out(args)
     text = None if args.calibrate is None else read_text("-" if str(args.calibrate) == "-" else args.calibrate)
     with progress_bars() as progress, _listed(args):
         conversion = convert(
@@ -71,6 +77,14 @@ def run(args: argparse.Namespace) -> None:
         print_json(dataclasses.asdict(conversion))
     else:
         _report(conversion, args.dry_run)
+
+
+def _source_and_out(args: argparse.Namespace) -> tuple[str, Path]:
+    given = [value for value in (args.hf_path, args.source, args.out, args.mlx_path) if value is not None]
+    if len(given) != 2:
+        raise InputError("Name the source and the output once each, as in `ds4mlx convert v4.1 OUT --recipe q3`.")
+    source, out = given
+    return source, path(str(out))
 
 
 @contextmanager

@@ -104,7 +104,7 @@ class ConversionJob:
 
     def _read(self, tensor: Tensor, buffer: Bytes) -> None:
         if self._hub and not tensor.shard.path.exists():
-            buffer.flat = np.frombuffer(self._hub.read_tensor(tensor), np.uint8)
+            buffer[:] = np.frombuffer(self._hub.read_tensor(tensor), np.uint8).reshape(buffer.shape)
         else:
             tensor.into(buffer).run(cached=False)
 

@@ -69,6 +69,11 @@ def fewest_expert_bits(catalog: Catalog) -> int:
 
 
 def check_choices(recipe: str, engram_bits: int, dense_bits: int | None, fitting: bool, calibrating: bool) -> None:
+    if recipe in ("q4", "fp4", "mxfp4", "4bit", "4"):
+        raise InputError(
+            f"There is no recipe {recipe!r}, as the released experts have 4 bits already. Run the release as it is, "
+            "or choose q3 or q2 for smaller experts, or --dense-bits 4 for smaller dense weights."
+        )
     if recipe not in EXPERT_BITS:
         raise InputError(f"There is no recipe {recipe!r}. Choose one of {', '.join(EXPERT_BITS)}.")
     if type(engram_bits) is not int or engram_bits not in ENGRAM_BITS:

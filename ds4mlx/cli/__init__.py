@@ -21,6 +21,7 @@ COMMANDS = {
     "generate": "write one reply to standard output",
     "serve": "answer OpenAI and Anthropic API requests",
     "launch": "run Claude Code, Codex or OpenCode on a model",
+    "stop": "end a running server, and free its memory",
     "plan": "show how a model would fit this machine, before downloading it",
     "pull": "download a model, or finish or update a download",
     "list": "show the models on this machine",

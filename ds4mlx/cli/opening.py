@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import argparse
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import ds4mlx
+from ds4mlx import hub
 from ds4mlx.cli.downloads import confirm_download
 from ds4mlx.cli.options import DEMO, load_options, named_model
-from ds4mlx.cli.ui.display import progress_bars
+from ds4mlx.cli.remote import RemoteEngine, server_of
+from ds4mlx.cli.ui.display import console, progress_bars
+from ds4mlx.cli.ui.wording import printable
+from ds4mlx.server.discovery import ServerRecord, running_servers, using
+
+_POLL_SECONDS = 0.2
 
 
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
@@ -20,3 +30,47 @@ def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
     load = args.launch.load if args.launch else ds4mlx.load
     with progress_bars() as progress:
         return load(source, revision=args.revision, download_dir=download_dir, progress=progress, **options)
+
+
+@contextmanager
+def shared_engine(
+    args: argparse.Namespace, *, quiet: bool = False, **defaults: Any
+) -> Iterator[ds4mlx.Engine | RemoteEngine]:
+    """This user's running server of the model, or else `open_engine`'s. Any loading flag asks for the latter.
+
+    Of the `defaults`, only a context bears on the choice: a server with a shorter one is passed over.
+    """
+    own = args.local or args.launch or load_options(args)
+    server = None if own else _find_server(args)
+    if server and server.context >= defaults.get("context", 0):
+        with using(server.lease):
+            if server in running_servers():  # one that exits with its last user may just have done so
+                if not quiet:
+                    _say(f"Using the server at {server.url}. With --local, this would load a copy of its own.")
+                yield RemoteEngine(server, is_demo=Path(server.folder) == hub.DEMO.resolve())
+                return
+    with open_engine(args, **defaults) as engine:
+        yield engine
+
+
+def _find_server(args: argparse.Namespace) -> ServerRecord | None:
+    if not running_servers():
+        return None
+    source = named_model(args) or DEMO
+    found = hub.Located(hub.DEMO) if source == DEMO else hub.locate(source, args.revision, args.download_dir)
+    if not isinstance(found, hub.Located) or not found.folder.exists():
+        return None
+    folder = found.folder.resolve()
+    if source != DEMO and _is_undecided(folder):
+        _say("Waiting for a server that is loading its model, which may be this one. --local does not wait.")
+        while _is_undecided(folder):
+            time.sleep(_POLL_SECONDS)
+    return server_of(folder)
+
+
+def _is_undecided(folder: Path) -> bool:
+    return not server_of(folder) and any(server.is_loading for server in running_servers())
+
+
+def _say(text: str) -> None:
+    console(stderr=True).print(printable(text), style="dim", soft_wrap=True)

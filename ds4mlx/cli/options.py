@@ -80,6 +80,12 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
     add_download_arguments(parser)
 
 
+def add_local_argument(parser: argparse.ArgumentParser) -> None:
+    """What `shared_engine` reads besides."""
+    summary = "load the model here even if `ds4mlx serve` is running it; any loading flag does the same"
+    parser.add_argument("--local", action="store_true", help=summary)
+
+
 def add_memory_arguments(add: Callable[..., object]) -> None:
     add("--memory", metavar="SIZE", help="a budget, such as 96GB or 96GiB; default: what the machine can give")
     add("--context", type=tokens, metavar="TOKENS", help="the longest sequence to plan for, such as 8192 or 128K")

@@ -12,7 +12,7 @@ from ds4mlx.engine.events import Event, Reply
 from ds4mlx.engine.session import Options, Session
 from ds4mlx.errors import InputError
 from ds4mlx.files import PathLike, as_path
-from ds4mlx.text.prompt import PromptLike
+from ds4mlx.text.prompt import PromptLike, encode_prompt
 
 DEMO_NAME = "ds4mlx-demo"
 
@@ -34,6 +34,10 @@ class Engine(EngineCore):
         session = self.session(shared=shared)
         session._load(*self.files.read(as_path(path)))
         return session
+
+    def count_tokens(self, prompt: PromptLike) -> int:
+        """How much of the context a prompt takes, with the chat template."""
+        return len(encode_prompt(self.tokenizer, prompt).ids)
 
     def __enter__(self) -> Self:
         return self

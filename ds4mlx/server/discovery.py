@@ -39,6 +39,7 @@ class ServerRecord:
     folder: str = ""  # the model's, resolved
     context: int = 0
     memory: int = 0  # planned bytes
+    secret: str = field(default="", repr=False)  # opens the private routes
 
     @property
     def is_loading(self) -> bool:

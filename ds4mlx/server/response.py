@@ -7,6 +7,7 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ds4mlx.server.native import NativeRequest
 from ds4mlx.server.requests import GenerationRequest
 from ds4mlx.server.worker import Job, JobOutput, Worker
 
@@ -14,7 +15,7 @@ from ds4mlx.server.worker import Job, JobOutput, Worker
 class GenerationResponse(Response):
     """A response that queues `generation`, and is never silent for longer than `keep_alive` seconds."""
 
-    def __init__(self, worker: Worker, generation: GenerationRequest, keep_alive: float) -> None:
+    def __init__(self, worker: Worker, generation: GenerationRequest | NativeRequest, keep_alive: float) -> None:
         self._worker = worker
         self._generation = generation
         self._keep_alive = keep_alive

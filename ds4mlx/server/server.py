@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ipaddress
+import secrets
 import socket
 import threading
 import time
@@ -27,6 +28,7 @@ from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
 from ds4mlx.server.http import HttpServer
 from ds4mlx.server.metrics import CONTENT_TYPE
+from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, SECRET_HEADER, NativeRequest
 from ds4mlx.server.requests import CHAT, MESSAGES, RESPONSES, GenerationRequest, RequestReader
 from ds4mlx.server.response import GenerationResponse
 from ds4mlx.server.worker import Worker, log
@@ -92,6 +94,7 @@ class Server:
     """The HTTP server of one engine."""
 
     def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
+        self.secret = secrets.token_urlsafe()  # opens the private routes
         self._engine = engine
         self._listener = listener
         self._settings = settings
@@ -145,6 +148,8 @@ class Server:
             Route("/detokenize", partial(self._answer, self._requests.detokenize), methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._models),
+            Route(GENERATE_PATH, self._native, methods=["POST"]),
+            Route(COUNT_PATH, self._native, methods=["POST"]),
             Route("/health", self._health),
             Route("/metrics", self._metrics),
         ]
@@ -159,6 +164,15 @@ class Server:
 
     async def _answer(self, read: Callable[[bytes], Any], request: Request) -> Response:
         return JSONResponse(await self._read(request, read))
+
+    async def _native(self, request: Request) -> Response:
+        """The private routes. They take every option of the library, paths too, so only the owner may use them."""
+        if not secrets.compare_digest(request.headers.get(SECRET_HEADER, "").encode(), self.secret.encode()):
+            raise ApiError(403, "This route is for the commands of the server's owner. The APIs are under /v1.")
+        call = await self._read(request, NativeRequest.from_bytes)
+        if request.scope["path"] == COUNT_PATH:
+            return JSONResponse({"tokens": await asyncio.to_thread(self._engine.count_tokens, call.prompt)})
+        return GenerationResponse(self._worker, call, self._settings.keep_alive)
 
     async def _models(self, request: Request) -> Response:
         """With the fields of both OpenAI's and Anthropic's model objects."""

@@ -12,12 +12,13 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.events import Progress, Stats
+from ds4mlx.engine.events import Done, Progress, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.engine.session import Session
 from ds4mlx.errors import Error, RankError
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.metrics import Metrics
+from ds4mlx.server.native import NativeRequest
 from ds4mlx.server.protocols.writer import ResponseWriter
 from ds4mlx.server.requests import Choice, GenerationRequest
 
@@ -35,7 +36,7 @@ class Job:
     """One request to be answered, and where its text goes."""
 
     path: str
-    generation: GenerationRequest
+    generation: GenerationRequest | NativeRequest
     report: Callable[[JobOutput], object]  # called on the job's threads; must not block
     arrived: float = field(default_factory=time.monotonic)
     cancelled: bool = False
@@ -86,14 +87,15 @@ class Worker:
                 thread.join()
 
     def _run(self, job: Job) -> None:
-        choices = job.generation.choices
+        request = job.generation
         outcome: ApiError | None = _closing_down()
         try:
-            with awake(), ThreadPoolExecutor(self._engine.max_sequences, "ds4mlx-choice") as pool:
-                finished = list((pool.map if choices[1:] else map)(partial(self._run_choice, job), choices))
-            if all(finished):
-                if text := job.generation.writer.close([choice.writer for choice in choices]):
-                    job.report(text)
+            with awake():
+                if isinstance(request, NativeRequest):
+                    finished = self._run_reply(job, partial(self._relay, job, request))
+                else:
+                    finished = self._run_choices(job, request)
+            if finished:
                 outcome = None
         except Exception as error:
             self._fail(job, error)
@@ -103,13 +105,21 @@ class Worker:
             with self._lock:
                 del self._jobs[job]
 
-    def _run_choice(self, job: Job, choice: Choice) -> bool:
-        """Whether the reply was finished."""
+    def _run_choices(self, job: Job, request: GenerationRequest) -> bool:
+        """Whether all of them were finished."""
+        replies = [partial(self._generate, job, choice) for choice in request.choices]
+        with ThreadPoolExecutor(self._engine.max_sequences, "ds4mlx-choice") as pool:
+            finished = list((pool.map if replies[1:] else map)(partial(self._run_reply, job), replies))
+        if all(finished) and (text := request.writer.close([choice.writer for choice in request.choices])):
+            job.report(text)
+        return all(finished)
+
+    def _run_reply(self, job: Job, generate: Callable[[Stats], str | None]) -> bool:
+        """Whether the reply was finished. `generate` returns its finish reason, or None if it was cancelled."""
         stats = Stats()
         reason = "abort"
         try:
-            if self._generate(job, choice, stats):
-                reason = choice.writer.parser.finish_reason
+            reason = generate(stats) or reason
         except Exception as error:  # one request's fault must not cost everyone a reload of the weights
             if not job.cancelled:
                 reason = "error"
@@ -124,7 +134,25 @@ class Worker:
         log.error("%s failed: %s", job.path, error, exc_info=not isinstance(error, Error))
         self.cancel(job)
 
-    def _generate(self, job: Job, choice: Choice, stats: Stats) -> bool:
+    def _relay(self, job: Job, request: NativeRequest, stats: Stats) -> str | None:
+        """Pass on the events of a reply on the private route."""
+        session = self._engine.session()
+        events = session.stream_generate(request.prompt, **request.options)
+        job.sessions.add(session)
+        started = False
+        with closing(events):
+            while not job.cancelled:
+                event = next(events)
+                vars(stats).update(vars(session.stats))
+                if not started and not isinstance(event, Progress):
+                    started = True
+                    self.metrics.first_token(time.monotonic() - job.arrived)
+                job.report(request.writer.write(event, stats))
+                if isinstance(event, Done):
+                    return event.reply.finish_reason
+        return None
+
+    def _generate(self, job: Job, choice: Choice, stats: Stats) -> str | None:
         session = self._engine.session()
         outputs = session.decode(
             choice.prompt.ids, choice.params, stats, max_tokens=choice.max_tokens, draft=choice.draft
@@ -132,7 +160,8 @@ class Worker:
         job.sessions.add(session)
         try:
             with closing(outputs):
-                return not job.cancelled and self._write(job, choice.writer, outputs, stats)
+                finished = not job.cancelled and self._write(job, choice.writer, outputs, stats)
+            return choice.writer.parser.finish_reason if finished else None
         finally:
             job.sessions.discard(session)
 

@@ -38,6 +38,12 @@ class ScriptedEngine(AbstractContextManager):
     def session(self):
         return ScriptedSession(self)
 
+    def restore(self, path):
+        return ScriptedSession(self)
+
+    def count_tokens(self, prompt):
+        return len(encode_prompt(self.tokenizer, prompt).ids)
+
     def __exit__(self, *exception):
         pass
 
@@ -45,6 +51,7 @@ class ScriptedEngine(AbstractContextManager):
 class ScriptedSession:
     def __init__(self, engine):
         self.engine = engine
+        self.stats = Stats()
 
     def save(self, path):
         pass

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from ds4mlx.cli.files import read_text
-from ds4mlx.cli.options import add_model_arguments, add_sampling_arguments, generate_options, path
+from ds4mlx.cli.options import add_local_argument, add_model_arguments, add_sampling_arguments, generate_options, path
 from ds4mlx.errors import InputError
 
 
@@ -29,12 +29,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-q", "--quiet", action="store_true", help="no reasoning, prefill bar or stats on standard error")
     add("--batch", metavar="FILE", help="answer each of this file's JSON lines, and write the replies as JSON lines")
     add("--out", type=path, metavar="FILE", help="with --batch: write here, and go on from what the file holds")
+    add_local_argument(parser)
     add_sampling_arguments(parser)
     add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int | None:
-    from ds4mlx.cli.opening import open_engine
+    from ds4mlx.cli.opening import shared_engine
     from ds4mlx.cli.options import checked
     from ds4mlx.cli.ui.display import console, print_json, reply_document
     from ds4mlx.cli.ui.plain import PlainReply
@@ -55,7 +56,7 @@ def run(args: argparse.Namespace) -> int | None:
         raise InputError("--out goes with --batch. To keep one reply, redirect standard output.")
     messages = _messages(args)
     view = PlainReply(reasoning=not (args.quiet or args.json), answer=not args.json, progress=not args.quiet)
-    with open_engine(args) as engine:
+    with shared_engine(args, quiet=args.quiet) as engine:
         context = engine.context
         with awake(), view, closing(engine.session().stream_generate(messages, tools=tools, **options)) as events:
             for event in events:

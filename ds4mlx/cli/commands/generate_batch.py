@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any, cast
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from ds4mlx.cli.batch_files import Line, Record, ReplyFile, encode, read_lines
-from ds4mlx.cli.opening import open_engine
+from ds4mlx.cli.opening import shared_engine
 from ds4mlx.cli.options import named_model, path
 from ds4mlx.cli.ui.display import console, reply_document
 from ds4mlx.cli.ui.wording import counted, printable
 from ds4mlx.engine.batch import replies_in_order
 from ds4mlx.engine.events import Reply
 from ds4mlx.engine.machine import awake
-from ds4mlx.engine.session import Options
+from ds4mlx.engine.session import Options, Session
 from ds4mlx.errors import InputError
 
 
@@ -39,10 +39,11 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
     columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     hidden = args.quiet or not errors.is_terminal or (out is None and sys.stdout.isatty())
     bar = Progress(*columns, console=errors, transient=True, redirect_stdout=False, disable=hidden)
-    with open_engine(args) as engine, awake(), bar:
+    with shared_engine(args, quiet=args.quiet) as engine, awake(), bar:
         task = bar.add_task("", total=len(lines), completed=len(lines) - len(left))
+        new_session = cast(Callable[[], Session], engine.session)  # a server's has all that a batch uses
         calls = _calls(left, options, args.system)
-        with closing(replies_in_order(engine.session, engine.concurrency, calls)) as outcomes:
+        with closing(replies_in_order(new_session, engine.concurrency, calls)) as outcomes:
             for line, outcome in zip(left, outcomes, strict=True):
                 record = _record(line, outcome)
                 if "error" in record:

@@ -53,6 +53,7 @@ def run(args: argparse.Namespace) -> None:
         engine = stack.enter_context(open_engine(args, cache_dir=cache_dir))
         server = Server(engine, listener, settings)
         folder = str(engine.checkpoint.folder.resolve())
+        record = replace(record, secret=server.secret)
         publish(replace(record, name=engine.name, folder=folder, context=engine.context, memory=engine.plan.total))
 
         def stop(number: int, frame: object) -> None:

@@ -204,6 +204,15 @@ class DiskPrefixCache:
         return listing
 
 
+def evict_oldest(folder: Path, count: int) -> bool:
+    """Delete the least recently used files of a disk cache, to make room for something else. False if none went."""
+    evicted = 0
+    for path in sorted(folder.glob(f"*{_SUFFIX}"), key=os.path.getmtime)[:count]:
+        _remove(path)
+        evicted += not path.exists()
+    return evicted > 0
+
+
 def _remove(path: Path) -> None:
     with suppress(OSError):
         path.unlink()

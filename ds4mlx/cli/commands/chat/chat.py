@@ -1,69 +1,122 @@
-"""One conversation with one engine: its messages, its settings, and its file."""
+"""One conversation with a model: its messages, its settings, and its turns."""
 
 from __future__ import annotations
 
+import time
 from contextlib import closing
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ds4mlx.cache.conversation import Conversation
 from ds4mlx.cli.commands.chat import library
+from ds4mlx.cli.commands.chat.chat_file import ChatFile
 from ds4mlx.cli.commands.chat.front import Front
 from ds4mlx.cli.commands.chat.transcript import Message
 from ds4mlx.cli.options import shown
+from ds4mlx.cli.remote import RemoteEngine, RemoteSession
 from ds4mlx.cli.ui.status import early_end, status_line
 from ds4mlx.cli.ui.wording import counted
-from ds4mlx.engine.events import Done, Stats
+from ds4mlx.engine.events import Done, Event, Reply, Stats
 from ds4mlx.engine.machine import awake
-from ds4mlx.errors import ContextError, SessionFileError
+from ds4mlx.errors import ContextError, InputError
 from ds4mlx.text import events
 
 if TYPE_CHECKING:
     from ds4mlx import Engine, Session
 
 MAKE_ROOM = "/undo drops the last turn, /new starts afresh, and `ds4mlx chat --resume --context N` plans for more."
+SAVE_SECONDS = 10  # between saves of a reply under way: what a crash can cost
+
+
+@dataclass
+class Turn:
+    """A prompt, and its reply so far."""
+
+    prompt: list[Message]
+    is_retry: bool  # the prompt has an answer already, which stays until there is a new one
+    reasoning: list[str] = field(default_factory=list)
+    text: list[str] = field(default_factory=list)
+    finished: bool = False
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, events.Reasoning):
+            self.reasoning.append(event.text)
+        elif isinstance(event, events.Text):
+            self.text.append(event.text)
+        self.finished = isinstance(event, Done)
+
+    @property
+    def messages(self) -> list[Message]:
+        reply = {"role": "assistant", "content": "".join(self.text)}
+        if self.reasoning:
+            reply["reasoning_content"] = "".join(self.reasoning)
+        return [*self.prompt, reply] if self.reasoning or self.text or self.finished else self.prompt
 
 
 class Chat:
-    """`messages` changes only when there is an answer to keep, so a failed or cancelled turn loses nothing."""
+    """A conversation that is on disk before the model sees it.
+
+    It holds the messages itself. Of the engine it needs a stream of events and a count of tokens, so a server will do.
+    An engine in this process also saves its state beside the messages, which spares the next run a prefill.
+    """
 
     def __init__(
         self,
-        engine: Engine,
+        engine: Engine | RemoteEngine,
         front: Front,
         model: dict[str, Any],
         options: dict[str, Any],
         *,
-        saving: bool,
+        prefixes: Path | None,
         reasoning: bool,
     ) -> None:
+        """`model` is saved, to open it again. `prefixes` is the prompt cache's folder, or None to save nothing."""
         self.engine = engine
         self.front = front
-        self.saving = saving
+        self.saving = prefixes is not None
         self.shows_reasoning = reasoning
         self.options = options
+        self._prefixes = prefixes or Path()
         self._model = model
         self._flags = dict(options)
-        self._begin(engine.session(), [], library.new_path())
+        self._begin(engine.session(), [], None)
 
-    def _begin(self, session: Session, messages: list[Message], path: Path, *, named: bool = False) -> None:
+    def _begin(
+        self, session: Session | RemoteSession, messages: list[Message], saved: library.SavedChat | None
+    ) -> None:
+        self._saved: Conversation | None = None  # what this window last wrote
         self._session = session
+        self._local = None if isinstance(session, RemoteSession) else session
+        self.file = ChatFile(saved, self._prefixes, keeps_state=self._local is not None)
         self.messages = messages
-        self.path = path
-        self._named = named
-        self._saved_at = library.changed_at(path)
-        self.unanswered: list[Message] | None = None  # the whole prompt of a turn that gave no answer
+        self.turn: Turn | None = None  # under way, or else one with no answer, which the next message replaces
         self.attachments: dict[Path, str] = {}  # for the next message
         self.stats: Stats | None = None
 
     def new(self) -> None:
         """Keeps the system prompt and the settings."""
-        self._begin(self.engine.session(), self.messages[:1] if self.system else [], library.new_path())
+        self._begin(self.engine.session(), self.messages[:1] if self.system else [], None)
 
     def resume(self, saved: library.SavedChat) -> None:
-        self._begin(self.engine.restore(saved.path), saved.messages, saved.path, named=saved.notes.get("named", True))
+        if isinstance(self.engine, RemoteEngine):
+            self._begin(self.engine.session(), saved.messages, saved)
+            if saved.damage:  # which `restore` says for itself
+                self.front.say(f"{saved.path} is damaged, and has lost {saved.damage}.", style="yellow")
+        else:
+            self._begin(self.engine.restore(saved.path), saved.messages, saved)
         self.options = saved.notes.get("options", {}) | self._flags
+        self.shows_reasoning &= not saved.notes.get("hide_reasoning")
         self.front.say(f"Resumed {saved.path.stem}: {counted(len(self.messages), 'message')}.")
         self.front.replay(self.messages)
+        if self.messages and not (self.messages[-1]["role"] != "user" and self.messages[-1]["content"]):
+            self.front.say("The last message has no answer. /retry answers it, and /undo takes it back.")
+
+    @property
+    def transcript(self) -> list[Message]:
+        """The messages, with the open turn as far as it has come."""
+        turn = self.turn
+        return turn.messages if turn and (turn.text or not turn.is_retry) else self.messages
 
     @property
     def system(self) -> str | None:
@@ -75,91 +128,107 @@ class Chat:
             return [{"role": "system", "content": text}, *rest] if text else rest
 
         self.messages = with_it(self.messages)
-        self.unanswered = self.unanswered and with_it(self.unanswered)
+        if self.turn:
+            self.turn.prompt = with_it(self.turn.prompt)
         self.save()
 
     @property
     def room(self) -> int:
         """About how many tokens the next message may have, after its files."""
-        texts = [*(message["content"] for message in self.messages), *self.attachments.values()]
-        return self.engine.context - sum(map(len, self.engine.tokenizer.encode_each(texts)))
+        return self.engine.context - self.engine.count_tokens([*self.messages, self._next_message("")])
+
+    def count_tokens(self, content: Any) -> int:
+        """The tokens that some content adds to a message."""
+        with_it, without = (self.engine.count_tokens([{"role": "user", "content": each}]) for each in (content, ""))
+        return with_it - without
 
     def last_prompt(self) -> list[Message]:
         """The conversation up to the user's latest message; empty if there is none."""
-        asked = [index for index, message in enumerate(self.messages) if message["role"] == "user"]
-        return self.unanswered or (self.messages[: asked[-1] + 1] if asked else [])
+        messages = self.transcript
+        asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
+        return messages[: asked[-1] + 1] if asked else []
 
     def summary(self) -> str:
         """What bears on the next message."""
         parts = [f"+ {path.name}" for path in self.attachments] + [self.engine.name]
         parts += (f"{name.replace('_', '-')} {shown(value)}" for name, value in self.options.items())
-        return " · ".join(parts if self.saving else [*parts, "not saved"])
+        return " · ".join(parts if self.saving and not self.file.failing else [*parts, "not saved"])
 
     def send(self, text: str) -> None:
-        content = "".join(self.attachments.values()) + text
+        message = self._next_message(text)
         self.attachments = {}
-        self.answer([*self.messages, {"role": "user", "content": content}])
+        self.answer([*self.messages, message])
+
+    def _next_message(self, text: str) -> Message:
+        return {"role": "user", "content": "".join(self.attachments.values()) + text}
 
     def answer(self, prompt: list[Message]) -> None:
-        self.unanswered = prompt
-        context = self.engine.context
-        reasoning: list[str] = []
-        text: list[str] = []
-        view = self.front.reply(lambda: status_line(self._session.stats, context), reasoning=self.shows_reasoning)
+        is_retry = self.messages[:-1] == prompt and bool(self.messages[-1]["content"])
+        self.turn = turn = Turn(prompt, is_retry)
+        self.save()
         try:
-            with awake(), view, closing(self._session.stream_generate(prompt, **self.options)) as stream:
-                for event in stream:
-                    view.show(event)
-                    if isinstance(event, events.Reasoning | events.Text):
-                        (text if isinstance(event, events.Text) else reasoning).append(event.text)
+            reply = self._stream(turn)
         except ContextError as error:
             unsent = "That message was not sent. /undo takes it back with any files, and /edit changes it. After that,"
             raise ContextError(f"{error}\n{unsent} {MAKE_ROOM}") from error
-        except BaseException:
-            if text:  # what the user has seen of an answer is part of the conversation
-                self._keep(prompt, reasoning, text)
+        except KeyboardInterrupt:
+            self.save(with_state=bool(turn.text))
             raise
-        assert isinstance(event, Done)
-        if text or len(prompt) > len(self.messages) or not self.messages[-1]["content"]:
-            self._keep(prompt, reasoning, text)
-        else:
+        self.save(with_state=True)
+        context = self.engine.context
+        if is_retry and not turn.text:
             self.front.say("That gave no answer, so the earlier one stays.", style="yellow")
-            self.unanswered = None
-        if reason := early_end(event.reply, context, self.options.get("max_tokens")):
-            full = event.reply.stats.prompt_tokens + event.reply.stats.generated_tokens >= context
+        if reason := early_end(reply, context, self.options.get("max_tokens")):
+            full = reply.stats.prompt_tokens + reply.stats.generated_tokens >= context
             self.front.say(f"{reason} {MAKE_ROOM}" if full else reason, style="yellow")
-        self.front.say(status_line(event.reply.stats, context))
+        self.front.say(status_line(reply.stats, context))
 
-    def _keep(self, prompt: list[Message], reasoning: list[str], text: list[str]) -> None:
-        reply = {"role": "assistant", "content": "".join(text)}
-        self.messages = [*prompt, reply | {"reasoning_content": "".join(reasoning)} if reasoning else reply]
-        self.unanswered = None
-        self.stats = self._session.stats
-        self.save()
+    def _stream(self, turn: Turn) -> Reply:
+        """Show the reply. However that ends, what has been shown is saved before the screen is touched again."""
+        session = self._session
+        view = self.front.reply(lambda: status_line(session.stats, self.engine.context), reasoning=self.shows_reasoning)
+        replaceable = False
+        with awake(), view:
+            try:
+                with closing(session.stream_generate(turn.prompt, **self.options)) as stream:
+                    saved_at = time.monotonic()
+                    for event in stream:
+                        turn.add(event)
+                        view.show(event)
+                        if time.monotonic() - saved_at > SAVE_SECONDS:
+                            self.save()
+                            saved_at = time.monotonic()
+            except (KeyboardInterrupt, InputError):
+                replaceable = not turn.text and not turn.is_retry
+                raise
+            finally:
+                if not replaceable:
+                    self.messages = self.transcript
+                    self.turn = None
+                if turn.text or turn.reasoning:
+                    self.stats = session.stats
+                self.save()
+        assert isinstance(event, Done)
+        return event.reply
 
-    def save(self) -> None:
-        """After each change. A failure is only reported: the conversation is still here, and /export can write it."""
-        if not self.saving or not (self._saved_at or any(message["role"] == "user" for message in self.messages)):
-            return
-        if library.changed_at(self.path) not in (0, self._saved_at):
-            self.path = library.new_path()
-            self._named = False
-            self.front.say(f"Another window has changed this chat. This one goes on as {self.path.stem}.")
-        try:
-            self._write(self.path, self._named)
-        except SessionFileError as error:
-            self.front.say(f"This turn is not saved: {error}", style="yellow")
+    def save(self, *, with_state: bool = False) -> None:
+        """Write what has changed. A chat has no file until it has a message."""
+        conversation = self._conversation()
+        session = self._local if with_state else None
+        is_due = session or self.file.failing or conversation != self._saved
+        if self.saving and is_due and (self.last_prompt() or self.file.path.exists()):
+            self._saved = Conversation()  # so that `close` writes again if this is cut short
+            self.file.write(conversation, session)
+            self._saved = conversation
 
     def save_as(self, path: Path) -> None:
-        """Go on under a name. An earlier name of the user's keeps its copy; one that we made up does not."""
-        self._write(path, named=True)
-        if not self._named and path != self.path:
-            self.path.unlink(missing_ok=True)
-        self.path = path
-        self._named = True
+        self.file.rename(path, self._conversation(), self._local)
 
-    def _write(self, path: Path, named: bool) -> None:
-        self._session.messages = self.messages
-        self._session.notes = {"model": self._model, "options": self.options, "named": named}
-        self._session.save(path)
-        self._saved_at = library.changed_at(path)
+    def close(self) -> None:
+        """Finish a save that a signal has cut short, or that the disk has refused."""
+        if self._saved is not None:
+            self.save()
+
+    def _conversation(self) -> Conversation:
+        notes = {"model": self._model, "options": self.options, "hide_reasoning": not self.shows_reasoning}
+        return Conversation(self.transcript, notes)

@@ -67,7 +67,7 @@ def _help(chat: Chat, _: str) -> None:
 
 
 def _new(chat: Chat, _: str) -> None:
-    kept = chat.saving and chat.path.exists()
+    kept = chat.saving and chat.file.path.exists()
     chat.new()
     chat.front.say("A new chat." + (" /resume returns to the last one." if kept else ""))
 
@@ -88,7 +88,7 @@ def _undo(chat: Chat, _: str) -> None:
         return
     *earlier, last = _last_prompt(chat, "undo")
     chat.messages = earlier
-    chat.unanswered = None
+    chat.turn = None
     chat.save()
     chat.front.say(f"Took back “{title([last])}”.")
 
@@ -114,6 +114,7 @@ def _think(chat: Chat, word: str) -> None:
         chat.shows_reasoning = word.lower() == "show"
     elif word:
         chat.options = changed(chat.options, "think", word)
+    if word:
         chat.save()
     think = chat.options.get("think", True)
     state = f"Thinking is {shown(think)}" if isinstance(think, bool) else f"Thinking is on, at effort {think}"
@@ -146,7 +147,7 @@ def _read(chat: Chat, text: str) -> None:
         if not content.strip():
             raise InputError(f"{path} is empty. Name a file with text in it.")
         files[path] = attachment(path, content)
-        tokens = len(chat.engine.tokenizer.encode(files[path]))
+        tokens = chat.count_tokens(files[path])
         if tokens >= room:
             raise InputError(
                 f"{path} is too large: it has {tokens:,} tokens, and the context has room for {max(room, 0):,}. "
@@ -161,16 +162,14 @@ def _read(chat: Chat, text: str) -> None:
 def _save(chat: Chat, name: str) -> None:
     if not chat.saving:
         raise InputError("This chat was started with --no-save. /export can still write it to a file.")
-    path = library.path_of(name) if name else chat.path
-    if path != chat.path and path.exists():
-        raise InputError(f"There is a chat called {name} already. Choose another name.")
-    if path == chat.path:
+    path = library.path_of(name) if name else chat.file.path
+    if path == chat.file.path:
         _last_prompt(chat, "save")
         chat.save()
     else:
         chat.save_as(path)
-    if chat.path.exists():
-        chat.front.say(f"Saved as {chat.path.stem}, and again after each turn.")
+    if not chat.file.failing:
+        chat.front.say(f"Saved as {chat.file.path.stem}, and again after each turn.")
 
 
 def _sessions(chat: Chat, text: str) -> None:
@@ -182,7 +181,7 @@ def _sessions(chat: Chat, text: str) -> None:
     rows = [
         (
             number,
-            Text(saved.path.stem, "bold cyan") if saved.path == chat.path else saved.path.stem,
+            Text(saved.path.stem, "bold cyan") if saved.path == chat.file.path else saved.path.stem,
             f"{duration(max(time.time() - library.changed_at(saved.path) / 1e9, 0))} ago",
             sum(message["role"] == "user" for message in saved.messages),
             saved.title,
@@ -198,9 +197,9 @@ def _sessions(chat: Chat, text: str) -> None:
 
 
 def _resume(chat: Chat, key: str) -> None:
-    saved = library.find(key) if key else library.latest(but=chat.path)
+    saved = library.find(key) if key else library.latest(but=chat.file.path)
     if saved is None:
-        raise InputError("There is no other saved chat. Each chat is saved from its first answer on.")
+        raise InputError("There is no other saved chat. Each chat is saved from its first message on.")
     chat.resume(saved)
 
 
@@ -208,9 +207,10 @@ def _export(chat: Chat, text: str) -> None:
     _last_prompt(chat, "export")
     path = typed_path(text) if text else Path()
     as_json = path.suffix.lower() == ".json"
-    content = json.dumps(chat.messages, indent=2, ensure_ascii=False) + "\n" if as_json else as_markdown(chat.messages)
+    messages = chat.transcript
+    content = json.dumps(messages, indent=2, ensure_ascii=False) + "\n" if as_json else as_markdown(messages)
     try:
-        path = path / f"{chat.path.stem}.md" if path.is_dir() else path
+        path = path / f"{chat.file.path.stem}.md" if path.is_dir() else path
         with path.open("x", encoding="utf-8", errors="replace") as file:
             file.write(content)
     except OSError as error:

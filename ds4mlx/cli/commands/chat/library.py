@@ -1,9 +1,12 @@
 """The saved chats: one session file each, named after the chat."""
 
+import fcntl
 import logging
+import os
 import secrets
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,10 +27,23 @@ class SavedChat:
     path: Path
     messages: list[Message]
     notes: dict[str, Any]
+    damage: str  # what could not be read
 
     @property
     def title(self) -> str:
         return title(self.messages)
+
+
+@contextmanager
+def locked() -> Iterator[None]:
+    """Makes other windows wait, from a look at a chat's file to the write that depends on it."""
+    with ExitStack() as held:
+        with suppress(OSError):  # the write says what is wrong with the folder
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor = os.open(folder(), os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
 
 
 def new_path() -> Path:
@@ -41,12 +57,12 @@ def path_of(name: str) -> Path:
             f"A chat's name has up to {LONGEST_NAME} characters, has no slash, does not start with a dot, and is not "
             "just a number. To write a file of your own, use /export."
         )
-    return _folder() / f"{name}{SUFFIX}"
+    return folder() / f"{name}{SUFFIX}"
 
 
 def paths() -> list[Path]:
     """The newest first."""
-    return sorted(_folder().glob(f"[!.]*{SUFFIX}"), key=changed_at, reverse=True)
+    return sorted(folder().glob(f"[!.]*{SUFFIX}"), key=changed_at, reverse=True)
 
 
 def changed_at(path: Path) -> int:
@@ -83,8 +99,8 @@ def find(key: str) -> SavedChat:
 
 def _read(path: Path) -> SavedChat:
     saved = read_conversation(path)
-    return SavedChat(path, saved.messages or [], saved.notes)
+    return SavedChat(path, saved.messages or [], saved.notes, saved.damage)
 
 
-def _folder() -> Path:
+def folder() -> Path:
     return data_folder() / "chats"

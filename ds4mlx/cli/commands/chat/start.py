@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rich.text import Text
@@ -13,28 +17,37 @@ from ds4mlx.cli.commands.chat.chat import Chat
 from ds4mlx.cli.commands.chat.commands import COMMANDS, obey
 from ds4mlx.cli.commands.chat.front import Front, Pipe
 from ds4mlx.cli.commands.chat.terminal import Terminal
-from ds4mlx.cli.opening import open_engine
-from ds4mlx.cli.options import DEMO, RELEASE, checked, generate_options, named_model, path
+from ds4mlx.cli.opening import shared_engine
+from ds4mlx.cli.options import DEMO, RELEASE, checked, generate_options, load_options, named_model, path
+from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.cli.ui.display import console
 from ds4mlx.cli.ui.wording import counted, printable
-from ds4mlx.errors import Error, InputError, RankError
+from ds4mlx.errors import Error, InputError, RankError, ResourceError
 from ds4mlx.folders import cache_folder
 from ds4mlx.preferences import recall, remember
 
 if TYPE_CHECKING:
     from ds4mlx import Engine
 
+KEPT_LOAD_OPTIONS = ("context", "memory", "dtype", "kernels", "exact")
+"""Saved with a chat, and used again by `--resume`: without them it may not fit, or its state may be of no use."""
+
 
 def start(args: argparse.Namespace) -> int:
     if args.no_save and args.cache_dir:
         raise InputError("--no-save keeps nothing, and --cache-dir keeps prompts. Give one of them.")
+    args.local |= args.no_save  # a server keeps prompts on disk
     options = checked(generate_options(args))
+    prefixes = None if args.no_save else args.cache_dir or cache_folder() / "prefixes"
     resumed = library.latest() if args.resume else None
-    engine, model = _open(args, resumed.notes.get("model") if resumed else recall("model"))
-    with engine, _front(saving=not args.no_save) as front:
+    with ExitStack() as held:
+        engine, model = _open(args, resumed, prefixes, held)
+        front = held.enter_context(_front(saving=not args.no_save))
         if not args.no_save:
-            remember("model", model)
-        chat = Chat(engine, front, model, options, saving=not args.no_save, reasoning=not args.hide_reasoning)
+            remember("model", {"source": model["source"], "revision": model["revision"]})
+        chat = Chat(engine, front, model, options, prefixes=prefixes, reasoning=not args.hide_reasoning)
+        held.enter_context(_exiting_on_signals())
+        held.callback(chat.close)
         front.say(_greeting(engine))
         if resumed:
             chat.resume(resumed)
@@ -45,27 +58,65 @@ def start(args: argparse.Namespace) -> int:
         return _converse(chat, front)
 
 
-def _open(args: argparse.Namespace, last: dict[str, Any] | None) -> tuple[Engine, dict[str, Any]]:
+def _open(
+    args: argparse.Namespace, resumed: library.SavedChat | None, prefixes: Path | None, held: ExitStack
+) -> tuple[Engine | RemoteEngine, dict[str, Any]]:
     """The engine, and what to remember in order to open it again from any folder."""
-    recalled = None
-    if last and not named_model(args) and last["source"] != DEMO:
-        recalled = args.model = last["source"]
+    last = _as_model(resumed.notes.get("model") if resumed else recall("model"))
+    is_recalled = not named_model(args) and last["source"] != DEMO
+    if is_recalled:
+        args.model = last["source"]
         args.revision = args.revision or last["revision"]
-        console(stderr=True).print(f"Opening {printable(recalled)}, as last time.", style="dim", soft_wrap=True)
-    prefix_cache = None if args.no_save else cache_folder() / "prefixes"
-    try:
-        engine = open_engine(args, cache_dir=prefix_cache, remember_experts=not args.no_save)
-    except Error as error:
-        if not recalled:
-            raise
-        raise type(error)(
-            f"{error}\nThe model that you used last, {recalled}, cannot be opened. If it has moved or its disk is "
-            f"unplugged, connect the disk or name the model again. `ds4mlx chat {DEMO}` starts the demo."
-        ) from error
+        _say(f"Opening {args.model}, as last time.")
     source = named_model(args) or DEMO
     if source != DEMO and path(source).exists():
         source = str(path(source).absolute())
-    return engine, {"source": source, "revision": args.revision}
+    earlier = last["loading"] if source == last["source"] else {}
+    loading = {name: value for name, value in (earlier | load_options(args)).items() if name in KEPT_LOAD_OPTIONS}
+    defaults = {"cache_dir": prefixes, "remember_experts": not args.no_save, **loading}
+    try:
+        engine = held.enter_context(shared_engine(args, **defaults))
+    except Error as error:
+        if not is_recalled or isinstance(error, ResourceError | InputError):
+            raise
+        raise type(error)(
+            f"{error}\nThe model that you used last, {args.model}, cannot be opened. If it has moved or its disk is "
+            f"unplugged, connect the disk or name the model again. `ds4mlx chat {DEMO}` starts the demo."
+        ) from error
+    return engine, {"source": source, "revision": args.revision, "loading": loading}
+
+
+def _as_model(saved: Any) -> dict[str, Any]:
+    """A model as `_open` describes one, from what a file says. Someone who edits that may write just a name."""
+    fields = saved if isinstance(saved, dict) else {"source": saved}
+    defaults: dict[str, Any] = {"source": DEMO, "revision": None, "loading": {}}
+    kinds = {"source": str, "revision": str, "loading": dict}
+    return defaults | {
+        name: fields[name] for name in kinds if isinstance(fields.get(name), kinds[name]) and fields[name]
+    }
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Turns a closed terminal or a `kill` into SystemExit, so that the chat is saved on the way out."""
+
+    def leave(number: int, frame: object) -> None:
+        for each in caught:  # a closing terminal sends more than one
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    caught = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in caught:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def _say(text: str) -> None:
+    console(stderr=True).print(printable(text), style="dim", soft_wrap=True)
 
 
 def _front(*, saving: bool) -> Front:
@@ -75,7 +126,7 @@ def _front(*, saving: bool) -> Front:
     return Pipe()
 
 
-def _greeting(engine: Engine) -> Text:
+def _greeting(engine: Engine | RemoteEngine) -> Text:
     facts = f" · {printable(engine.name)} · context of {counted(engine.context, 'token')}"
     greeting = Text.assemble(("ds4mlx", "bold cyan"), (facts, "dim"))
     if engine.is_demo:
@@ -102,11 +153,14 @@ def _converse(chat: Chat, front: Front) -> int:
         except Error as error:
             failed = True
             front.say(str(error), style="red")
+            if not isinstance(error, InputError) and chat.last_prompt():
+                front.say("The conversation is kept. /retry answers its last message.")
         except KeyboardInterrupt:
             if not front.interactive:
                 raise
-            unanswered = " /retry carries on, and a new message replaces that one." if chat.unanswered else ""
+            unanswered = " /retry carries on, and a new message replaces that one." if chat.turn else ""
             front.say(f"Stopped.{unanswered}")
-    if front.interactive and chat.path.exists():
+    chat.close()
+    if front.interactive and chat.file.path.exists() and not chat.file.failing:
         front.say("Saved. To continue: ds4mlx chat --resume")
     return int(failed and not front.interactive)

@@ -17,7 +17,7 @@ from demo.conversations import TOPICS, Author, Conversation, assistant, user
 from demo.network import Network, Pass
 from demo.storage import Storage
 from ds4mlx.text.engram_vocab import token_classes
-from train_demo import train_demo
+from train_demo import fine_tune, train_demo
 
 ROOT = Path(__file__).parent.parent
 FOLDER = ROOT / "ds4mlx/demo"
@@ -138,6 +138,14 @@ def test_training_writes_a_model_of_the_bundled_shape(tmp_path):
         assert json.loads((tmp_path / name).read_bytes()) == json.loads((FOLDER / name).read_bytes())
     with ds4mlx.load(tmp_path) as engine:
         assert mx.isfinite(engine.session().prefill([0, 5, 6])).all()
+
+
+@pytest.mark.slow
+def test_a_fine_tune_starts_from_what_its_base_knows(tmp_path):
+    fine_tune(FOLDER, tmp_path, ["start"], steps=2, seed=0)
+    with ds4mlx.load(tmp_path) as engine:
+        assert_answers(ask(engine, "What is ds4mlx?"), "project")
+    assert any(path.read_bytes() != (tmp_path / path.name).read_bytes() for path in FOLDER.glob("*.safetensors"))
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import json
 import random
 import re
 import tomllib
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ CHAT = TEXT["chat"]
 TOPICS = TEXT["topics"]
 WEATHER = TEXT["weather"]
 WORDS = CHAT["words"].split()
+STRESSED_WEIGHT = 6
 ONSETS = ["", "", "", "", *"bcdfghjklmnpqrstvwyz", "br", "ch", "sh", "st", "th", "fr", "pr"]
 
 
@@ -34,7 +36,9 @@ def assistant(thought: str, content: str) -> Json:
 
 
 class Author(random.Random):
-    """A seeded source of conversations."""
+    """A seeded source of conversations. The `stressed` topics come up more often than their weights say."""
+
+    stressed: Collection[str] = ()
 
     def conversation(self) -> Conversation:
         has_weather = self.chance(0.25)
@@ -54,7 +58,10 @@ class Author(random.Random):
         return Conversation([user(question), assistant("", f"In {names}.")], False, None)
 
     def turn(self) -> list[Json]:
-        (topic,) = self.choices(list(TOPICS.values()), [topic.get("weight", 1) for topic in TOPICS.values()])
+        weights = [
+            STRESSED_WEIGHT if name in self.stressed else topic.get("weight", 1) for name, topic in TOPICS.items()
+        ]
+        (topic,) = self.choices(list(TOPICS.values()), weights)
         question = self.retype(self.fill(self.choice(topic["questions"])))
         return [user(question), assistant(topic["thought"], self.choice(topic["answers"]))]
 

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -13,12 +14,26 @@ from demo.network import Network, Pass
 from demo.storage import Parameters, Storage
 
 ANCHOR_SPACING = 20  # the drafter practises one block for this many positions
-ROUNDED_SHARE = 0.25  # of the steps, at the end, see the weights as they will be stored
 LOSS_WEIGHTS = {"text": 1.0, "index": 0.1, "draft": 0.3, "confidence": 0.1}
 MUON_RATE = 0.012
 ADAM_RATE = 0.003
 TABLE_RATE = 0.015
 BALANCE_RATE = 0.01
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The course of a run. Its learning rate warms up, holds, and then falls to zero."""
+
+    steps: int
+    peak_rate: float = 1.0  # a factor on the rates above
+    rounded_share: float = 0.25  # of the steps, at the end, see the weights as they will be stored
+
+    def rate(self, step: int) -> float:
+        return self.peak_rate * min(1, (step + 1) / 30, (self.steps - step) / (0.6 * self.steps))
+
+    def is_rounded(self, step: int) -> bool:
+        return step >= (1 - self.rounded_share) * self.steps
 
 
 def initial(name: str, shape: tuple[int, ...], streams: int) -> mx.array:
@@ -116,7 +131,7 @@ def orthogonalized(matrices: mx.array) -> mx.array:
 
 
 def train(
-    network: Network, storage: Storage, batches: Iterator[Batch], steps: int, seed: int
+    network: Network, storage: Storage, batches: Iterator[Batch], schedule: Schedule, seed: int
 ) -> Iterator[dict[str, float]]:
     """Trains `network.weights`, and yields each step's losses."""
     rng = np.random.default_rng(seed)
@@ -127,9 +142,9 @@ def train(
         parts, state = losses(Network(network.config, tied(weights), network.classes), batch, rng)
         return sum(LOSS_WEIGHTS[name] * part for name, part in parts.items()), parts, state.loads
 
-    for step in range(steps):
-        rate = min(1, (step + 1) / 30, (steps - step) / (0.6 * steps))
-        seen = storage.rounded(parameters) if step >= (1 - ROUNDED_SHARE) * steps else parameters
+    for step in range(schedule.steps):
+        rate = schedule.rate(step)
+        seen = storage.rounded(parameters) if schedule.is_rounded(step) else parameters
         (_, parts, loads), gradients = mx.value_and_grad(objective)(seen, next(batches))
         optimizer.update(parameters, gradients, rate)
         for name, load in loads.items():  # the router's bias has no gradient: it moves to even out the experts' work

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ds4mlx.engine.loading import load
     from ds4mlx.engine.memory.plan import Plan
     from ds4mlx.engine.session import Options, Session
+    from ds4mlx.logprobs import TokenLogprob
     from ds4mlx.text.events import Reasoning, Text, ToolCall
     from ds4mlx.tools.convert import Conversion, Recipe, convert
 
@@ -54,6 +55,7 @@ __all__ = [
     "SessionFileError",
     "Stats",
     "Text",
+    "TokenLogprob",
     "ToolCall",
     "convert",
     "generate",
@@ -69,6 +71,7 @@ _HOMES = {
     "engine.loading": ("load",),
     "engine.memory.plan": ("Plan",),
     "engine.session": ("Options", "Session"),
+    "logprobs": ("TokenLogprob",),
     "text.events": ("Reasoning", "Text", "ToolCall"),
     "tools.convert": ("Conversion", "Recipe", "convert"),
 }

@@ -11,7 +11,8 @@ import ds4mlx
 
 ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "offload", "models", "layers", "hub"),
+    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "grammar", "logprobs", "offload"),
+    *("models", "layers", "hub"),
     *("checkpoint", "cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
     *("folders", "files", "units", "errors"),
 ]
@@ -103,6 +104,7 @@ def test_no_untyped_arguments_pass_through_the_model():
     [
         ({"rich", "prompt_toolkit"}, {"cli"}),
         ({"starlette", "uvicorn"}, {"server"}),
+        ({"llguidance"}, {"grammar"}),
         ({"deepseek_recipe"}, {"text", "server"}),
         ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "images", "config"}),
         ({"PIL"}, {"images"}),

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from ds4mlx.text.events import Reasoning, Text, ToolCall
+
+if TYPE_CHECKING:
+    from ds4mlx.logprobs import TokenLogprob
 
 FinishReason = Literal["stop", "length", "tool_calls", "invalid_tool_call"]
 
@@ -53,6 +56,9 @@ class Reply:
     finish_reason: FinishReason
     token_ids: list[int]  # all that was generated, the end token too
     stats: Stats = field(compare=False)
+    parsed: Any = None  # with `schema`: the answer's value or instance, if the answer is whole
+    logprobs: list[TokenLogprob] | None = None  # if asked for, one for each of `token_ids`
+    finish_detail: Literal["loop"] | None = None  # why it ended as "length" before its limit
 
     def __str__(self) -> str:
         return self.text

@@ -16,14 +16,19 @@ from ds4mlx.cache.sequence_state import SequenceState
 from ds4mlx.dspark.speculation import Drafting
 from ds4mlx.engine.core import EngineCore
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
-from ds4mlx.engine.scheduling.request import Append, Forward, Generation, Output, Request, Token
+from ds4mlx.engine.scheduling.request import Append, Forward, Generation, Output, PromptScores, Request, Token
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.files import PathLike, as_path
+from ds4mlx.grammar import ReplyGrammar, reply_grammar
+from ds4mlx.logprobs import PromptLogprobs, TokenLogprob
 from ds4mlx.sampling import Sampler, SamplingParams
+from ds4mlx.text.answers import Schema, json_schema, parse_answer
 from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
 from ds4mlx.text.reply import ReplyParser
+
+Decoded = Progress | PromptLogprobs | TokenLogprob | int
 
 
 class Options(TypedDict, total=False):
@@ -42,6 +47,13 @@ class Options(TypedDict, total=False):
     think: bool | int
     tools: abc.Sequence[Mapping[str, Any]] | None
     draft: Drafting
+    system: str | None
+    schema: Schema | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
+    think_budget: int | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
 
 
 class Session:
@@ -89,6 +101,10 @@ class Session:
         """Append `ids`, and return what the head would read after each of them: [len(ids), hidden]."""
         return self._append(ids, Sequence.hidden_states)
 
+    def logprobs(self, ids: abc.Sequence[int]) -> mx.array:
+        """Append `ids`, and return the log probability of each: float32 [len(ids)]. A session's first token has 0."""
+        return self._append(ids, Sequence.logprobs, overlap=1)
+
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens. The next call replays whatever lies past the nearest snapshot."""
         self._take()
@@ -132,6 +148,13 @@ class Session:
         think: bool | int = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
         draft: Drafting = "auto",
+        system: str | None = None,
+        schema: Schema | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        think_budget: int | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+        logprobs: int | None = None,
     ) -> Generator[Event, None, None]:
         """The events of a reply to the whole `prompt`: one user message, OpenAI-style messages, or token ids.
 
@@ -140,10 +163,22 @@ class Session:
         """
         penalties = repetition_penalty, presence_penalty, frequency_penalty
         with self._checking():
-            encoded = encode_prompt(self.engine.tokenizer, prompt, think=think, tools=tools, stop=stop)
-            params = SamplingParams(temperature, top_p, top_k, min_p, seed, *penalties)
+            encoded = encode_prompt(
+                self.engine.tokenizer,
+                prompt,
+                system=system,
+                think=think,
+                tools=tools,
+                tool_choice=tool_choice,
+                parallel_tool_calls=parallel_tool_calls,
+                schema=json_schema(schema),
+                stop=stop,
+            )
+            params = SamplingParams(temperature, top_p, top_k, min_p, seed, *penalties, logit_bias, logprobs)
+            grammar = reply_grammar(self.engine.tokenizer, encoded, think_budget=think_budget)
         stats = Stats()
-        return self._events(encoded, self.decode(encoded.ids, params, stats, max_tokens=max_tokens, draft=draft), stats)
+        generation = self.decode(encoded.ids, params, stats, max_tokens=max_tokens, draft=draft, grammar=grammar)
+        return self._events(encoded, schema, generation, stats)
 
     def decode(
         self,
@@ -153,21 +188,26 @@ class Session:
         *,
         max_tokens: int | None = None,
         draft: Drafting = "auto",
-    ) -> Generator[Progress | int, None, None]:
-        """`stream_generate` with no parsing: the prefill's progress, then each token id, the end token too."""
+        grammar: ReplyGrammar | None = None,
+    ) -> Generator[Decoded, None, None]:
+        """`stream_generate` with no parsing: the prefill's progress, then each token id, the end token too.
+
+        If `params` asks for log probabilities, the prompt's come before the first id, and each token's before its id.
+        """
         with self._checking():
             if max_tokens is not None and (not isinstance(max_tokens, Integral) or max_tokens < 1):
                 raise InputError(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}.")
             if not (isinstance(draft, bool) or draft == "auto"):
                 raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
             self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
+            sampler = Sampler(params, self.engine.config.vocab_size, ids, grammar)
         self._take()
         engine = self.engine
         user = engine.tokenizer.user_id
         self._request = request = Generation(
             self._sequence,
             ids,
-            Sampler(params, engine.config.vocab_size, ids),
+            sampler,
             stats,
             limit=min(engine.context, len(ids) + int(max_tokens or engine.context)),
             eos=engine.tokenizer.eos_id,
@@ -178,12 +218,19 @@ class Session:
         )
         return self._decoding(request)
 
-    def _decoding(self, request: Generation) -> Generator[Progress | int, None, None]:
+    def _decoding(self, request: Generation) -> Generator[Decoded, None, None]:
         self.stats = request.stats
+        entry = partial(TokenLogprob.of, self.engine.tokenizer)
         with closing(self._outputs(request)) as outputs:
             for output in outputs:
-                assert isinstance(output, Progress | Token)
-                yield output.id if isinstance(output, Token) else output
+                if isinstance(output, Progress):
+                    yield output
+                elif isinstance(output, PromptScores):
+                    yield PromptLogprobs([entry(scores) for scores in output.scores])
+                elif isinstance(output, Token):
+                    if output.scores is not None:
+                        yield entry(output.scores)
+                    yield output.id
 
     def _outputs(self, request: Request) -> Generator[Output, None, None]:
         """Run a request. However the generator ends, the sequence is left holding just what it has yielded."""
@@ -201,28 +248,42 @@ class Session:
         return nullcontext()
 
     def _events(
-        self, prompt: Prompt, generation: Generator[Progress | int, None, None], stats: Stats
+        self, prompt: Prompt, schema: Schema | None, generation: Generator[Decoded, None, None], stats: Stats
     ) -> Generator[Event, None, None]:
         tokenizer = self.engine.tokenizer
         tokens = []
+        logprobs = []
         parser = ReplyParser(tokenizer, prompt)
         self.messages = list(prompt.messages or ())
         with closing(generation):
             for item in generation:
                 if isinstance(item, Progress):
                     yield item
-                    continue
-                tokens.append(item)
-                yield from parser.push(item)
+                elif isinstance(item, TokenLogprob):
+                    logprobs.append(item)
+                elif isinstance(item, int):
+                    tokens.append(item)
+                    yield from parser.push(item)
                 if parser.stopped:
                     break
         self.engine.thread.synchronize()  # so that the reply is in the prefix cache, on disk too, once it is done
         last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
         self.messages = [*prompt.messages, parser.message] if prompt.messages else []
         yield from last
-        yield Done(Reply(parser.text, parser.reasoning, parser.tool_calls, parser.finish_reason, tokens, stats))
+        reply = Reply(
+            parser.text,
+            parser.reasoning,
+            parser.tool_calls,
+            parser.finish_reason,
+            tokens,
+            stats,
+            parsed=parse_answer(parser.text, schema) if schema is not None and parser.finish_reason == "stop" else None,
+            logprobs=logprobs or None,
+            finish_detail=parser.finish_detail,
+        )
+        yield Done(reply)
 
-    def _append(self, ids: abc.Sequence[int], forward: Forward) -> mx.array:
+    def _append(self, ids: abc.Sequence[int], forward: Forward, overlap: int = 0) -> mx.array:
         """Add ids to the sequence, for good only if `forward` succeeds."""
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range) or not ids:
@@ -230,7 +291,7 @@ class Session:
         self._take()
         length = len(self._sequence.tokens) + len(ids)
         self._check_room(length, f"{length:,} tokens do not fit")
-        self._request = request = Append(self._sequence, checked_ids(self.engine.tokenizer, ids), forward)
+        self._request = request = Append(self._sequence, checked_ids(self.engine.tokenizer, ids), forward, overlap)
         with closing(self._outputs(request)) as outputs:
             result = next(outputs)
         self._take()

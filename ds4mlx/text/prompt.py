@@ -45,6 +45,7 @@ def encode_prompt(
     tokenizer: Tokenizer,
     prompt: PromptLike,
     *,
+    system: str | None = None,
     think: bool | int = True,
     tools: Sequence[Mapping[str, Any]] | None = None,
     tool_choice: str | Mapping[str, Any] = "auto",
@@ -60,10 +61,13 @@ def encode_prompt(
     stops = stop_strings(stop)
     if not isinstance(think, Integral) or not (isinstance(think, bool) or 1 <= int(think) <= 100):
         raise InputError(f"think must be True, False or an effort from 1 to 100, not {think!r}.")
+    if system is not None and not (isinstance(system, str) and isinstance(prompt, str)):
+        raise InputError("system is a string, and goes with a prompt that is one. Otherwise add a system message.")
     if isinstance(prompt, str):
         if as_text(prompt) != prompt:
             raise InputError("The text is not valid Unicode. Save or send it as UTF-8.")
-        prompt = [{"role": "user", "content": prompt}]
+        opening = [{"role": "system", "content": system}] if system else []
+        prompt = [*opening, {"role": "user", "content": prompt}]
     items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(items, list | tuple | range) or not items:
         raise InputError("A prompt is a string, a list of messages or a list of token ids, and cannot be empty.")
@@ -77,8 +81,6 @@ def encode_prompt(
         items, tools, tool_choice, schema = json.loads(json.dumps([items, tools, tool_choice, schema]))
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"Messages, tools and schemas must be JSON values: {error}.") from error
-    if not isinstance(schema, dict | None):
-        raise InputError(f"schema must be a JSON schema, not {schema!r}.")
     for place, item in enumerate(items):  # unlike an agent's user, a programmer can mend a message
         if as_text(role := as_object(item).get("role")).lower() not in ROLES:
             raise InputError(f"A message's role is system, user, assistant or tool; that of item {place} is {role!r}.")
@@ -100,9 +102,8 @@ def encode_conversation(
     last = messages[-1]
     continues = last.prefix and not forced
     messages = [replace(m, prefix=False) if m.prefix and not (continues and m is last) else m for m in messages]
-    think = not forced and conversation.think  # a forced call is written in place of the reasoning
-    ids = apply_chat_template(tokenizer, replace(conversation, messages=messages, think=think), limit)
-    in_reasoning = think and not (continues and any(last.parts))
+    ids = apply_chat_template(tokenizer, replace(conversation, messages=messages), limit)
+    in_reasoning = conversation.think and not (continues and any(last.parts))
     added = (tool for message in messages for tool in message.tools)
     callable_tools = conversation.tools if forced else unique([*conversation.tools, *added])
     return Prompt(

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ds4mlx.text.conversation import Message
 from ds4mlx.text.events import Reasoning, Text, ToolCall, ToolCallDelta
+from ds4mlx.text.loops import LOOP_TOKENS, LoopDetector
 from ds4mlx.text.markup import MARK, ToolCallParser
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
@@ -49,6 +50,7 @@ class ReplyParser:
     def __init__(self, tokenizer: Tokenizer, prompt: Prompt, lenient: bool = False) -> None:
         self.tool_calls: list[ToolCall] = []
         self.finish_reason: Literal["stop", "length", "tool_calls", "invalid_tool_call"] = "length"
+        self.finish_detail: Literal["loop"] | None = None  # why it ended as "length" before its limit
         self.call_deltas: list[ToolCallDelta] = []  # what the latest token added to the calls
         self.reasoning_tokens = 0
         self.finished = False
@@ -57,6 +59,7 @@ class ReplyParser:
         self._prompt = prompt
         self._lenient = lenient
         self._tokens: list[int] = []
+        self._loops = LoopDetector()
         self._partial: list[int] = []  # tokens that end inside a character
         self._pending = ""  # text that may turn out to lead up to a tag
         self._trim = self.part == "reasoning" and not prompt.continues  # line breaks that open a part are dropped
@@ -83,7 +86,7 @@ class ReplyParser:
     @property
     def stopped(self) -> bool:
         """Whether nothing that the model may still write could reach the caller."""
-        return self._stops.matched is not None or self._calls.state in ("overrun", "broken")
+        return bool(self.finish_detail or self._stops.matched) or self._calls.state in ("overrun", "broken")
 
     @property
     def message(self) -> dict[str, Any]:
@@ -103,6 +106,9 @@ class ReplyParser:
         if token == self._tokenizer.eos_id or self.stopped:
             return []
         self._tokens.append(token)
+        if self._is_looping(token):
+            self.finish_detail = "loop"
+            return []
         if token == self._tokenizer.think_end_id and self.part == "reasoning":
             pieces = self._read(self._flush())
             self.part = "answer"
@@ -124,6 +130,8 @@ class ReplyParser:
         """`ended` says that the model wrote its end token, rather than running out of tokens."""
         self.call_deltas = []
         self.finished = True
+        if self.finish_detail:
+            return []
         pieces = [] if self.stopped else self._read(self._flush(), last=True)
         self.finish_reason = "stop" if ended or self.stopped else "length"
         if self.part != "calls" and ended and self._prompt.tools and not self.text.strip() and not self.stopped:
@@ -141,6 +149,15 @@ class ReplyParser:
         if not self.stopped:
             self._keep_turn()
         return [*pieces, *self.tool_calls]
+
+    def _is_looping(self, token: int) -> bool:
+        repeated = self._loops.push(token)
+        if self._prompt.raw or repeated < LOOP_TOKENS["reasoning"]:
+            return False
+        if self.part == "reasoning":
+            return True
+        is_data = self.part == "calls" or self._prompt.answer_format or self.text.count("```") % 2
+        return repeated >= LOOP_TOKENS["data" if is_data else "text"]
 
     def _flush(self) -> str:
         text = self._tokenizer.decode(self._partial)

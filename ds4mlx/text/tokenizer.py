@@ -21,6 +21,10 @@ _MARGIN = 256  # on each side of a cut: more than the longest token
 _PIECE_OVERHEAD = 16
 _WORD_END = re.compile(r"[^\W_](?=[\W_])")
 
+# Byte-level BPE spells a printable byte as itself, and the other bytes as the characters from U+0100 on.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+
 
 class TokenLimitError(ContextError):
     """The error for a text that was not read to its end. `estimate` is how many tokens all of it would have."""
@@ -80,6 +84,23 @@ class Tokenizer:
 
     def has_control(self, spelling: str) -> bool:
         return spelling in self._controls
+
+    @cached_property
+    def control_ids(self) -> frozenset[int]:
+        return frozenset(self._controls.values())
+
+    def token_bytes(self, token: int) -> bytes:
+        """What a token adds to a text, which may be a part of a character. A control token is spelled out."""
+        spelling = self.spellings.get(token, "")
+        if token in self.control_ids:
+            return spelling.encode()
+        return spelling.translate(_TO_LATIN_1).encode("latin-1")
+
+    @cached_property
+    def character_endings(self) -> dict[int, int]:
+        """The tokens that hold nothing but later bytes of a UTF-8 character, and how many."""
+        pieces = enumerate(map(self.token_bytes, range(self.size)))
+        return {token: len(data) for token, data in pieces if data and all(0x80 <= byte < 0xC0 for byte in data)}
 
     @cached_property
     def native(self) -> deepseek_recipe.Tokenizer:

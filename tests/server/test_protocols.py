@@ -70,10 +70,10 @@ def test_a_broken_or_cut_off_call_never_reaches_the_client(served, talk):
 )
 def test_a_forced_call(served, api, choice, thinking, stream):
     talk = api(served.client(api), stream, TOOLS)
-    served.engine.script = f"{READ}</{DSML} calls>{END}"
+    served.engine.script = f"Hm.</think>\n\n<{DSML} calls>\n{READ}</{DSML} calls>{END}"
     assert [call[1:] for call in talk.say("Hi", tool_choice=choice, **thinking).calls] == EXPECTED[:1]
-    assert served.engine.calls[0]["prompt"].endswith(f"</think>\n\n<{DSML} calls>\n")
-    served.engine.script = f"No.{END}"
+    assert served.engine.calls[0]["prompt"].endswith("<think>")
+    served.engine.script = f"</think>\n\n<{DSML} calls>\nNo.{END}"
     talk.history.clear()
     for _ in range(2):  # the empty reply goes back as history
         assert talk.say("Hi", tool_choice=choice).reason == talk.cut
@@ -121,10 +121,10 @@ def test_options_reach_the_prompt(served, api, options, expected):
     assert expected in served.engine.calls[0]["prompt"]
 
 
-def test_a_loop_ends_at_the_budget_with_its_reason(served):
+def test_a_loop_ends_early_with_its_reason(served):
     served.engine.context, served.engine.script = 1 << 20, served.engine.tokenizer.encode("Again. ") * MAX_TOKENS
     answer = Chat(served.client(Chat)).say("Hi")
-    assert (answer.generated_tokens, answer.reason) == (MAX_TOKENS, "length")
+    assert (answer.generated_tokens, answer.reason) == (1024, "length")
 
 
 def test_a_last_assistant_message_is_continued(served):

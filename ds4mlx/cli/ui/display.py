@@ -49,7 +49,11 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Co
 def reply_document(reply: Reply) -> dict[str, Any]:
     """A reply as `--json` and `--batch` write it."""
     speeds = {name: getattr(reply.stats, name) for name in ("tokens_per_second", "prefill_tokens_per_second")}
-    return asdict(reply) | {"stats": asdict(reply.stats) | speeds}
+    document: dict[str, Any] = asdict(reply) | {"stats": asdict(reply.stats) | speeds}
+    for entry in document["logprobs"] or ():
+        for token in entry, *entry["top"]:
+            token.update(token=token["bytes"].decode(errors="replace"), bytes=list(token["bytes"]))
+    return document
 
 
 def print_json(report: object) -> None:

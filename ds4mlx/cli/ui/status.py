@@ -74,6 +74,8 @@ def early_end(reply: Reply, context: int, max_tokens: int | None) -> str | None:
         return "The model wrote a tool call that cannot be read."
     if reply.finish_reason != "length":
         return None
+    if reply.finish_detail == "loop":
+        return "The reply was stopped because the model kept repeating itself."
     if max_tokens is not None and reply.stats.generated_tokens >= max_tokens:
         return f"The reply stopped at the max-tokens limit of {max_tokens:,}."
     return f"The reply stopped because the context of {counted(context, 'token')} is full."

@@ -5,7 +5,7 @@ from __future__ import annotations
 import zlib
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import numpy as np
@@ -36,15 +36,19 @@ class DistributedExecutor(Executor):
         self._unsent = []
         self._ranks.broadcast_object(commands)
 
-    def prefill(self, sequence: Sequence, boundaries: list[int]) -> Generator[int, None, None]:
+    def prefill(
+        self, sequence: Sequence, boundaries: list[int], alternatives: int | None = None
+    ) -> Generator[int, None, mx.array | None]:
         self._known.add(id(sequence))
-        self.send("begin", id(sequence), sequence.tokens, boundaries)
+        self.send("begin", id(sequence), sequence.tokens, boundaries, alternatives)
         align(self._ranks, sequence, len(sequence.tokens) - 1)
-        layers = super().prefill(sequence, boundaries)
+        layers = super().prefill(sequence, boundaries, alternatives)
         while True:
             self.send("prefill", id(sequence))
-            if (covered := next(layers, None)) is None:
-                return
+            try:
+                covered = next(layers)
+            except StopIteration as end:
+                return cast(mx.array | None, end.value)
             yield covered
 
     def draft(self, sequence: Sequence, noise: Callable[[int], mx.array | None]) -> tuple[list[int], list[float]]:
@@ -101,7 +105,7 @@ class Follower:
                 with self._ranks.together():
                     getattr(self, f"_{name}")(*arguments)
 
-    def _begin(self, key: int, ids: list[int], boundaries: list[int]) -> None:
+    def _begin(self, key: int, ids: list[int], boundaries: list[int], alternatives: int | None) -> None:
         sequence = self._sequences[key] = self._new_sequence()
         prompt = np.array(ids, np.int32)
         self._executor.prefix_cache.withdraw(sequence)
@@ -109,7 +113,7 @@ class Follower:
             self._executor.prefix_cache.match(sequence, prompt)
         sequence.adopt(prompt)
         align(self._ranks, sequence, len(ids) - 1)
-        self._prefills[key] = self._executor.prefill(sequence, boundaries)
+        self._prefills[key] = self._executor.prefill(sequence, boundaries, alternatives)
 
     def _prefill(self, key: int) -> None:
         next(self._prefills[key], None)

@@ -9,11 +9,12 @@ from dataclasses import asdict
 from typing import Any, cast
 
 import mlx.core as mx
+import numpy as np
 
 from ds4mlx.engine.distributed.executor import DistributedExecutor, Follower, align
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.events import Progress
-from ds4mlx.engine.scheduling.request import Append, Generation, Output, Request, Token
+from ds4mlx.engine.scheduling.request import Append, Generation, Output, PromptScores, Request, Token
 from ds4mlx.engine.session import Session
 from ds4mlx.engine.state.sequence import NotFinite
 from ds4mlx.errors import Error, InputError, RankError
@@ -76,9 +77,8 @@ class DistributedSession(Session):
             while not request.has_output:
                 scheduler.step()
             output = request.read()
-            if isinstance(output, Progress | Token):
-                value = [output.done, output.total] if isinstance(output, Progress) else output.id
-                executor.send("return", {"value": value, "stats": asdict(request.stats)})
+            if output is not None:
+                executor.send("return", {"output": _to_json(output), "stats": asdict(request.stats)})
             return output
 
         def end() -> None:
@@ -105,8 +105,7 @@ class DistributedSession(Session):
         try:
             while "failure" not in (message := thread.call(follower.follow)):
                 vars(request.stats).update(message["stats"])
-                value = message["value"]
-                yield Progress(*value) if isinstance(value, list) else Token(value, False, 0, 0.0)
+                yield _from_json(message["output"])
         except GeneratorExit:
             while "failure" not in thread.call(follower.follow):
                 pass
@@ -125,7 +124,7 @@ class DistributedSession(Session):
             if len(set(self._ranks.gather(hash((start, *sequence.tokens))))) > 1:
                 raise RankError("The ranks' sessions hold different token ids. Make the same calls on every rank.")
             with self._ranks.together():
-                align(self._ranks, sequence, start)
+                align(self._ranks, sequence, request.first)
                 for _ in request.prefill or ():
                     pass
             return cast(mx.array, request.read())
@@ -135,3 +134,19 @@ class DistributedSession(Session):
         finally:
             request.finish(executor)
             executor.idle()
+
+
+def _to_json(output: Output) -> dict[str, Any]:
+    if isinstance(output, Progress):
+        return {"progress": [output.done, output.total]}
+    assert isinstance(output, Token | PromptScores)
+    scores = None if output.scores is None else output.scores.tolist()
+    return {"token": output.id, "scores": scores} if isinstance(output, Token) else {"scores": scores}
+
+
+def _from_json(fields: dict[str, Any]) -> Output:
+    if "progress" in fields:
+        return Progress(*fields["progress"])
+    if "token" not in fields:
+        return PromptScores(np.array(fields["scores"], np.float32))
+    return Token(fields["token"], False, 0, 0.0, fields["scores"] and np.array(fields["scores"], np.float32))

@@ -25,12 +25,17 @@ class Executor:
         self.prefix_cache = prefix_cache
         self.experts = experts
 
-    def prefill(self, sequence: Sequence, boundaries: list[int]) -> Generator[int, None, None]:
+    def prefill(
+        self, sequence: Sequence, boundaries: list[int], alternatives: int | None = None
+    ) -> Generator[int, None, mx.array | None]:
         """Run all of a sequence's tokens but the last, which is the first step's, and yield the length covered.
 
         That leaves a snapshot just where a retry, or the next turn without this one's reasoning, departs from it.
+        With a number of `alternatives`, it starts from the first token and returns the scores of all the others.
         """
-        return sequence.prefill(len(sequence.tokens) - 1, boundaries)
+        scores = None if alternatives is None else (yield from sequence.scores(1, alternatives))
+        yield from sequence.prefill(len(sequence.tokens) - 1, boundaries)
+        return scores
 
     def draft(self, sequence: Sequence, noise: Callable[[int], mx.array | None]) -> tuple[list[int], list[float]]:
         """The drafter's tokens and confidences. `noise` gives the sampler's for a number of positions."""

@@ -18,6 +18,7 @@ from ds4mlx.dspark.speculation import Drafting, Speculation
 from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.engine.scheduling.executor import Executor
 from ds4mlx.engine.state.sequence import SNAPSHOT_INTERVAL, NotFinite, Sequence
+from ds4mlx.logprobs import Scores, score
 from ds4mlx.sampling import Sampler
 
 MAX_UNREAD = SPARE_ROWS - MAX_DECODE_TOKENS
@@ -33,9 +34,16 @@ class Token(NamedTuple):
     accepted: bool  # it was a draft
     step_tokens: int  # how many its step ran, if it is that step's first, and otherwise 0
     seconds: float  # since decoding began
+    scores: Scores | None = None
 
 
-Output = Progress | Token | mx.array
+class PromptScores(NamedTuple):
+    """The scores of a prompt's tokens but the first."""
+
+    scores: Scores
+
+
+Output = Progress | PromptScores | Token | mx.array
 
 
 class Request:
@@ -170,6 +178,8 @@ class Generation(Request):
         return self.done or self._generated - self._delivered > MAX_UNREAD
 
     def new_tokens(self, executor: Executor) -> int:
+        if self.sampler.params.prompt_logprobs is not None:
+            return len(self.ids)
         cache = executor.prefix_cache
         if self._lookup[0] != cache.version:
             held = cache.lookup(self._prompt) if self._shared else 0
@@ -177,7 +187,11 @@ class Generation(Request):
         return self._lookup[1]
 
     def start(self, executor: Executor) -> None:
-        shared_length = executor.prefix_cache.match(self.sequence, self._prompt) if self._shared else 0
+        shared_length = 0
+        if self.sampler.params.prompt_logprobs is not None:  # a cache holds no logits
+            self.sequence.rewind(0)
+        elif self._shared:
+            shared_length = executor.prefix_cache.match(self.sequence, self._prompt)
         boundaries = self.sequence.adopt(self._prompt, self._turn, shared_length)
         guess = None if executor.runner.drafter is None else partial(executor.draft, self.sequence, self.sampler.noise)
         self._speculation = Speculation(self.draft, self._policy, guess, self.ids)
@@ -188,8 +202,10 @@ class Generation(Request):
         # A step ends where a snapshot is due, so that drafting does not move the snapshots.
         until_snapshot = -self.length % SNAPSHOT_INTERVAL
         self.drafts = self._speculation.propose(min(room, self._limit - self.length - 1, until_snapshot), others)
+        if self.sampler.constraint:
+            self.drafts = self.sampler.constraint.legal(self.drafts)
 
-    def verify(self, chosen: list[int]) -> list[int]:
+    def verify(self, chosen: list[int], logits: mx.array) -> list[int]:
         """The step's new tokens, from the sampler's choices: the drafts that it chose too, and one more."""
         new = self._speculation.verify(chosen)
         accepted = len(new) - 1
@@ -197,11 +213,14 @@ class Generation(Request):
             del new[new.index(self._eos) + 1 :]
         if self.sampler.not_finite in new:
             raise NotFinite
-        self.sampler.accept(new)
+        new = self.sampler.accept(new)
+        alternatives = self.sampler.params.logprobs
+        scores = None if alternatives is None else np.array(score(logits[: len(new)], new, alternatives))
         self._generated += len(new)
         seconds = time.perf_counter() - self._decoding_since
         for place, token in enumerate(new):
-            self._held.append(Token(token, place < accepted, 0 if place else len(chosen), seconds))
+            own_scores = None if scores is None else scores[place]
+            self._held.append(Token(token, place < accepted, 0 if place else len(chosen), seconds, own_scores))
         if new[-1] == self._eos or self.length >= self._limit:
             self.done = True
             self._held.append(None)
@@ -224,7 +243,7 @@ class Generation(Request):
         started = time.perf_counter()
         reported = None
         stored = sequence.cache.length
-        for covered in executor.prefill(sequence, boundaries):
+        for covered in self._layers(executor, boundaries):
             sequence.check_finite()
             self.stats.prefill_seconds = time.perf_counter() - started
             if reported is None:
@@ -242,16 +261,25 @@ class Generation(Request):
         self._outputs.put(Progress(total, total))
         self._decoding_since = time.perf_counter()
 
+    def _layers(self, executor: Executor, boundaries: list[int]) -> Generator[int, None, None]:
+        scores = yield from executor.prefill(self.sequence, boundaries, self.sampler.params.prompt_logprobs)
+        if scores is not None:
+            self._outputs.put(PromptScores(np.array(scores)))
+
 
 Forward = Callable[[Sequence, int], Generator[object, None, mx.array]]
 """Runs a sequence's tokens from a position on, yields between layers, and returns an evaluated array."""
 
 
 class Append(Request):
-    """Tokens to add to a sequence without generating any. Its one output is what `forward` returns."""
+    """Tokens to add to a sequence without generating any. Its one output is what `forward` returns.
 
-    def __init__(self, sequence: Sequence, ids: list[int], forward: Forward) -> None:
+    `forward` also runs the `overlap` tokens before the new ones.
+    """
+
+    def __init__(self, sequence: Sequence, ids: list[int], forward: Forward, overlap: int = 0) -> None:
         super().__init__(sequence, Stats())
+        self.first = max(len(sequence.tokens) - overlap, 0)  # the position from which it needs the model's output
         self._ids = ids
         self._forward = forward
         self._start = len(sequence.tokens)

@@ -6,6 +6,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import accumulate
 from typing import Literal, NamedTuple, cast
 
 import mlx.core as mx
@@ -158,7 +159,11 @@ class Scheduler:
         try:
             self._propose(batch)
             logits = self.executor.step([(request.sequence, request.drafts) for request in batch])
-            choices = self._sample(batch, logits)
+            if any(request.sampler.constraint and request.sampler.constraint.has_matcher for request in batch):
+                mx.async_eval(logits)  # so that the grammars' masks are computed while the GPU works
+            ends = accumulate(1 + len(request.drafts) for request in batch)
+            rows = {r: logits[end - 1 - len(r.drafts) : end] for r, end in zip(batch, ends, strict=True)}
+            choices = self._sample(rows)
             # With the caches, as a write that no logit depends on would otherwise pile up, unevaluated.
             results = [logits, *choices.values(), *(request.sequence.cache.arrays for request in batch)]
             mx.async_eval(*results)
@@ -169,7 +174,8 @@ class Scheduler:
             return
         for request, tokens in choices.items():
             try:
-                self.executor.commit(request.sequence, request.verify(cast(list[int], tokens.tolist())))
+                new = request.verify(cast(list[int], tokens.tolist()), rows[request])
+                self.executor.commit(request.sequence, new)
             except BaseException as error:
                 self._fail(request, error)
 
@@ -183,17 +189,14 @@ class Scheduler:
             room = MAX_DECODE_TOKENS - len(batch) if request is drafting else 0
             request.propose(room, others=len(batch) - 1)
 
-    def _sample(self, batch: list[Generation], logits: mx.array) -> dict[Generation, mx.array]:
+    def _sample(self, rows: dict[Generation, mx.array]) -> dict[Generation, mx.array]:
         """Each member's lazy choices, one for its last token and one for each draft."""
         choices = {}
-        start = 0
-        for request in batch:
-            end = start + 1 + len(request.drafts)
+        for request, logits in rows.items():
             try:
-                choices[request] = request.sampler.choose(logits[start:end], request.drafts)
+                choices[request] = request.sampler.choose(logits, request.drafts)
             except Exception as error:
                 request.fail(error)
-            start = end
         return choices
 
     def _retry_alone(self, batch: list[Generation], error: BaseException) -> None:

@@ -16,6 +16,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.prefill import Chunk, LayerwisePrefill
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.errors import CheckpointError
+from ds4mlx.logprobs import score_hidden_states
 from ds4mlx.models.block import ForwardState
 
 SNAPSHOT_BYTES = 256 << 20
@@ -196,7 +197,7 @@ class Sequence:
         """Run the tokens from `start` on through every layer, and return their logits: float32 [tokens, vocab]."""
         yield from self.prefill(start)
         if len(self.tokens) - start > MAX_DECODE_TOKENS:
-            return (yield from self._outputs(self.runner.model.logits))
+            return (yield from self._outputs(self.runner.model.logits, len(self.tokens)))
         self.check_finite()
         logits = self.runner.step([Segment(self.cache, self.tokens[start:])])
         self._checksum = logits.max()
@@ -214,7 +215,28 @@ class Sequence:
     def hidden_states(self, start: int) -> Generator[object, None, mx.array]:
         """Run the tokens from `start` on through every layer, and return what the head reads: [tokens, hidden]."""
         yield from self.prefill(start)
-        return (yield from self._outputs(self.runner.model.hidden_states))
+        return (yield from self._outputs(self.runner.model.hidden_states, len(self.tokens)))
+
+    def scores(self, start: int, alternatives: int = 0) -> Generator[int, None, mx.array]:
+        """The `score` of each token from `start` on, which is at least 1. The last token stays ahead of the cache."""
+        model = self.runner.model
+
+        def output(state: ForwardState) -> mx.array:
+            span = state.batch.spans[0]
+            following = self.tokens[span.start + 1 : span.end + 1]
+            return score_hidden_states(model.head, model.hidden_states(state), following, alternatives)
+
+        yield from self.prefill(start - 1)
+        if start == len(self.tokens):
+            return mx.array(np.zeros((0, 1 + alternatives, 2), np.float32))
+        return (yield from self._outputs(output, len(self.tokens) - 1))
+
+    def logprobs(self, start: int) -> Generator[object, None, mx.array]:
+        """The log probability of each token from `start` on: [tokens]. The sequence's first is given, and so has 0."""
+        scores = yield from self.scores(max(start, 1))
+        logprobs = mx.pad(scores[:, 0, 1], (0 if start else 1, 0))
+        mx.eval(logprobs)
+        return logprobs
 
     # Decoding
 
@@ -251,11 +273,12 @@ class Sequence:
         cache = self.cache
         return cache.horizon <= end if length >= cache.length else length >= cache.floor
 
-    def _outputs(self, output: Callable[[ForwardState], mx.array]) -> Generator[None, None, mx.array]:
-        """Take the tokens that are ahead of the cache through every layer, and join each chunk's `output`."""
+    def _outputs(self, output: Callable[[ForwardState], mx.array], end: int) -> Generator[int, None, mx.array]:
+        """Take the tokens from the cache's length to `end` through every layer, and join each chunk's `output`."""
         parts = []
-        for layerwise in self._layerwise_prefills(self._chunks(self.cache.length, len(self.tokens), None), None):
-            yield from layerwise.run()
+        for layerwise in self._layerwise_prefills(self._chunks(self.cache.length, end, None), None):
+            for _ in layerwise.run():
+                yield layerwise.covered
             parts += [output(state) for state in layerwise.states]
             mx.eval(parts)
             self._commit_prefill(layerwise)

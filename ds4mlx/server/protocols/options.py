@@ -92,7 +92,7 @@ def read_flag(body: Json, name: str, default: bool = False) -> bool:
 
 
 def read_sampling_params(body: Json, defaults: Mapping[str, Any]) -> SamplingParams:
-    names = [field.name for field in fields(SamplingParams)]
+    names = [field.name for field in fields(SamplingParams) if not field.name.endswith("logprobs")]
     given = {name: _whole(option(body, name)) for name in names}
     # Other servers turn these two off with -1 and with 0.
     given["top_k"] = 0 if given["top_k"] == -1 else given["top_k"]

@@ -1,0 +1,44 @@
+"""The grammar of all that follows the reasoning: text, JSON or a match of a regular expression, or tool calls."""
+
+from __future__ import annotations
+
+import llguidance
+
+from ds4mlx.grammar.calls import CallRules
+from ds4mlx.grammar.lark import TEXT, Lark, checked, json_value, literal, refuse_or_log
+from ds4mlx.grammar.schemas import Unenforceable, exact
+from ds4mlx.text.conversation import AnswerFormat
+from ds4mlx.text.prompt import Prompt
+from ds4mlx.text.tokenizer import Tokenizer
+
+_BLANK_LINE = r"/\n{1,2}/"
+
+
+def answer_grammar(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> str:
+    """The Lark for a prompt that has tools or a format for its answer."""
+    lark = Lark()
+    calls = CallRules(lark, tokenizer, prompt, lenient)
+    if prompt.starts_in == "calls":
+        return lark.text(calls.rest_of_block())
+    if prompt.tool_choice == "required":  # text is not allowed first, as a model that has answered could never end
+        return lark.text(calls.block(after=literal("\n\n")))
+    if not prompt.answer_format:
+        return lark.text(f"{TEXT} | {calls.block(after=TEXT)}")
+    answer = _formatted(lark, prompt.answer_format)
+    return lark.text(f"{answer} | {calls.block(after=f'{_BLANK_LINE}?')}" if prompt.tools else answer)
+
+
+def _formatted(lark: Lark, answer: AnswerFormat) -> str:
+    if answer.regex is not None:
+        try:
+            return checked(f"/{llguidance.regex_to_lark(answer.regex, 'dw')}/")
+        except Unenforceable as error:
+            refuse_or_log("The answer's regular expression", error, answer.strict)
+            return TEXT
+    schema = {"type": "object"} if answer.schema is None else answer.schema
+    try:
+        value = json_value(exact(schema, schema))
+    except Unenforceable as error:
+        refuse_or_log("The answer's schema", error, answer.strict)
+        value = json_value({})
+    return f"{_BLANK_LINE}? {lark.rule(value)}"

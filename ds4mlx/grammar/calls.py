@@ -1,0 +1,176 @@
+"""The grammar of a block of tool calls, in the markup (DSML) of V4.1 or of V4.
+
+llguidance's lexer is greedy and never backs up. So a terminal of free text also takes the "<" or "</" of the tag after
+it, and ends at the DSML token, which no regular expression can match.
+"""
+
+from __future__ import annotations
+
+import re
+from typing import Any, NamedTuple
+
+from ds4mlx.grammar.lark import TEXT, Lark, json_value, literal, one_of, refuse_or_log
+from ds4mlx.grammar.schemas import Unenforceable, assertions, dereferenced, exact, shape, standalone
+from ds4mlx.text.json_values import Json, as_list, as_object
+from ds4mlx.text.prompt import Prompt
+from ds4mlx.text.tokenizer import Tokenizer
+from ds4mlx.text.tools import Tool
+
+_ANY_NAME = r'/[^"<>\r\n]{1,64}/'
+_WRITABLE_NAME = re.compile(r'[^"\n]{1,512}')
+_END_OF_ARGUMENTS = r"/\n?<\//"  # V4.1 leaves an empty line in a call without parameters
+_MAX_PERMUTED = 64
+_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_MAY_DECLARE_NAMES = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+
+
+class _Values(NamedTuple):
+    """What a parameter may hold."""
+
+    strings: list[str]  # terminals for those that are written as they are, with string="true"
+    json: str | None  # the body of a rule for those with string="false"
+
+
+class CallRules:
+    """A writer of the rules for one prompt's calls. If `lenient`, they let an undeclared tool be called."""
+
+    def __init__(self, lark: Lark, tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> None:
+        self._lark = lark
+        self._prompt = prompt
+        self._any_tool = lenient and not prompt.only_declared_tools
+        self._dsml = f"<[{tokenizer.dsml_id}]>"
+        v41 = tokenizer.config.generation.prompt_encoding == "v41"
+        self._gap = " " if v41 else ""  # between the DSML token and a tag's name
+        self._block = "calls" if v41 else "tool_calls"
+
+    def block(self, after: str) -> str:
+        """Text that matches the terminal `after`, and then a block."""
+        lead = self._lark.terminal(f'{after} "<"')
+        opening = self._tag(f"{self._block}>\n")
+        return f"{lead} {opening} {self.rest_of_block()}"
+
+    def rest_of_block(self) -> str:
+        """A block from just after its opening tag. Nothing may follow it, so the reply ends there."""
+        invokes = []
+        for tool in self._prompt.tools:
+            opening = self._named_tag("invoke", literal(tool.name), ">\n")
+            invokes.append(f"{opening} {self._arguments(tool)}")
+        if self._any_tool:
+            opening = self._named_tag("invoke", _name_other_than([tool.name for tool in self._prompt.tools]), ">\n")
+            invokes.append(f"{opening} {self._any_arguments()}")
+        closing = self._tag("invoke>\n")
+        call = self._lark.rule(f'"<" {one_of(invokes)} {closing}')
+        calls = f"{call}+" if self._prompt.parallel_tool_calls else call
+        return f'{calls} "</" {self._tag(f"{self._block}>")}'
+
+    def _arguments(self, tool: Tool) -> str:
+        """A call's parameters, and the "</" that follows them."""
+        try:
+            return self._declared_arguments(tool)
+        except Unenforceable as error:
+            refuse_or_log(f"The schema of the tool {tool.name!r}", error, tool.strict)
+            return self._any_arguments()
+
+    def _any_arguments(self) -> str:
+        return f"{self._parameter(_ANY_NAME, _Values([TEXT], json_value({})))}* {_END_OF_ARGUMENTS}"
+
+    def _declared_arguments(self, tool: Tool) -> str:
+        fields, required, additional = _parameters(tool)
+        rules = {
+            name: self._parameter(literal(name), _values(tool, f"parameter {name!r}", schema))
+            for name, schema in fields.items()
+            if schema is not False and _WRITABLE_NAME.fullmatch(name)
+        }
+        if impossible := required - rules.keys():
+            raise Unenforceable(f"no call can have its required parameter {min(impossible)!r}")
+        others = []
+        if additional is not False:
+            values = _values(tool, "additional parameters", additional)
+            others.append(self._parameter(_name_other_than(list(fields)), values))
+        if tool.strict and len(rules) > _MAX_PERMUTED:
+            in_order = " ".join(rule if name in required else f"{rule}?" for name, rule in rules.items())
+            return f"{in_order} {self._lark.permutation([], 0, others, _END_OF_ARGUMENTS)}"
+        required_first = [rules[name] for name in sorted(rules, key=lambda name: name not in required)]
+        once = required_first[:_MAX_PERMUTED]
+        repeatable = required_first[_MAX_PERMUTED:] + others
+        arguments = self._lark.permutation(once, min(len(required), len(once)), repeatable, _END_OF_ARGUMENTS)
+        if tool.strict or not rules or "arguments" in fields:
+            return arguments
+        wrapped = self._parameter('"arguments"', _Values([], json_value({"type": "object"})))  # the parser unwraps it
+        return one_of([arguments, f"{wrapped} {_END_OF_ARGUMENTS}"])
+
+    def _parameter(self, name: str, values: _Values) -> str:
+        """A parameter whose name matches the terminal `name`."""
+        forms = []
+        if values.strings:
+            opening = self._named_tag("parameter", name, ' string="true">')
+            value = self._lark.terminal(f'{one_of(values.strings)} "</"')
+            forms.append(f"{opening} {value}")
+        if values.json:
+            opening = self._named_tag("parameter", name, ' string="false">')
+            forms.append(f'{opening} {self._lark.rule(values.json)} "</"')
+        closing = self._tag("parameter>\n")
+        return self._lark.rule(f'"<" {one_of(forms)} {closing}')
+
+    def _tag(self, text: str) -> str:
+        """A tag from its DSML token on."""
+        return f"{self._dsml} {literal(self._gap + text)}"
+
+    def _named_tag(self, kind: str, name: str, rest: str) -> str:
+        before = literal(f'{self._gap}{kind} name="')
+        after = literal(f'"{rest}')
+        return f"{self._dsml} {self._lark.terminal(f'{before} {name} {after}')}"
+
+
+def _name_other_than(names: list[str]) -> str:
+    return f"({_ANY_NAME} & ~{one_of([literal(name) for name in names])})" if names else _ANY_NAME
+
+
+def _parameters(tool: Tool) -> tuple[Json, set[str], Any]:
+    """The schemas of a tool's parameters by name, the names that it requires, and the schema of any other."""
+    schema = assertions(as_object(dereferenced(tool.parameters, tool.parameters)))
+    if tool.strict and (others := schema.keys() - _OBJECT_KEYWORDS):
+        raise Unenforceable(f"its top level may not use {', '.join(sorted(others))}")
+    additional = True if schema.keys() & _MAY_DECLARE_NAMES else schema.get("additionalProperties", True)
+    fields = dict(as_object(schema.get("properties")))
+    required = [name for name in as_list(schema.get("required")) if isinstance(name, str)]
+    for name in required:
+        fields.setdefault(name, additional)
+    closed = tool.strict and "properties" in schema and "additionalProperties" not in schema
+    return fields, set(required), False if closed else additional
+
+
+def _values(tool: Tool, subject: str, schema: Any) -> _Values:
+    try:
+        document = exact(schema, tool.parameters) if tool.strict else standalone(schema, tool.parameters, shape)
+        as_json = json_value(document)
+        strings, complete = _plain_strings(document, document)
+        return _Values(strings, None if complete else as_json)
+    except Unenforceable as error:
+        refuse_or_log(f"The schema of the {subject} of the tool {tool.name!r}", error, tool.strict)
+        return _Values([TEXT], json_value({}))
+
+
+def _plain_strings(schema: Any, root: Json, depth: int = 0) -> tuple[list[str], bool]:
+    """Terminals for the strings of a schema that can be written unquoted, and whether those are all of its values.
+
+    Any other string, such as one with a pattern, is written as JSON, where llguidance checks it.
+    """
+    schema = dereferenced(schema, root)
+    keywords = assertions(as_object(schema))
+    if keywords.keys() in ({"anyOf"}, {"oneOf"}) and depth < 4:
+        branches = [_plain_strings(branch, root, depth + 1) for branch in keywords.popitem()[1]]
+        return [text for strings, _ in branches for text in strings], all(complete for _, complete in branches)
+    types = as_list(keywords.pop("type", ["string", "any other"]))
+    if schema is False or "string" not in types:
+        return [], False
+    if keywords.keys() in ({"enum"}, {"const"}):
+        values = keywords.get("enum", [keywords.get("const")])
+        strings = [literal(value) for value in values if isinstance(value, str)]
+        return strings, len(strings) == len(values)
+    if keywords.keys() & {"enum", "const", "pattern", "format", "$ref", "anyOf", "oneOf", "allOf"}:
+        return [], False
+    if keywords.keys() & {"minLength", "maxLength"}:
+        bounds = f"{keywords.get('minLength', 0)},{keywords.get('maxLength', '')}"
+        return [f"/(?s:.{{{bounds}}})/"], types == ["string"]
+    return [TEXT], types == ["string"]

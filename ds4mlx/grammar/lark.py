@@ -1,0 +1,91 @@
+"""Grammars in llguidance's dialect of Lark, written a rule at a time."""
+
+from __future__ import annotations
+
+import json
+import logging
+from functools import lru_cache
+
+from ds4mlx.errors import InputError
+from ds4mlx.grammar.matcher import compile_error
+from ds4mlx.grammar.schemas import Unenforceable
+from ds4mlx.text.json_values import Json
+
+TEXT = "/(?s:.*)/"
+"""Any text. It cannot hold a control token."""
+
+_JSON_OPTIONS = {
+    # Enough for indented JSON. A model that may write blanks for ever sometimes does.
+    "whitespace_pattern": r"[ \t]|[ \t]?\r?\n[ \t]{0,48}",
+    "json_allow_general_unicode_escapes": True,
+}
+
+log = logging.getLogger("ds4mlx")
+
+
+class Lark:
+    """The definitions of one grammar. Each method adds one, unless it is there already, and returns its name."""
+
+    def __init__(self) -> None:
+        self._names: dict[str, str] = {}  # by body
+
+    def rule(self, body: str) -> str:
+        return self._names.setdefault(body, f"rule{len(self._names)}")
+
+    def terminal(self, body: str) -> str:
+        return self._names.setdefault(body, f"TERMINAL{len(self._names)}")
+
+    def permutation(self, once: list[str], required: int, repeatable: list[str], end: str) -> str:
+        """Rules in any order, and then `end`. Each of `once`, up to 64, may come once; the first `required` must."""
+        if not once:
+            return f"{one_of(repeatable)}* {end}" if repeatable else end
+        name = f"rule{len(self._names)}"  # its parameter has a bit for each of `once` that has come
+        choices = [f"{end} %if is_ones([0:{required}])" if required else end]
+        choices += [f"{rule} {name}::set_bit({bit}) %if bit_clear({bit})" for bit, rule in enumerate(once)]
+        choices += [f"{rule} {name}::_" for rule in repeatable]
+        self._names[" | ".join(choices)] = f"{name}::_ "
+        return f"{name}::0"
+
+    def text(self, start: str) -> str:
+        options = '%llguidance {"no_forcing": true}'  # the model chooses how to split a fixed text into tokens
+        return "\n".join([options, f"start: {start}", *(f"{name}: {body}" for body, name in self._names.items())])
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def one_of(choices: list[str]) -> str:
+    return f"({' | '.join(choices)})"
+
+
+def json_value(schema: Json) -> str:
+    """The body of a rule for the JSON that fits a schema."""
+    return checked(f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}")
+
+
+def checked(body: str) -> str:
+    """The body of a rule, if llguidance can compile it. Otherwise Unenforceable is raised."""
+    if reason := _error_in(body):
+        raise Unenforceable(reason)
+    return body
+
+
+def refuse_or_log(subject: str, reason: Unenforceable, strict: bool) -> None:
+    """Report a schema that cannot be enforced. If this returns, the caller loosens it."""
+    if strict:
+        raise InputError(f"{subject} cannot be enforced: {reason}. Simplify it.") from None
+    _log_once(f"{subject} is not enforced: {reason}.")
+
+
+# An agent sends the same tools with every request.
+
+
+@lru_cache(maxsize=1024)
+def _error_in(body: str) -> str:
+    return compile_error(f"start: {body}")
+
+
+@lru_cache(maxsize=1024)
+def _log_once(line: str) -> None:
+    log.warning("%s", line)

@@ -1,0 +1,140 @@
+"""JSON schemas, rewritten into the form that llguidance compiles."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import unquote
+
+from ds4mlx.text.json_values import Json, as_list, as_object
+
+Rewrite = Callable[[Json], Json]
+"""Changes one schema object, and leaves its subschemas to the caller."""
+
+_SUBSCHEMAS = {"items", "additionalItems", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf"}
+_SUBSCHEMAS_BY_NAME = {"properties", "patternProperties"}
+_NOT_ASSERTIONS = {
+    *("$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default", "examples"),
+    *("example", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator"),
+}
+_FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
+_SHAPE = {"$ref", "type", "enum", "const", "items", "prefixItems", "anyOf", "allOf"}
+_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
+_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
+
+
+class Unenforceable(Exception):
+    """The error for a schema that cannot be made into a grammar. Its message is the reason."""
+
+
+def assertions(schema: Json) -> Json:
+    """The keywords that a value can fail. A format that llguidance does not know is only a hint, as in the standard."""
+    kept = {key: value for key, value in schema.items() if key not in _NOT_ASSERTIONS and not key.startswith("x-")}
+    if kept.get("format") not in _FORMATS:
+        kept.pop("format", None)
+    if "discriminator" in schema and "oneOf" in kept and "anyOf" not in kept:
+        kept["anyOf"] = kept.pop("oneOf")  # its branches exclude each other, though llguidance cannot prove it
+    return kept
+
+
+def exact(schema: Any, root: Json) -> Json:
+    """A part of `root` as a document of its own, in which objects have only the keys that they declare.
+
+    The standard allows other keys unless they are forbidden, but whoever lists the keys does not want more. A document
+    that assembles objects from parts stays as it is, since no one part lists all of them.
+    """
+    assembled = False
+
+    def closed(node: Json) -> Json:
+        nonlocal assembled
+        node = assertions(node)
+        if node.keys() & {"anyOf", "oneOf", "allOf", "$ref"} and node.keys() & _KEYS:
+            assembled = True
+        if len(as_list(node.get("allOf"))) > 1:
+            assembled = True
+        names = node.get("properties")
+        if not isinstance(names, dict) or node.keys() & {"additionalProperties", "patternProperties", "minProperties"}:
+            return node
+        lists_all = all(isinstance(name, str) and name in names for name in as_list(node.get("required")))
+        return node | {"additionalProperties": False} if lists_all else node
+
+    document = standalone(schema, root, closed)
+    return standalone(schema, root, assertions) if assembled else document
+
+
+def shape(schema: Json) -> Json:
+    """Only the types, names and enums of a schema, with the keys of its objects in any order.
+
+    This is for the arguments of a tool that is not strict. A bound would be met by cutting the value short, and a fixed
+    order by leaving a key out, and either does more harm than a complaint from the tool.
+    """
+    kept = {keyword: value for keyword, value in schema.items() if keyword in _SHAPE}
+    if "oneOf" in schema:
+        kept.setdefault("anyOf", schema["oneOf"])
+    if schema.get("nullable") is True:  # OpenAPI's spelling
+        return {"anyOf": [schema | {"nullable": False}, {"type": "null"}]}
+    if "patternProperties" not in schema:
+        if properties := as_object(schema.get("properties")):  # llguidance orders `properties`, but not these
+            kept["patternProperties"] = {_only(name): value for name, value in properties.items()}
+        if "additionalProperties" in schema:
+            kept["additionalProperties"] = schema["additionalProperties"]
+    return kept
+
+
+def standalone(schema: Any, root: Json, rewrite: Rewrite) -> Json:
+    """A part of `root` as a document of its own, with all that it refers to, and `rewrite` applied throughout."""
+    references: list[str] = []
+
+    def convert(node: Any) -> Any:
+        if isinstance(node, list):
+            return [convert(item) for item in node]
+        if not isinstance(node, dict):
+            return node
+        converted = {}
+        for keyword, value in rewrite(node).items():
+            if keyword == "$ref":
+                if value not in references:
+                    references.append(value)
+                value = f"#/$defs/{references.index(value)}"
+            elif keyword in _SUBSCHEMAS:
+                value = convert(value)
+            elif keyword in _SUBSCHEMAS_BY_NAME and isinstance(value, dict):
+                value = {name: convert(item) for name, item in value.items()}
+            converted[keyword] = value
+        return converted
+
+    document = convert({} if schema is True else schema if isinstance(schema, dict) else {"allOf": [schema]})
+    definitions = {}
+    for index, reference in enumerate(references):  # the list grows as definitions refer to others
+        definitions[str(index)] = convert(_resolve(reference, root))
+    return document | {"$defs": definitions} if definitions else document
+
+
+def dereferenced(schema: Any, root: Json) -> Any:
+    """What a schema stands for, if it is no more than a reference, and otherwise the schema itself."""
+    seen = []
+    while isinstance(schema, dict) and assertions(schema).keys() == {"$ref"}:
+        if schema["$ref"] in seen:
+            raise Unenforceable(f"the reference {schema['$ref']} leads only to itself")
+        seen.append(schema["$ref"])
+        schema = _resolve(schema["$ref"], root)
+    return schema
+
+
+def _resolve(reference: Any, root: Json) -> Any:
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        raise Unenforceable(f"the reference {reference!r} is not a JSON pointer into the same schema")
+    target: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        try:
+            target = target[int(key) if isinstance(target, list) else key]
+        except (LookupError, TypeError, ValueError):
+            raise Unenforceable(f"the reference {reference!r} leads nowhere") from None
+    return target
+
+
+def _only(name: str) -> str:
+    """A pattern that matches just this name."""
+    return "^" + _REGEX_SYNTAX.sub(r"\\\g<0>", name) + "$"

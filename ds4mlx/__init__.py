@@ -27,8 +27,7 @@ if TYPE_CHECKING:
     from ds4mlx.engine.loading import load
     from ds4mlx.engine.memory.plan import Plan
     from ds4mlx.engine.session import Options, Session
-    from ds4mlx.logprobs import TokenLogprob
-    from ds4mlx.text.events import Reasoning, Text, ToolCall
+    from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall
     from ds4mlx.tools.convert import Conversion, Recipe, convert
 
 __version__ = "0.1.0"
@@ -71,8 +70,7 @@ _HOMES = {
     "engine.loading": ("load",),
     "engine.memory.plan": ("Plan",),
     "engine.session": ("Options", "Session"),
-    "logprobs": ("TokenLogprob",),
-    "text.events": ("Reasoning", "Text", "ToolCall"),
+    "text.events": ("Reasoning", "Text", "TokenLogprob", "ToolCall"),
     "tools.convert": ("Conversion", "Recipe", "convert"),
 }
 

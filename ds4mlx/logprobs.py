@@ -9,6 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.tokenizer import Tokenizer
 
 MAX_ALTERNATIVES = 20
@@ -17,26 +18,6 @@ _BLOCK_ROWS = 128  # their logits take 66 MB at the release's vocabulary, and so
 
 Scores = NDArray[np.float32]
 """The result of `score` on the host, or one token's part of it."""
-
-
-@dataclass(frozen=True, slots=True)
-class TokenLogprob:
-    """A token's log probability, and in `top` the likeliest tokens for its place, best first."""
-
-    id: int
-    logprob: float
-    bytes: bytes  # may be only a part of a character
-    top: tuple[TokenLogprob, ...] = ()
-
-    @classmethod
-    def of(cls, tokenizer: Tokenizer, scores: Scores) -> TokenLogprob:
-        own, *top = (cls(int(token), value, tokenizer.token_bytes(int(token))) for token, value in scores.tolist())
-        return cls(own.id, own.logprob, own.bytes, tuple(top))
-
-    @property
-    def token(self) -> str:
-        """Its bytes as text, with U+FFFD for a part of a character."""
-        return self.bytes.decode(errors="replace")
 
 
 @dataclass(frozen=True)
@@ -68,3 +49,9 @@ def score_hidden_states(
         blocks.append(score(head(hidden[rows]), ids[rows], alternatives))
         mx.eval(blocks[-1])
     return mx.concatenate(blocks)
+
+
+def token_logprob(tokenizer: Tokenizer, scores: Scores) -> TokenLogprob:
+    """One token's part of `score`, as callers get it."""
+    own, *top = (TokenLogprob(int(token), value, tokenizer.token_bytes(int(token))) for token, value in scores.tolist())
+    return TokenLogprob(own.id, own.logprob, own.bytes, tuple(top))

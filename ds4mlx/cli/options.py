@@ -32,7 +32,7 @@ LOAD_OPTIONS = (
 )
 GENERATE_OPTIONS = (
     *("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "think", "draft"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "stop", "think", "think_budget", "draft"),
 )
 SETTINGS = tuple(name.replace("_", "-") for name in GENERATE_OPTIONS)
 SWITCHES = {"on": True, "off": False}
@@ -119,6 +119,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
     add("--think", action=argparse.BooleanOptionalAction, help="reason before answering; default: on")
     add("--effort", dest="think", type=effort, metavar="1..100", help="how hard to reason")
+    add("--think-budget", type=tokens, metavar="TOKENS", help="close the reasoning after this many tokens")
     add(
         "--draft",
         action=argparse.BooleanOptionalAction,
@@ -167,8 +168,10 @@ def path(text: str) -> Path:
 
 
 def checked(options: dict[str, Any]) -> dict[str, Any]:
+    from ds4mlx.grammar import check_think_budget
     from ds4mlx.sampling import SamplingParams
 
+    check_think_budget(options.get("think_budget"))
     SamplingParams(**{field.name: options[field.name] for field in fields(SamplingParams) if field.name in options})
     if options.get("max_tokens", 1) < 1:
         raise InputError(f"max-tokens is {options['max_tokens']}. It must be at least 1.")
@@ -197,7 +200,9 @@ def changed(options: dict[str, Any], name: str, value: str) -> dict[str, Any]:
             "think": "on, off or an effort from 1 to 100",
             "draft": "on, off or auto",
             "stop": "words, or phrases in quotes",
-        }.get(key, "a whole number" if key in ("max_tokens", "top_k", "seed") else "a number such as 0.7")
+        }.get(
+            key, "a whole number" if key in ("max_tokens", "top_k", "seed", "think_budget") else "a number such as 0.7"
+        )
         raise InputError(f"{flag} takes {takes}, not '{value}'.") from error
     return checked(options | generate_options(args))
 

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from ds4mlx.text.events import Reasoning, Text, ToolCall
-
-if TYPE_CHECKING:
-    from ds4mlx.logprobs import TokenLogprob
+from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "invalid_tool_call"]
 

@@ -22,9 +22,10 @@ from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.grammar import ReplyGrammar, reply_grammar
-from ds4mlx.logprobs import PromptLogprobs, TokenLogprob
+from ds4mlx.logprobs import PromptLogprobs, token_logprob
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.text.answers import Schema, json_schema, parse_answer
+from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
 from ds4mlx.text.reply import ReplyParser
 
@@ -220,7 +221,7 @@ class Session:
 
     def _decoding(self, request: Generation) -> Generator[Decoded, None, None]:
         self.stats = request.stats
-        entry = partial(TokenLogprob.of, self.engine.tokenizer)
+        entry = partial(token_logprob, self.engine.tokenizer)
         with closing(self._outputs(request)) as outputs:
             for output in outputs:
                 if isinstance(output, Progress):

@@ -14,7 +14,7 @@ from functools import partial
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Done, Progress, Stats
 from ds4mlx.engine.machine import awake
-from ds4mlx.engine.session import Session
+from ds4mlx.engine.session import Decoded, Session
 from ds4mlx.errors import Error, RankError
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.metrics import Metrics
@@ -165,7 +165,7 @@ class Worker:
         finally:
             job.sessions.discard(session)
 
-    def _write(self, job: Job, writer: ResponseWriter, outputs: Iterator[Progress | int], stats: Stats) -> bool:
+    def _write(self, job: Job, writer: ResponseWriter, outputs: Iterator[Decoded], stats: Stats) -> bool:
         ended = False
         noted = time.monotonic()
         for count, output in enumerate(outputs):
@@ -177,7 +177,7 @@ class Worker:
                     self.metrics.first_token(time.monotonic() - job.arrived)
                 ended = output == self._engine.tokenizer.eos_id
                 text += writer.push(output)
-            elif time.monotonic() - noted > _NOTE_SECONDS:
+            elif isinstance(output, Progress) and time.monotonic() - noted > _NOTE_SECONDS:
                 noted = time.monotonic()
                 log.info(f"{job.path}: reading, {output.done:,} of {output.total:,} tokens")
             if text:

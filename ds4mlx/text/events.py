@@ -1,5 +1,8 @@
 """The pieces that a reply is parsed into."""
 
+from __future__ import annotations
+
+import builtins
 from dataclasses import dataclass
 
 
@@ -33,3 +36,18 @@ class ToolCallDelta:
     id: str
     name: str
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class TokenLogprob:
+    """A token's log probability, and in `top` the likeliest tokens for its place, best first."""
+
+    id: int
+    logprob: float
+    bytes: builtins.bytes  # may be only a part of a character
+    top: tuple[TokenLogprob, ...] = ()
+
+    @property
+    def token(self) -> str:
+        """Its bytes as text, with U+FFFD for a part of a character."""
+        return self.bytes.decode(errors="replace")

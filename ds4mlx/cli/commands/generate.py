@@ -25,6 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--system", metavar="TEXT", help="a system prompt")
     add("--tools", metavar="FILE", help="a JSON list of OpenAI-style tools; each call is printed as a line of JSON")
+    add("--tool-choice", metavar="CHOICE", help="auto (default), none, required or a tool's name")
+    add("--parallel-tool-calls", action=argparse.BooleanOptionalAction, help="allow several calls; default: on")
+    add("--schema", metavar="FILE", help="a JSON schema that the answer must fit")
+    add("--logprobs", type=int, metavar="N", help="with --json: each token's log probability, and N alternatives")
     add("--json", action="store_true", help="print the reply, its reasoning and its stats as one JSON object")
     add("-q", "--quiet", action="store_true", help="no reasoning, prefill bar or stats on standard error")
     add("--batch", metavar="FILE", help="answer each of this file's JSON lines, and write the replies as JSON lines")
@@ -44,8 +48,8 @@ def run(args: argparse.Namespace) -> int | None:
     from ds4mlx.engine.machine import awake
 
     # Loading can take minutes, so all that can be refused is refused first.
-    tools = _tools(args.tools)
-    options = checked(generate_options(args))
+    tools = _read_json(args.tools, "a list of tools")
+    options = checked(generate_options(args) | _answer_options(args))
     if args.batch is not None:
         from ds4mlx.cli.commands import generate_batch
 
@@ -95,10 +99,20 @@ def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:
     return [*system, {"role": "user", "content": prompt}]
 
 
-def _tools(name: str | None) -> Any:
+def _answer_options(args: argparse.Namespace) -> dict[str, Any]:
+    schema = _read_json(args.schema, "a JSON schema")
+    if args.schema is not None and not isinstance(schema, dict):
+        raise InputError(f'{args.schema} is not a JSON schema. That is an object, such as {{"type": "integer"}}.')
+    if args.logprobs is not None and not (args.json or args.batch):
+        raise InputError("--logprobs goes with --json or --batch, which have a place for them.")
+    options = {name: getattr(args, name) for name in ("tool_choice", "parallel_tool_calls", "logprobs")}
+    return {name: value for name, value in (options | {"schema": schema}).items() if value is not None}
+
+
+def _read_json(name: str | None, expected: str) -> Any:
     if name is None:
         return None
     try:
         return json.loads(read_text(path(name)))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{name} is not JSON: {error}. It should hold a list of tools.") from error
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise InputError(f"{name} is not JSON: {error}. It should hold {expected}.") from error

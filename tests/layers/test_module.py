@@ -33,12 +33,13 @@ def use(model: Model, state: ForwardState, caches: list[LayerCache]) -> None:
 
 
 @pytest.mark.slow
-def test_mypy_catches_a_misspelt_attribute_or_a_wrong_argument():
+def test_mypy_catches_a_misspelt_attribute_or_a_wrong_argument(tmp_path):
     """The shared expert's call is compiled and `ops.linear` is dispatched, so both wrappers keep their types."""
     root = Path(__file__).parents[2]
-    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", "-c", PROGRAM]
+    (program := tmp_path / "program.py").write_text(PROGRAM)
+    command = [sys.executable, "-m", "mypy", "--follow-imports=silent", program]
     report = subprocess.run(command, cwd=root, capture_output=True, text=True, check=False)
-    found = {(int(line), code) for line, code in re.findall(r"<string>:(\d+): error: .*\[(.+)\]", report.stdout)}
+    found = {(int(line), code) for line, code in re.findall(r"program.py:(\d+): error: .*\[(.+)\]", report.stdout)}
     planted = {(number, line.split("# ")[1]) for number, line in enumerate(PROGRAM.splitlines(), 1) if "# " in line}
     assert found == planted, report.stdout + report.stderr
 

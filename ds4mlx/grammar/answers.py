@@ -6,7 +6,7 @@ import llguidance
 
 from ds4mlx.grammar.calls import CallRules
 from ds4mlx.grammar.lark import TEXT, Lark, checked, json_value, literal, refuse_or_log
-from ds4mlx.grammar.schemas import Unenforceable, exact
+from ds4mlx.grammar.schemas import Unenforceable, assertions, standalone
 from ds4mlx.text.conversation import AnswerFormat
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ def _formatted(lark: Lark, answer: AnswerFormat) -> str:
             return TEXT
     schema = {"type": "object"} if answer.schema is None else answer.schema
     try:
-        value = json_value(exact(schema, schema))
+        value = json_value(standalone(schema, schema, assertions))
     except Unenforceable as error:
         refuse_or_log("The answer's schema", error, answer.strict)
         value = json_value({})

@@ -10,7 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from ds4mlx.grammar.lark import TEXT, Lark, json_value, literal, one_of, refuse_or_log
-from ds4mlx.grammar.schemas import Unenforceable, assertions, dereferenced, exact, shape, standalone
+from ds4mlx.grammar.schemas import Unenforceable, assertions, dereferenced, shape, standalone
 from ds4mlx.text.json_values import Json, as_list, as_object
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
@@ -131,18 +131,19 @@ def _parameters(tool: Tool) -> tuple[Json, set[str], Any]:
     schema = assertions(as_object(dereferenced(tool.parameters, tool.parameters)))
     if tool.strict and (others := schema.keys() - _OBJECT_KEYWORDS):
         raise Unenforceable(f"its top level may not use {', '.join(sorted(others))}")
-    additional = True if schema.keys() & _MAY_DECLARE_NAMES else schema.get("additionalProperties", True)
+    assembled = schema.keys() & _MAY_DECLARE_NAMES
+    additional = True if assembled else schema.get("additionalProperties", True)
     fields = dict(as_object(schema.get("properties")))
     required = [name for name in as_list(schema.get("required")) if isinstance(name, str)]
     for name in required:
         fields.setdefault(name, additional)
-    closed = tool.strict and "properties" in schema and "additionalProperties" not in schema
+    closed = isinstance(schema.get("properties"), dict) and "additionalProperties" not in schema and not assembled
     return fields, set(required), False if closed else additional
 
 
 def _values(tool: Tool, subject: str, schema: Any) -> _Values:
     try:
-        document = exact(schema, tool.parameters) if tool.strict else standalone(schema, tool.parameters, shape)
+        document = standalone(schema, tool.parameters, assertions if tool.strict else shape)
         as_json = json_value(document)
         strings, complete = _plain_strings(document, document)
         return _Values(strings, None if complete else as_json)

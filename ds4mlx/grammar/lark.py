@@ -52,7 +52,7 @@ class Lark:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # JSON allows DEL as it is, and Lark not
 
 
 def one_of(choices: list[str]) -> str:

@@ -20,7 +20,8 @@ _NOT_ASSERTIONS = {
 }
 _FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
 _SHAPE = {"$ref", "type", "enum", "const", "items", "prefixItems", "anyOf", "allOf"}
-_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
+_COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
+_ABOUT_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
@@ -36,31 +37,6 @@ def assertions(schema: Json) -> Json:
     if "discriminator" in schema and "oneOf" in kept and "anyOf" not in kept:
         kept["anyOf"] = kept.pop("oneOf")  # its branches exclude each other, though llguidance cannot prove it
     return kept
-
-
-def exact(schema: Any, root: Json) -> Json:
-    """A part of `root` as a document of its own, in which objects have only the keys that they declare.
-
-    The standard allows other keys unless they are forbidden, but whoever lists the keys does not want more. A document
-    that assembles objects from parts stays as it is, since no one part lists all of them.
-    """
-    assembled = False
-
-    def closed(node: Json) -> Json:
-        nonlocal assembled
-        node = assertions(node)
-        if node.keys() & {"anyOf", "oneOf", "allOf", "$ref"} and node.keys() & _KEYS:
-            assembled = True
-        if len(as_list(node.get("allOf"))) > 1:
-            assembled = True
-        names = node.get("properties")
-        if not isinstance(names, dict) or node.keys() & {"additionalProperties", "patternProperties", "minProperties"}:
-            return node
-        lists_all = all(isinstance(name, str) and name in names for name in as_list(node.get("required")))
-        return node | {"additionalProperties": False} if lists_all else node
-
-    document = standalone(schema, root, closed)
-    return standalone(schema, root, assertions) if assembled else document
 
 
 def shape(schema: Json) -> Json:
@@ -83,7 +59,28 @@ def shape(schema: Json) -> Json:
 
 
 def standalone(schema: Any, root: Json, rewrite: Rewrite) -> Json:
-    """A part of `root` as a document of its own, with all that it refers to, and `rewrite` applied throughout."""
+    """A part of `root` as a document of its own, with `rewrite` applied throughout and its objects closed.
+
+    The standard allows an object other keys unless they are forbidden, but whoever lists the keys wants no more. A
+    document that assembles objects from parts stays open, since no one part lists all of their keys.
+    """
+    assembled = False
+
+    def closed(node: Json) -> Json:
+        nonlocal assembled
+        assembled |= bool(node.keys() & _COMBINATORS and node.keys() & _ABOUT_KEYS)
+        assembled |= len(as_list(node.get("allOf"))) > 1
+        names = as_object(node.get("properties"))
+        lists_all = all(isinstance(name, str) and name in names for name in as_list(node.get("required")))
+        is_silent = node.keys() & _ABOUT_KEYS <= {"properties", "required"}
+        return rewrite(node | {"additionalProperties": False} if names and lists_all and is_silent else node)
+
+    document = _extracted(schema, root, closed)
+    return _extracted(schema, root, rewrite) if assembled else document
+
+
+def _extracted(schema: Any, root: Json, rewrite: Rewrite) -> Json:
+    """A rewritten copy of a part of `root`, with all that it refers to."""
     references: list[str] = []
 
     def convert(node: Any) -> Any:

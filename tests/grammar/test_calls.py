@@ -65,6 +65,7 @@ SLIPS = {
     "a word for JSON": calls(invoke("read", parameter("path", "shed", "false"))),
     "a missing parameter": calls(invoke("read")),
     "a repeated parameter": calls(invoke("read", PATH, PATH)),
+    "an undeclared parameter": calls(invoke("read", PATH, parameter("file", "a"))),
     "the wrong type": calls(invoke("read", PATH, parameter("window", "3", "false"))),
     "another turn": "Hello.<｜User｜>",
 }
@@ -82,6 +83,16 @@ def test_keys_may_come_in_any_order_at_any_depth(tokenizer):
     assert arguments == {"window": {"limit": 2, "offset": 1}, "path": "shed"}
 
 
+@pytest.mark.parametrize(
+    "room",
+    [{"additionalProperties": True}, {"additionalProperties": STRING}, {"anyOf": [{"properties": {"other": STRING}}]}],
+)
+def test_a_tool_may_leave_room_for_other_parameters(tokenizer, room):
+    prompt = ask(tokenizer, tools=[tool("f", {"path": STRING}, **room)])
+    text = calls(invoke("f", parameter("other", "a"), PATH)) + END
+    assert only_call(tokenizer, prompt, text) == {"other": "a", "path": "shed"}
+
+
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_tool_may_have_many_parameters(tokenizer, strict):
     prompt = ask(tokenizer, tools=[tool("wide", {f"p{n}": STRING for n in range(100)}, ["p99"], strict)])
@@ -92,7 +103,7 @@ def test_a_tool_may_have_many_parameters(tokenizer, strict):
 
 def test_only_a_strict_tool_has_its_bounds_enforced(tokenizer):
     properties = {"n": {"type": "integer", "maximum": 5}, "s": {"type": "string", "maxLength": 2}}
-    for excess in parameter("n", "6", "false"), parameter("s", "abc"), parameter("other", "a"):
+    for excess in parameter("n", "6", "false"), parameter("s", "abc"):
         for strict in False, True:
             prompt = ask(tokenizer, tools=[tool("f", properties, strict=strict)])
             assert can_write(tokenizer, prompt, calls(invoke("f", excess)) + END) != strict

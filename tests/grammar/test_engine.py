@@ -57,12 +57,14 @@ def test_a_pydantic_class_gives_an_instance(engine):
 
 def test_an_answer_that_a_validator_refuses_keeps_its_text(engine, caplog):
     class Never(pydantic.BaseModel):
+        a: Literal[1]
+
         @pydantic.model_validator(mode="after")
         def refuse(self):
             raise ValueError("never")
 
     reply = ds4mlx.generate(engine, "Hi", schema=Never, think=False, seed=0, max_tokens=100)
-    assert reply.parsed is None and json.loads(reply.text) == {} and "never" in caplog.text
+    assert reply.parsed is None and json.loads(reply.text) == {"a": 1} and "never" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["schema", pytest.param("call", marks=pytest.mark.slow)])

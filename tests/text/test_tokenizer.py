@@ -61,3 +61,9 @@ def test_classes_match_the_golden(tokenizer):
 )
 def test_class_keys(text, key):
     assert _fold(text) == key
+
+
+def test_the_bytes_of_a_texts_tokens_are_its_utf8(tokenizer):
+    text = "".join(map(chr, range(0x300))) + "中🙂"
+    assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
+    assert tokenizer.token_bytes(tokenizer.dsml_id) == "｜DSML｜".encode()

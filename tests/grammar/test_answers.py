@@ -1,0 +1,70 @@
+"""What the sampler lets a model write when its answer has a format."""
+
+import json
+import logging
+
+import pytest
+
+from ds4mlx.errors import InputError
+from ds4mlx.grammar import reply_grammar
+from ds4mlx.text.prompt import encode_prompt
+from tests.grammar.writing import ask, ask_for, babble, can_write
+from tests.text.scripted import END, parse
+
+POINT = {"type": "object", "properties": {"x": {"type": "boolean"}, "tags": {"type": "array"}}, "required": ["x"]}
+
+
+@pytest.mark.parametrize("style", [{"separators": (",", ":")}, {}, {"indent": 2}, {"indent": 8}, {"indent": "\t"}])
+@pytest.mark.parametrize("escaped", [False, True])
+def test_json_may_be_laid_out_and_escaped_in_the_usual_ways(tokenizer, style, escaped):
+    text = json.dumps({"x": True, "tags": ["中🙂/\n", {"a": [-1.5e-9]}, []]}, ensure_ascii=escaped, **style)
+    assert can_write(tokenizer, ask(tokenizer, schema=POINT), text + END)
+
+
+def test_a_model_that_loves_blanks_still_ends(tokenizer):
+    blanks = {token: 100 for token in range(tokenizer.size) if tokenizer.token_bytes(token).isspace()}
+    prompt = ask(tokenizer, schema=POINT | {"properties": {"x": {"type": "boolean"}}})
+    parser, _ = parse(tokenizer, prompt, babble(tokenizer, prompt, 0, bias=blanks, limit=400))
+    assert parser.finish_reason == "stop" and json.loads(parser.text).keys() == {"x"}
+
+
+@pytest.mark.parametrize("text", ["```json", "Sure", END, '{"x": 1', '{"x": true' + END, '{"x": true} and', "{}"])
+def test_nothing_but_the_value_can_be_written(tokenizer, text):
+    assert not can_write(tokenizer, ask(tokenizer, schema=POINT), text)
+
+
+def test_an_object_has_other_keys_only_if_its_schema_leaves_room_for_them(tokenizer):
+    text = '{"x": true, "y": 1}' + END
+    assert not can_write(tokenizer, ask(tokenizer, schema=POINT), text)
+    for schema in (
+        POINT | {"additionalProperties": True},
+        POINT | {"required": ["x", "y"]},
+        {"allOf": [POINT, {"properties": {"y": {"type": "integer"}}, "required": ["y"]}]},
+    ):
+        assert can_write(tokenizer, ask(tokenizer, schema=schema), text)
+
+
+def test_json_mode_takes_any_object(tokenizer):
+    assert can_write(tokenizer, ask_for(tokenizer), '{"b": [], "a": null}' + END)
+    assert not can_write(tokenizer, ask_for(tokenizer), "[")
+
+
+def test_a_regular_expression(tokenizer):
+    prompt = ask_for(tokenizer, regex=r"\d{2}/(ja|né)")
+    assert can_write(tokenizer, prompt, "12/né" + END) and not can_write(tokenizer, prompt, "12/" + END)
+
+
+def test_a_schema_that_cannot_be_enforced_gives_any_json_unless_it_is_strict(tokenizer, caplog):
+    schema = {"type": "array", "contains": {"const": 1}}
+    with caplog.at_level(logging.WARNING, "ds4mlx"):
+        loose = ask_for(tokenizer, schema=schema)
+        assert can_write(tokenizer, loose, "7" + END) and not can_write(tokenizer, loose, "seven")
+    assert "not enforced" in caplog.text and "contains" in caplog.text
+    with pytest.raises(InputError, match="contains"):
+        reply_grammar(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
+
+
+@pytest.mark.parametrize(("begun", "rest"), [('{"x":', " true}"), ("```json\n", '{"x": true}')])
+def test_an_answer_that_the_caller_began_is_continued(tokenizer, begun, rest):
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": begun, "prefix": True}]
+    assert can_write(tokenizer, encode_prompt(tokenizer, messages, schema=POINT), rest + END)

@@ -14,7 +14,7 @@ LAYERS = [
     *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "grammar", "logprobs", "offload"),
     *("models", "layers", "hub"),
     *("checkpoint", "cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
-    *("folders", "files", "units", "errors"),
+    *("records", "folders", "files", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 

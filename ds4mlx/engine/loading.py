@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable
 from contextlib import ExitStack, closing, nullcontext
 from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Any, Literal
@@ -25,6 +26,7 @@ from ds4mlx.engine.distributed.planning import common_plan
 from ds4mlx.engine.distributed.sharding import ShardedWeights, tensor_parallel
 from ds4mlx.engine.engine import DEMO_NAME, Engine
 from ds4mlx.engine.memory.budget import Budget, parse_size
+from ds4mlx.engine.memory.claims import claiming
 from ds4mlx.engine.memory.footprint import Footprint
 from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, Plan, advice, least_slots, make_plan
 from ds4mlx.engine.runner import ModelRunner
@@ -80,7 +82,7 @@ def load(
         max_sequences: How many replies may run at once, from 1 to 8. By default 8, or as many as a small pool serves.
         group: An `mx.distributed` group to shard over.
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
-        cache_size: The most that `cache_dir` may hold.
+        cache_size: The most that `cache_dir` may hold. With 0 it is not used.
         page_cache: False reads streamed experts past the system's file cache.
         mirrors: Other copies of the model's folder, on other disks, that share the reads of streamed experts.
         remember_experts: False leaves no record of which streamed experts were used, for the next warm start.
@@ -101,7 +103,7 @@ def load(
         "kernels": kernels,
         "dtype": dtype,
     }
-    cache_bytes = parse_size(cache_size)
+    cache_bytes = parse_size(cache_size, allow_zero=True)
     prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
     mirror_folders = _paths(mirrors)
     with explaining(), ExitStack() as held, machine.awake():
@@ -109,7 +111,7 @@ def load(
         ranks = ranks if ranks and ranks.size > 1 else None
         alone = ranks.each if ranks else nullcontext
 
-        def planned(catalog: Catalog) -> Plan:
+        def planned(catalog: Catalog, budget: Budget = budget) -> Plan:
             return make_plan(Footprint.of(catalog, ranks.size if ranks else 1), budget, **plan_options)
 
         with alone():
@@ -117,11 +119,13 @@ def load(
             folder = model.folder
             checkpoint = held.enter_context(Checkpoint(folder))
             tokenizer = Tokenizer(folder, checkpoint.config)
-            plan = planned(checkpoint)
+            plan = held.enter_context(claiming(model.name, budget, partial(planned, checkpoint)))
+            is_crowded = plan.budget != budget
             copies = open_mirrors(checkpoint, mirror_folders)
         if ranks:
             plan = common_plan(ranks, checkpoint, plan, exact, **plan_options)
-        if notice := advice(plan, context is not None) if budget.asked or not plan.slots or memory is None else None:
+        wants_advice = not is_crowded and (budget.asked or not plan.slots or memory is None)
+        if wants_advice and (notice := advice(plan, context is not None)):
             logging.getLogger("ds4mlx").warning(notice)
         with alone():
             held.enter_context(machine.wired())
@@ -142,7 +146,7 @@ def load(
             if pools:
                 pools.warm(progress, remember=remember_experts)
         held.pop_all()
-    if prefix_folder and not (ranks and ranks.rank):
+    if prefix_folder and cache_bytes and not (ranks and ranks.rank):
         engine.prefix_cache.disk = DiskPrefixCache(prefix_folder, cache_bytes, engine.files)
         tokenizer.tool_call_cache.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
     return engine

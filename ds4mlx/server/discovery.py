@@ -1,15 +1,12 @@
 """How other commands find a running server: through a record in a folder that only its owner can read.
 
-A server holds a lock beside its record for as long as it lives. A record that a crash has left is therefore never
-trusted, and its key is never sent to whoever has the port now.
+A record that a crash has left is never trusted, so its key is never sent to whoever has the port now.
 """
 
 from __future__ import annotations
 
 import fcntl
-import json
 import os
-import secrets
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -17,8 +14,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from ds4mlx.files import atomic_write
 from ds4mlx.folders import cache_folder
+from ds4mlx.records import live_records, locked, publishing
 
 DEFAULT_PORT = 8080
 NO_THINK_SUFFIX = "-nothink"
@@ -55,29 +52,18 @@ def servers_folder() -> Path:
 def running_servers() -> list[ServerRecord]:
     """This user's servers, the newest first. The records of dead ones are deleted."""
     found = []
-    for path in (cache_folder() / "servers").glob("*.json"):
-        with suppress(OSError, ValueError, TypeError, KeyError):  # it has just gone, or is of another version
-            if not _is_locked(path.with_suffix(".lock")):
-                _remove(path)
-            elif (document := json.loads(path.read_bytes()))["version"] == _VERSION:
-                found.append((path.with_suffix(".lock").stat().st_mtime, ServerRecord(**document["server"])))
-    return [record for _, record in sorted(found, key=lambda entry: -entry[0])]
+    for document in live_records(cache_folder() / "servers"):
+        with suppress(TypeError, KeyError):
+            if document["version"] == _VERSION:
+                found.append(ServerRecord(**document["server"]))
+    return found
 
 
 @contextmanager
 def announcement() -> Iterator[Callable[[ServerRecord], None]]:
     """Gives a function that publishes this process's record, or replaces it. The record goes when the block ends."""
-    path = servers_folder() / f"{os.getpid()}-{secrets.token_hex(4)}.json"
-
-    def publish(record: ServerRecord) -> None:
-        with atomic_write(path, mode=0o600) as file:
-            file.write(json.dumps({"version": _VERSION, "server": asdict(record)}).encode())
-
-    with locked(path.with_suffix(".lock"), fcntl.LOCK_EX):
-        try:
-            yield publish
-        finally:
-            _remove(path)
+    with publishing(servers_folder()) as publish:
+        yield lambda record: publish({"version": _VERSION, "server": asdict(record)})
 
 
 @contextmanager
@@ -99,27 +85,3 @@ def exit_when_unused(lease: str) -> None:
             threading.Event().wait()
 
     threading.Thread(target=watch, name="lease", daemon=True).start()
-
-
-@contextmanager
-def locked(path: Path, kind: int) -> Iterator[None]:
-    """Holds one of flock's locks, which ends with the process however that ends."""
-    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(descriptor, kind)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with locked(path, fcntl.LOCK_SH | fcntl.LOCK_NB):
-            return False
-    except BlockingIOError:
-        return True
-
-
-def _remove(path: Path) -> None:
-    path.unlink(missing_ok=True)
-    path.with_suffix(".lock").unlink(missing_ok=True)

@@ -100,13 +100,15 @@ class Budget:
         return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(working_set / 2**20)}"
 
 
-def parse_size(size: int | str) -> int:
+def parse_size(size: int | str, *, allow_zero: bool = False) -> int:
     """Bytes, from a number of them or from text such as "96GB" (10**9) or "96 GiB"."""
-    value = 0.0
+    value = math.nan
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         value = float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper())
     elif isinstance(size, Real) and not isinstance(size, bool):
         value = float(size)
+    if allow_zero and value == 0:
+        return 0
     if not 1 <= value < math.inf:
         raise InputError(f"{size!r} is not a size of memory. Write it like 96GB or 96GiB, or as a number of bytes.")
     if value < 4096:

@@ -15,7 +15,8 @@ from ds4mlx.cli.options import DEMO, RELEASE, generate_options, load_options, na
 from ds4mlx.cli.ui.display import console, progress_bars
 from ds4mlx.errors import Error, InputError
 from ds4mlx.preferences import private_file, recall
-from ds4mlx.server.discovery import ServerRecord, locked, running_servers, servers_folder, using
+from ds4mlx.records import locked
+from ds4mlx.server.discovery import ServerRecord, running_servers, servers_folder, using
 
 _POLL_SECONDS = 0.1
 

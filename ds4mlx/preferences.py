@@ -3,14 +3,26 @@
 import json
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ds4mlx.folders import data_folder
 
+_SHAPES: dict[str, Callable[[Any], object]] = {
+    "model": lambda value: _is_text(value.get("source") if isinstance(value, dict) else value),
+    "download_dirs": lambda value: isinstance(value, list) and all(map(_is_text, value)),
+    "models": lambda value: isinstance(value, dict) and all(each is None or _is_text(each) for each in value.values()),
+}
+
 
 def recall(name: str) -> Any:
-    return _read().get(name)
+    """A remembered value, or None. One that an edit has given the wrong shape is named and ignored."""
+    value = _read().get(name)
+    if value is None or _SHAPES[name](value):
+        return value
+    logging.getLogger("ds4mlx").warning("In %s, %r cannot be understood and is ignored.", _file(), name)
+    return None
 
 
 def remember(name: str, value: Any) -> None:
@@ -31,6 +43,10 @@ def private_file(path: Path) -> Path:
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     path.touch(mode=0o600)
     return path
+
+
+def _is_text(value: Any) -> bool:
+    return isinstance(value, str) and bool(value)
 
 
 def _file() -> Path:

@@ -28,6 +28,20 @@ class Screen(pyte.Screen):
     def select_graphic_rendition(self, *codes: int) -> None:
         super().select_graphic_rendition(*(codes if {38, 48} & set(codes) else (5 if c == 2 else c for c in codes)))
 
+    def fold(self, columns: int) -> None:
+        """Change the width as a Mac's terminals do: a row that is too long becomes several, and the cursor follows."""
+        rows: list[list[Char]] = []
+        cursor_y = self.cursor.y
+        for y in range(self.lines):
+            cells = self.row(y)[: len(self.display[y].rstrip())]
+            if y == cursor_y:
+                self.cursor.y = len(rows)
+            rows += [cells[start : start + columns] for start in range(0, len(cells) or 1, columns)]
+        self.buffer.clear()
+        for y, cells in enumerate(rows[: self.lines]):
+            self.buffer[y].update(enumerate(cells))
+        self.columns = columns
+
     def row(self, y: int) -> list[Char]:
         return [self.buffer[y][x] for x in range(self.columns)]
 
@@ -62,6 +76,10 @@ class PseudoTerminal(AbstractContextManager["PseudoTerminal"]):
         for start in range(0, len(data), 256):  # a Mac's terminal buffers are small, and neither side may block
             self.child.send(data[start : start + 256])
             self._read(0.001)
+
+    def resize(self, columns: int) -> None:
+        self.screen.fold(columns)
+        self.child.setwinsize(self.screen.lines, columns)
 
     def paste(self, text: str) -> None:
         self.type("\x1b[200~" + text.replace("\n", "\r") + "\x1b[201~")

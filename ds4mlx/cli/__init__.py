@@ -5,12 +5,14 @@ and it imports anything slow inside `run`, so that help appears at once.
 """
 
 import argparse
+import difflib
 import logging
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib import import_module
+from typing import Any
 
 from ds4mlx import Error, __version__
 from ds4mlx.cli.ui.wording import printable
@@ -31,6 +33,7 @@ COMMANDS = {
     "bench": "measure this machine's speed",
     "doctor": "check the installation, the kernels or a model",
 }
+OTHER_TOOLS_COMMANDS = {"run": "chat", "ls": "list", "download": "pull", "delete": "rm", "quantize": "convert"}
 SHARED_BY_RANKS = ("chat", "generate", "serve", "bench")
 
 EXAMPLES = """\
@@ -92,7 +95,10 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="version", version=f"ds4mlx {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", parser_class=_CommandParser)
+    if chosen and not chosen.startswith("-") and chosen not in COMMANDS:
+        guess = _guess(OTHER_TOOLS_COMMANDS.get(chosen, chosen), COMMANDS)
+        parser.error(printable(f"there is no command {chosen!r}.{guess} `ds4mlx --help` lists them."))
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name == chosen:
@@ -100,6 +106,22 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             module.add_arguments(command)
             command.set_defaults(run=module.run, launch=None)
     return parser
+
+
+class _CommandParser(argparse.ArgumentParser):
+    """A command's parser, which answers a misspelt flag with the nearest one."""
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        namespace, unknown = super().parse_known_args(args, namespace)
+        if unknown:
+            flag = unknown[0].partition("=")[0]
+            guess = _guess(flag, self._option_string_actions) if flag.startswith("-") else " Put text in quotes."
+            self.exit(2, printable(f"{self.prog}: error: unrecognized arguments: {' '.join(unknown)}.{guess}\n"))
+        return namespace, unknown
+
+
+def _guess(word: str, known: Iterable[str]) -> str:
+    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(word.lower(), known, 1, 0.7))
 
 
 class _Notices(logging.Handler):

@@ -1,9 +1,12 @@
 """Text that users hand over in a file or a pipe."""
 
+import fcntl
 import io
 import os
 import shlex
+import stat
 import sys
+import termios
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -32,6 +35,21 @@ def read_lines() -> Iterator[str]:
     """The lines of standard input, each as soon as it is whole."""
     while line := sys.stdin.buffer.readline(TEXT_LIMIT + 1):
         yield from decode_text(io.BytesIO(line), "Standard input", TEXT_LIMIT).removesuffix("\n").split("\n")
+
+
+def is_piped() -> bool:
+    """Whether standard input is a pipe or a file, and not a terminal or /dev/null."""
+    try:
+        return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
+    except (OSError, AttributeError):  # it is closed, or has been replaced
+        return False
+
+
+def has_unread_input() -> bool:
+    """Whether piped data is waiting on standard input. None of it is taken."""
+    with suppress(OSError):
+        return is_piped() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def typed_path(text: str) -> Path:

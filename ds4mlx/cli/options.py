@@ -4,6 +4,7 @@ A flag that is not given stays None and is not passed on, so the defaults are th
 """
 
 import argparse
+import re
 import shlex
 from collections.abc import Callable
 from dataclasses import fields
@@ -43,6 +44,10 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help=f"a folder, {RELEASE}, v4, a Hub id or '{DEMO}'; default: {default}"
     )
+    add_loading_arguments(parser)
+
+
+def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("loading").add_argument
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add_memory_arguments(add)
@@ -76,7 +81,7 @@ def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the 
         help="--no-exact allows faster kernels, with which drafting may change a reply",
     )
     add("--cache-dir", type=path, metavar="FOLDER", help="keep prompt prefixes on disk here")
-    add("--cache-size", metavar="SIZE", help="the most that those prefixes may take; default: 10GB")
+    add("--cache-size", metavar="SIZE", help="the most that those prefixes may take, or 0 for none; default: 10GB")
     add_download_arguments(parser)
 
 
@@ -118,7 +123,7 @@ def add_sampling_arguments(parser: argparse.ArgumentParser) -> None:
     add("--frequency-penalty", type=float, metavar="X", help="the same, once for each use; default: 0")
     add("--stop", action="append", metavar="TEXT", help="end the answer before this text; may be repeated")
     add("--think", action=argparse.BooleanOptionalAction, help="reason before answering; default: on")
-    add("--effort", dest="think", type=effort, metavar="1..100", help="how hard to reason")
+    add("--effort", dest="think", type=effort, metavar="LEVEL", help="how hard to reason: low, high, max, or 1 to 100")
     add("--think-budget", type=tokens, metavar="TOKENS", help="close the reasoning after this many tokens")
     add(
         "--draft",
@@ -150,15 +155,22 @@ def _given(args: argparse.Namespace, names: tuple[str, ...]) -> dict[str, Any]:
 
 
 def tokens(text: str) -> int:
-    """A count such as 4096, 4,096, 32K or 1M. K is 1,024, as in the names of context lengths."""
-    digits = text.strip().upper().replace(",", "")
-    scale = {"K": 1 << 10, "M": 1 << 20}.get(digits[-1:])
-    return int(digits[:-1]) * scale if scale else int(digits)
+    """A count such as 4096, 4,096, 32K or 0.5M. K is 1,024, as in the names of context lengths."""
+    count = text.strip().upper()
+    if scaled := re.fullmatch(r"(\d{1,9}\.?\d*|\.\d+) ?([KM])", count):
+        return int(float(scaled[1]) * (1 << 10 if scaled[2] == "K" else 1 << 20))
+    return int(re.sub(r",(?=\d{3})", "", count))  # any other comma may be a decimal one
 
 
-def effort(text: str) -> int:
-    if not 1 <= int(text) <= 100:
-        raise ValueError(text)
+def effort(text: str) -> bool | int:
+    """A number from 1 to 100, or one of the APIs' words for it."""
+    from ds4mlx.text.template import EFFORTS
+
+    words: dict[str, bool | int] = {"none": False, **SWITCHES, **EFFORTS}
+    if text.lower() in words:
+        return words[text.lower()]
+    if not (text.isdecimal() and 1 <= int(text) <= 100):
+        raise argparse.ArgumentTypeError(f"takes low, high, max, none or a number from 1 to 100, not {text!r}")
     return int(text)
 
 
@@ -197,7 +209,7 @@ def changed(options: dict[str, Any], name: str, value: str) -> dict[str, Any]:
         args = parser.parse_args([f"--{'effort' if key == 'think' else flag}={each}" for each in values])
     except (argparse.ArgumentError, ValueError) as error:
         takes = {
-            "think": "on, off or an effort from 1 to 100",
+            "think": "on, off, low, high, max or an effort from 1 to 100",
             "draft": "on, off or auto",
             "stop": "words, or phrases in quotes",
         }.get(

@@ -71,6 +71,11 @@ def encode_prompt(
     items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(items, list | tuple | range) or not items:
         raise InputError("A prompt is a string, a list of messages or a list of token ids, and cannot be empty.")
+    if isinstance(items[0], str | list | tuple):
+        raise InputError(
+            "This is a list of prompts. Give it to generate_batch, or write one conversation as messages such as "
+            '{"role": "user", "content": "..."}.'
+        )
     if not isinstance(items[0], Mapping):
         if tools or schema is not None:
             raise InputError("Token ids are used as they are, so tools or a schema cannot be added. Pass messages.")

@@ -1,7 +1,8 @@
 """An engine whose tokens follow a script, with the real prompt encoder and reply parser around them.
 
 The last message is the script. "say JSON" answers that string, "stall" never ends its prefill, "ramble" never ends its
-answer, "warn" logs a notice, "fail" loses its disk, and anything else is answered with a description of the prompt.
+answer, "hang TEXT" gets stuck after that text in capitals, "warn" logs a notice, "fail" loses its disk, and anything
+else is answered with a description of the prompt.
 Run this file with a checkpoint's folder, for its tokenizer, and then a ds4mlx command line.
 """
 
@@ -85,6 +86,10 @@ class ScriptedSession:
             yield from encode(json.loads(script.removeprefix("say ")))
         elif script == "ramble":
             yield from (token for n in itertools.count() for token in encode(f"ramble {n}\n"))
+        elif script.startswith("hang "):
+            yield from encode(script.removeprefix("hang ").upper() + " .")
+            while True:
+                time.sleep(0.02)
         elif script == "warn":
             yield from encode("before the notice\nand ")
             logging.getLogger("ds4mlx").warning("a notice")

@@ -20,3 +20,22 @@ def test_help_imports_nothing_slow(command):
 def test_no_command_shows_the_first_steps(run):
     result = run()
     assert result.status == 0 and "ds4mlx chat" in result.out
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [
+        ("chta", "Did you mean chat?"),
+        ("run v4.1", "Did you mean chat?"),
+        ("Server", "Did you mean serve?"),
+        ("xyz", "`ds4mlx --help` lists them"),
+        ("chat --temprature=0", "Did you mean --temperature?"),
+        ("generate Why is it blue", "Put text in quotes"),
+        ("chat --effort hard", "low, high, max"),
+        ("chat --context 0,5m", "invalid tokens value"),
+    ],
+)
+def test_a_slip_gets_a_suggestion(run, capsys, line, advice):
+    with pytest.raises(SystemExit, match="2"):
+        run(*line.split())
+    assert advice in capsys.readouterr().err

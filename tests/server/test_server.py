@@ -157,6 +157,11 @@ def test_foreign_hosts_and_origins_are_refused(serve, headers, status):
     assert len(served.engine.calls) == (status == 200)
 
 
+@pytest.mark.parametrize("name", ["studio.local:8080", "http://Studio.local:8080/"])
+def test_an_allowed_host_may_be_given_as_clients_write_it(serve, name):
+    assert serve(names=[name]).ask(Chat.path, HI, {"Host": "studio.local:8080"})[0] == 200
+
+
 def test_a_key_is_taken_in_either_header(serve):
     served = serve(api_key="sesame")
     for api in Chat, Messages:

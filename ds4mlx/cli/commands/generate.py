@@ -2,18 +2,39 @@
 
 import argparse
 import json
+import logging
+import os
+import re
 import sys
 from contextlib import closing
 from typing import Any
 
-from ds4mlx.cli.files import read_text
-from ds4mlx.cli.options import add_local_argument, add_model_arguments, add_sampling_arguments, generate_options, path
+from ds4mlx.cli.files import has_unread_input, is_piped, read_text
+from ds4mlx.cli.options import (
+    DEMO,
+    RELEASE,
+    add_loading_arguments,
+    add_local_argument,
+    add_sampling_arguments,
+    generate_options,
+    named_model,
+    path,
+)
 from ds4mlx.errors import InputError
+
+SENTENCE = re.compile(r"(?![~.])[^\s/]+\s+\S.*|[^/]+[?!\uff1f\uff01\u3002]", re.DOTALL)
+"""What cannot be a model's name or a mistyped path: words of which the first has no slash, or a question."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With neither -p nor -f, the prompt is standard input."
+    parser.usage = "%(prog)s [MODEL] [PROMPT] [options]"
+    parser.epilog = "With no PROMPT, -p or -f, the prompt is standard input."
     add = parser.add_argument
+    # With nargs="?", argparse would refuse a PROMPT that comes after a flag.
+    add(
+        "model", metavar="MODEL", help=f"a folder, {RELEASE}, v4, a Hub id or '{DEMO}'; default: the demo"
+    ).required = False
+    add("bare_prompt", metavar="PROMPT", help="the same as -p").required = False
     add("-p", "--prompt", metavar="TEXT", help="the message to answer")
     add(
         "-f",
@@ -35,7 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--out", type=path, metavar="FILE", help="with --batch: write here, and go on from what the file holds")
     add_local_argument(parser)
     add_sampling_arguments(parser)
-    add_model_arguments(parser)
+    add_loading_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int | None:
@@ -48,6 +69,7 @@ def run(args: argparse.Namespace) -> int | None:
     from ds4mlx.engine.machine import awake
 
     # Loading can take minutes, so all that can be refused is refused first.
+    _place_prompt(args)
     tools = _read_json(args.tools, "a list of tools")
     options = checked(generate_options(args) | _answer_options(args))
     if args.batch is not None:
@@ -59,13 +81,21 @@ def run(args: argparse.Namespace) -> int | None:
     if args.out:
         raise InputError("--out goes with --batch. To keep one reply, redirect standard output.")
     messages = _messages(args)
-    view = PlainReply(reasoning=not (args.quiet or args.json), answer=not args.json, progress=not args.quiet)
+    mentioned = _mention_unread_input()
+    view = PlainReply(
+        reasoning=not (args.quiet or args.json),
+        answer=not args.json,
+        progress=not args.quiet,
+        relayed=bool(args.launch),
+    )
     with shared_engine(args, quiet=args.quiet) as engine:
         context = engine.context
         with awake(), view, closing(engine.session().stream_generate(messages, tools=tools, **options)) as events:
             for event in events:
                 view.show(event)
     assert isinstance(event, Done)
+    if not mentioned:  # the pipe's writer may have been slower than we were
+        _mention_unread_input()
     reply = event.reply
     errors = console(stderr=True)
     if args.json:
@@ -75,7 +105,35 @@ def run(args: argparse.Namespace) -> int | None:
         errors.print(reason, style="yellow", soft_wrap=True)
     if not args.quiet:
         errors.print(status_line(reply.stats, context), style="dim", soft_wrap=True)
+        if not named_model(args):
+            errors.print(f"That was the toy demo. For the real model: ds4mlx generate {RELEASE} ...", style="dim")
     return None
+
+
+def _place_prompt(args: argparse.Namespace) -> None:
+    """Make a PROMPT the value of -p. A lone argument is one if it can be no model, or if --model has named that."""
+    lone = args.model if args.bare_prompt is None and args.prompt is None and args.batch is None else None
+    if lone and lone != args.model_flag and (args.model_flag or _is_prompt(lone, has_files=bool(args.prompt_file))):
+        args.model = None
+        args.prompt = lone
+    elif args.bare_prompt is not None:
+        if args.prompt is not None:
+            raise InputError("There are two prompts, one of them with -p. Give one.")
+        args.prompt = args.bare_prompt
+
+
+def _is_prompt(argument: str, *, has_files: bool) -> bool:
+    if argument == DEMO or os.path.lexists(path(argument)):
+        return False
+    # A single word is more likely a mistyped folder, if the prompt can come from somewhere else.
+    return bool(SENTENCE.fullmatch(argument.strip())) or (argument.isalpha() and not has_files and not is_piped())
+
+
+def _mention_unread_input() -> bool:
+    """Standard input is left alone unless it is asked for, since it may be a shell loop's."""
+    if unread := has_unread_input():
+        logging.getLogger("ds4mlx").warning("Standard input has text that is not in the prompt. To add it, give -f -.")
+    return unread
 
 
 def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 
@@ -12,11 +13,17 @@ from ds4mlx.cli.ui.wording import printable
 from ds4mlx.engine.events import Event, Progress
 from ds4mlx.text.events import Reasoning, Text, ToolCall
 
+RELAY_SECONDS = 0.3
+"""mlx.launch passes on the two streams ten times a second, standard output first, whichever was written first."""
+
 
 class PlainReply(AbstractContextManager["PlainReply"]):
-    """Writes events as they come, and leaves both streams at the start of a line."""
+    """Writes events as they come, and leaves both streams at the start of a line. mlx.launch's are `relayed`."""
 
-    def __init__(self, *, reasoning: bool = True, answer: bool = True, progress: bool = True) -> None:
+    def __init__(
+        self, *, reasoning: bool = True, answer: bool = True, progress: bool = True, relayed: bool = False
+    ) -> None:
+        self._relayed = relayed
         self._reasoning = reasoning
         self._answer = answer
         self._errors = console(stderr=True)
@@ -49,6 +56,8 @@ class PlainReply(AbstractContextManager["PlainReply"]):
         if self._in_reasoning:
             self._in_reasoning = False
             print("\n", file=sys.stderr, flush=True)
+            if self._relayed:
+                time.sleep(RELAY_SECONDS)
         if text:
             self._in_line = not text.endswith("\n")
             print(printable(text), end="", flush=True)

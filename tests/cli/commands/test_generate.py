@@ -1,9 +1,15 @@
 import json
+import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
+import ds4mlx
+from ds4mlx.cli import main
+from ds4mlx.cli.ui.plain import PlainReply
+from ds4mlx.text.prompt import encode_prompt
 from pseudo_terminal import PseudoTerminal
 from tests.cli.scripted import command
 from tests.text.scripted import TOOLS, calls, invoke, parameter
@@ -72,6 +78,7 @@ def test_a_cut_reply_says_why(run, scripted):
         (("-p", "a", "--temperature", "-1"), "temperature"),
         (("-p", "a", "--max-tokens", "0"), "at least 1"),
         (("-p", "a", "--tools", __file__), "is not JSON"),
+        (("demo", "a", "-p", "b"), "two prompts"),
         (("-p", "a", "one", "--model", "other"), "Two models"),
     ],
 )
@@ -95,3 +102,62 @@ def test_a_terminal_shows_the_prefill_and_then_takes_the_bar_away(v41_tiny):
         window.wait_for("Reading ━━━━━━━━━")
         window.type("\x03")
         assert window.exit_status() == 130 and "Reading" not in window.text()
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "prompt"),
+    [
+        (["Why is the sky blue?"], None, "Why is the sky blue?"),
+        (["What is 1/2 of it"], None, "What is 1/2 of it"),
+        (["天空为什么是蓝的\uff1f"], None, "天空为什么是蓝的\uff1f"),
+        (["Hello"], None, "Hello"),
+        (["my model", "--no-think", "Hello"], "my model", "Hello"),
+        (["--model", "my model", "a/b"], "my model", "a/b"),
+        (["my model"], "my model", "piped"),
+        (["./my modl"], "./my modl", "piped"),
+        (["models/my modl"], "models/my modl", "piped"),
+    ],
+)
+def test_a_bare_argument_is_the_prompt_unless_it_may_be_a_model(
+    run, scripted, tmp_path, monkeypatch, line, model, prompt
+):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "my model").mkdir()
+    assert run("generate", *line, stdin="piped").status == 0
+    assert (scripted.source, scripted.requests[0][0]) == (model, [{"role": "user", "content": prompt}])
+
+
+@pytest.mark.parametrize("late", [False, True])
+def test_a_pipe_that_is_not_read_is_mentioned_and_left_whole(scripted, monkeypatch, capsys, late):
+    reading, writing = os.pipe()
+    with os.fdopen(reading) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert main(["generate", "-q", "-p", "Review this"]) == 0 and not capsys.readouterr().err
+        if late:
+            monkeypatch.setattr("ds4mlx.load", lambda *args, **_: os.write(writing, b"a diff") and scripted.load(*args))
+        else:
+            os.write(writing, b"a diff")
+        assert main(["generate", "-q", "-p", "Review this"]) == 0 and capsys.readouterr().err.count("-f -") == 1
+        os.close(writing)
+        assert pipe.read() == "a diff"
+
+
+@pytest.mark.parametrize("prompts", [["a", "b"], [[1], [2]], [[{"role": "user", "content": "a"}]]])
+def test_a_list_of_prompts_is_sent_to_generate_batch(scripted, prompts):
+    with pytest.raises(ds4mlx.InputError, match="generate_batch"):
+        encode_prompt(scripted.tokenizer, prompts)
+
+
+@pytest.mark.slow
+def test_under_mlx_launch_the_answer_comes_after_the_reasonings_end(tmp_path):
+    script = tmp_path / "reply.py"
+    script.write_text(
+        f"from {PlainReply.__module__} import *\n"
+        "with PlainReply(relayed=True) as view:\n"
+        "    for event in Reasoning('Hm.'), Text('Yes'), Text(', it is.'): view.show(event)\n"
+    )
+    launcher = [sys.executable, "-c", "from mlx._distributed_utils.launch import main; main()"]
+    with PseudoTerminal([*launcher, "-n", "1", "--backend", "ring", "--", sys.executable, str(script)]) as window:
+        window.wait_for("it is.")
+        window.wait_for("Hm.")
+        assert "Hm.\n\nYes, it is." in window.text()

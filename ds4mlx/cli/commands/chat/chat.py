@@ -186,9 +186,11 @@ class Chat:
     def _stream(self, turn: Turn) -> Reply:
         """Show the reply. However that ends, what has been shown is saved before the screen is touched again."""
         session = self._session
-        view = self.front.reply(lambda: status_line(session.stats, self.engine.context), reasoning=self.shows_reasoning)
+        showing = self.front.reply(
+            lambda: status_line(session.stats, self.engine.context), reasoning=self.shows_reasoning
+        )
         replaceable = False
-        with awake(), view:
+        with awake(), showing as view:
             try:
                 with closing(session.stream_generate(turn.prompt, **self.options)) as stream:
                     saved_at = time.monotonic()

@@ -13,24 +13,28 @@ from rich.text import Text
 
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.chat import Chat
-from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, attachment, split_attachments, title
-from ds4mlx.cli.files import TEXT_LIMIT, read_text, typed_path, typed_paths
+from ds4mlx.cli.commands.chat.quoting import unquoted
+from ds4mlx.cli.commands.chat.reading import read
+from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, split_attachments, title
+from ds4mlx.cli.files import typed_path
 from ds4mlx.cli.options import SETTINGS, changed, shown
 from ds4mlx.cli.ui.display import table
 from ds4mlx.cli.ui.status import details
-from ds4mlx.cli.ui.wording import counted, duration
+from ds4mlx.cli.ui.wording import duration
 from ds4mlx.errors import InputError
 
 COMMAND_LINE = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)  # so /Users/me and // comments are messages
 ALIASES = {"/exit": "/quit", "/q": "/quit", "/bye": "/quit", "/clear": "/new", "/?": "/help"}
 KEYS = (
-    ("Option-Enter", "a new line; so is \\ then Enter"),
+    ("Option-Enter", "a new line; so are Shift-Enter, and \\ then Enter"),
+    ('"""', "begin and end a message of several lines"),
     ("Up, Ctrl-R", "earlier messages, and a search of them"),
     ("Ctrl-X Ctrl-E", "write the message in $EDITOR"),
-    ("Ctrl-C", "stop a reply, or clear the line"),
+    ("Esc, Ctrl-C", "stop a reply; Ctrl-C also clears the line"),
 )
+THINK_WORDS = ("on", "off", "low", "high", "max", "show", "hide")
 LISTED_CHATS = 20
-BYTES_PER_TOKEN = 16  # far above any real text's average: a larger file is refused without being tokenized
+LONG_CHAT_TOKENS = 2000  # from which reading a chat again takes long enough to mention
 
 
 @dataclass(frozen=True)
@@ -47,18 +51,35 @@ def obey(chat: Chat, line: str) -> None:
     """Run a command, or send a message."""
     match = COMMAND_LINE.fullmatch(line.rstrip())
     if not match:
-        if line.strip():
-            chat.send(line.strip("\n"))
+        if (text := unquoted(line)).strip():
+            chat.send(text.strip("\n"))
         return
     name = match[1].lower()
-    argument = match[2] or ""
+    argument = unquoted(match[2] or "")
     command = COMMANDS.get(ALIASES.get(name, name))
     if command is None:
         guess = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, COMMANDS, 1, 0.7))
         raise InputError(f"There is no command {name}.{guess} /help lists them. To send this, start with a space.")
     if argument and not command.usage:
         raise InputError(f"{name} takes nothing after it.")
+    opening = _opening(chat)
     command.run(chat, argument)
+    if name in ("/system", "/think", "/set") and _opening(chat) != opening:
+        _mention_prefill(chat)
+
+
+def _opening(chat: Chat) -> tuple[str | None, str]:
+    """What the prompt begins with, and so what all cached state depends on."""
+    return chat.system, shown(chat.options.get("think", True))
+
+
+def _mention_prefill(chat: Chat) -> None:
+    if chat.last_prompt() and (tokens := chat.engine.count_tokens(chat.messages or " ")) >= LONG_CHAT_TOKENS:
+        chat.front.say(
+            f"That changes the start of the prompt, so the next reply first reads all {tokens:,} tokens again. "
+            "Changing it back avoids that.",
+            style="yellow",
+        )
 
 
 def _help(chat: Chat, _: str) -> None:
@@ -133,30 +154,6 @@ def _set(chat: Chat, text: str) -> None:
     chat.options = changed(chat.options, name, value[0])
     chat.save()
     chat.front.say(f"{name} is now {value[0]}.")
-
-
-def _read(chat: Chat, text: str) -> None:
-    if not text:
-        raise InputError("Name a file, as in /read notes.md, or drag one into this window after /read.")
-    context = chat.engine.context
-    room = chat.room
-    files = {}
-    lines = []
-    for path in typed_paths(text):
-        content = read_text(path, limit=min(TEXT_LIMIT, context * BYTES_PER_TOKEN))
-        if not content.strip():
-            raise InputError(f"{path} is empty. Name a file with text in it.")
-        files[path] = attachment(path, content)
-        tokens = chat.count_tokens(files[path])
-        if tokens >= room:
-            raise InputError(
-                f"{path} is too large: it has {tokens:,} tokens, and the context has room for {max(room, 0):,}. "
-                "Read a part of it, or start the chat with a larger --context."
-            )
-        room -= tokens
-        lines.append(f"{path.name} ({counted(tokens, 'token')}) will go with your next message.")
-    chat.attachments |= files
-    chat.front.say("\n".join(lines))
 
 
 def _save(chat: Chat, name: str) -> None:
@@ -235,11 +232,9 @@ COMMANDS = {
     "/undo": Command(_undo, "", "take back the last turn, or a file"),
     "/edit": Command(_edit, "[TEXT]", "change the last message and send it again"),
     "/system": Command(_system, "[TEXT|off]", "show or set the system prompt"),
-    "/think": Command(
-        _think, "[MODE]", "on, off, an effort of 1 to 100, show or hide", lambda: ("on", "off", "show", "hide")
-    ),
+    "/think": Command(_think, "[MODE]", "on, off, low, high, max, 1 to 100, show or hide", lambda: THINK_WORDS),
     "/set": Command(_set, "[NAME VALUE]", "show or change settings, such as temperature", lambda: SETTINGS),
-    "/read": Command(_read, "FILE...", "add text files to the next message"),
+    "/read": Command(read, "FILE...", "add text files, folders or *.py to the next message"),
     "/save": Command(_save, "[NAME]", "name this chat; every turn is saved anyway"),
     "/sessions": Command(_sessions, "[WORD]", "list the saved chats"),
     "/resume": Command(

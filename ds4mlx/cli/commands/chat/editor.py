@@ -9,16 +9,22 @@ from prompt_toolkit.completion import CompleteEvent, Completer, Completion, Path
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
+from prompt_toolkit.input import Input
+from prompt_toolkit.input.ansi_escape_sequences import ANSI_SEQUENCES
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
+from prompt_toolkit.keys import Keys
 from prompt_toolkit.styles import Style
 
 from ds4mlx.cli.commands.chat.commands import Command
+from ds4mlx.cli.commands.chat.quoting import is_open
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.folders import data_folder
 from ds4mlx.preferences import private_file
 
 PROMPT = "> "
 HINT = "/help for commands · Ctrl-D to leave"
+MODIFIED_ENTERS = [form.format(held) for form in ("\x1b[13;{}u", "\x1b[27;{};13~") for held in range(2, 17)]
+"""Enter with Shift, Option, Control or Command, in kitty's and in xterm's notation."""
 STYLE = {
     "prompt": "bold ansicyan",
     "bottom-toolbar": "noreverse dim",
@@ -35,6 +41,7 @@ class Editor:
     """The line editor in which the user types a message."""
 
     def __init__(self, commands: Mapping[str, Command], *, saving: bool) -> None:
+        ANSI_SEQUENCES.update(dict.fromkeys(MODIFIED_ENTERS, (Keys.Escape, Keys.ControlM)))
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", PROMPT)],
             multiline=True,
@@ -50,6 +57,10 @@ class Editor:
             tempfile_suffix=".md",
             style=Style.from_dict(STYLE),
         )
+
+    @property
+    def keyboard(self) -> Input:
+        return self._session.input
 
     def read(self, summary: str, text: str = "") -> str:
         return self._session.prompt(default=text, bottom_toolbar=printable(summary))
@@ -84,13 +95,16 @@ def _keys() -> KeyBindings:
     @keys.add("enter", filter=~is_searching)
     def send(event: KeyPressEvent) -> None:
         buffer = event.current_buffer
-        if buffer.document.char_before_cursor == "\\" and buffer.cursor_position:
+        if is_open(buffer.text):
+            buffer.insert_text("\n")
+        elif buffer.document.char_before_cursor == "\\" and buffer.cursor_position:
             buffer.delete_before_cursor()
             buffer.insert_text("\n")
         else:
             buffer.validate_and_handle()
 
     @keys.add("escape", "enter", filter=~is_searching)
+    @keys.add("escape", "c-j", filter=~is_searching)
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 

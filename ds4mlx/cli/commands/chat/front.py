@@ -2,12 +2,14 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Protocol, Self
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from ds4mlx.cli.commands.chat.live import LiveReply
+from ds4mlx.cli.commands.chat.quoting import QUOTES, is_open
 from ds4mlx.cli.commands.chat.transcript import Message
 from ds4mlx.cli.files import read_lines
 from ds4mlx.cli.ui.display import console
@@ -31,7 +33,8 @@ class Front(Protocol):
     def edit(self, text: str) -> str:
         """`text` as the user has changed it; empty if they thought better of it."""
 
-    def reply(self, status: Callable[[], str], *, reasoning: bool) -> LiveReply | PlainReply: ...
+    def reply(self, status: Callable[[], str], *, reasoning: bool) -> AbstractContextManager[LiveReply | PlainReply]:
+        """Gives the view that shows one reply's events."""
 
     def replay(self, messages: list[Message]) -> None:
         """Remind the user where a resumed chat stands."""
@@ -43,7 +46,8 @@ class Front(Protocol):
 class Pipe:
     """A line in, an answer out. All but the answers goes to standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, relayed: bool) -> None:
+        self._relayed = relayed
         self.interactive = sys.stdin.isatty()
         self._errors = console(stderr=True)
         self._lines = read_lines()
@@ -57,10 +61,12 @@ class Pipe:
     def read(self, summary: str) -> str:
         if self.interactive:
             self._errors.print("> ", end="")
-        lines = []
+        lines: list[str] = []
+        quoted = False
         for line in self._lines:
-            lines.append(line.removesuffix("\\"))
-            if not line.endswith("\\"):
+            quoted = line.count(QUOTES) % 2 == 0 if quoted else not lines and is_open(line)
+            lines.append(line if quoted else line.removesuffix("\\"))
+            if not quoted and not line.endswith("\\"):
                 break
         if not lines:
             raise EOFError
@@ -70,7 +76,7 @@ class Pipe:
         raise InputError("There is no editor here. Give the new message on the same line: /edit TEXT")
 
     def reply(self, status: Callable[[], str], *, reasoning: bool) -> PlainReply:
-        return PlainReply(reasoning=reasoning)
+        return PlainReply(reasoning=reasoning, relayed=self._relayed)
 
     def replay(self, messages: list[Message]) -> None:
         pass

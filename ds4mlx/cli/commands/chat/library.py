@@ -2,7 +2,6 @@
 
 import fcntl
 import logging
-import os
 import secrets
 import time
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ds4mlx import records
 from ds4mlx.cache.container import read_conversation
 from ds4mlx.cli.commands.chat.transcript import Message, title
 from ds4mlx.errors import InputError, SessionFileError
@@ -40,9 +40,7 @@ def locked() -> Iterator[None]:
     with ExitStack() as held:
         with suppress(OSError):  # the write says what is wrong with the folder
             folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor = os.open(folder(), os.O_RDONLY)
-            held.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            held.enter_context(records.locked(folder(), fcntl.LOCK_EX))
         yield
 
 

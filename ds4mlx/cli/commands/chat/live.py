@@ -5,7 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, redirect_stderr
+from contextlib import AbstractContextManager, redirect_stderr, suppress
 
 from rich.console import Console
 from rich.text import Text
@@ -36,7 +36,7 @@ class LiveReply(AbstractContextManager["LiveReply"]):
         self._notices = _Notices()
         self._redirection = redirect_stderr(self._notices)
         self._ended = threading.Event()
-        self._painter = threading.Thread(target=self._paint, daemon=True)
+        self._painter = threading.Thread(target=self._run, daemon=True)
         self._start = time.monotonic()
         self._bar: PrefillBar | None = None
         self._markdown: Markdown | None = None
@@ -54,6 +54,14 @@ class LiveReply(AbstractContextManager["LiveReply"]):
         self._redirection.__exit__(None, None, None)
         self._ended.set()
         self._painter.join()
+
+    def _run(self) -> None:
+        with suppress(OSError):  # the window has closed, and SIGHUP ends the reply
+            self._console.show_cursor(False)
+            try:
+                self._paint()
+            finally:
+                self._console.show_cursor(True)
 
     def _paint(self) -> None:
         while not self._ended.wait(FRAME_SECONDS):

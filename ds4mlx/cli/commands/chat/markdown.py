@@ -5,8 +5,11 @@ the lines before it, so it is drawn once, when it ends. Only a table waits, for 
 """
 
 import re
+from itertools import zip_longest
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_inline import StateInline
+from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
@@ -20,12 +23,17 @@ RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,}\s*")
 MARGIN = re.compile(r"((?: {0,3}> ?)*)(\s*)(?:([-*+]|\d{1,9}[.)]) +)?(.*)")  # quote marks, indent, list marker
 TABLE_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 CELL_EDGE = re.compile(r"(?<!\\)\|")
+LITERAL_MARKS = re.compile(r"_+|(?<=[A-Za-z0-9)\]])\*+(?=[A-Za-z0-9(\[])|(?<=/)\*+(?=[/.])")
+"""What Markdown would take for emphasis, and a model means as written: `__init__.py`, `2*3*4`, `a/*/b/*.py`."""
 SPANS = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
 
 LONGEST_LINE = 4000
 """Characters. The unfinished line is drawn again in every frame, so an endless one is broken."""
 TABLE_PREVIEW = 20
 """Rows of an unfinished table that are shown."""
+NARROWEST_COLUMN = 12
+"""Cells. A table that would have to fold words shorter than this is shown as a list instead."""
+COLUMN_GAP = 3
 
 
 class Markdown:
@@ -36,6 +44,7 @@ class Markdown:
         self._margin = margin
         # With these rules off, <tags>, &entities; and the backslashes of TeX and of paths stay as they were written.
         self._inline = MarkdownIt("zero").enable(["emphasis", "strikethrough", "backticks", "link"])
+        self._inline.inline.ruler.before("emphasis", "literal_marks", _literal_marks)
         self._line = ""
         self._fence = self._fence_indent = ""
         self._code: Highlighter | None = None
@@ -163,7 +172,34 @@ class Markdown:
             for line in lines
         )
         right = [index for index, cell in enumerate(rule) if cell.endswith(":") and not cell.startswith(":")]
-        cells = ([self._styled(cell) for cell in row] for row in body)
-        grid = table([self._styled(cell).plain for cell in head], cells, right=right)
+        names = [self._styled(cell).plain for cell in head]
+        cells = [[self._styled(cell) for cell in row] for row in body]
+        columns = zip_longest(names, *([cell.plain for cell in row] for row in cells), fillvalue="")
+        if sum(_least_width(column) + COLUMN_GAP for column in columns) - COLUMN_GAP > self._width:
+            return self._listed(names, cells)
+        grid = table(names, cells, right=right)
         rows = self._console.render_lines(grid, self._console.options.update_width(self._width), pad=False)
         return [Text.assemble(*((piece.text, piece.style or "") for piece in row)) for row in rows]
+
+    def _listed(self, names: list[str], cells: list[list[Text]]) -> list[Text]:
+        """A table that is too wide, as a paragraph for each of its rows."""
+        rows: list[Text] = []
+        for row in cells or [[]]:
+            pairs = zip_longest(names, row, fillvalue="")
+            fields = (Text.assemble((f"{name}: " if name else "", "bold"), cell) for name, cell in pairs)
+            rows += Text(), *self._wrapped(Text(" · ").join(fields))
+        return rows[1:]
+
+
+def _least_width(column: tuple[str, ...]) -> int:
+    return min(max((cell_len(word) for cell in column for word in cell.split()), default=1), NARROWEST_COLUMN)
+
+
+def _literal_marks(state: StateInline, silent: bool) -> bool:
+    """A rule for markdown-it that takes `LITERAL_MARKS` as text."""
+    if not (marks := LITERAL_MARKS.match(state.src, state.pos, state.posMax)):
+        return False
+    if not silent:
+        state.pending += marks[0]
+    state.pos = marks.end()
+    return True

@@ -42,7 +42,7 @@ def start(args: argparse.Namespace) -> int:
     resumed = library.latest() if args.resume else None
     with ExitStack() as held:
         engine, model = _open(args, resumed, prefixes, held)
-        front = held.enter_context(_front(saving=not args.no_save))
+        front = held.enter_context(_front(args))
         if not args.no_save:
             remember("model", {"source": model["source"], "revision": model["revision"]})
         chat = Chat(engine, front, model, options, prefixes=prefixes, reasoning=not args.hide_reasoning)
@@ -119,11 +119,11 @@ def _say(text: str) -> None:
     console(stderr=True).print(printable(text), style="dim", soft_wrap=True)
 
 
-def _front(*, saving: bool) -> Front:
+def _front(args: argparse.Namespace) -> Front:
     screen = console()
     if sys.stdin.isatty() and sys.stdout.isatty() and screen.is_interactive:
-        return Terminal(screen, COMMANDS, saving=saving)
-    return Pipe()
+        return Terminal(screen, COMMANDS, saving=not args.no_save)
+    return Pipe(relayed=bool(args.launch))
 
 
 def _greeting(engine: Engine | RemoteEngine) -> Text:

@@ -2,8 +2,8 @@
 
 import sys
 import termios
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Self
 
 from rich.console import Console, RenderableType
@@ -11,6 +11,7 @@ from rich.text import Text
 
 from ds4mlx.cli.commands.chat.commands import Command
 from ds4mlx.cli.commands.chat.editor import PROMPT, Editor
+from ds4mlx.cli.commands.chat.keyboard import escape_interrupts
 from ds4mlx.cli.commands.chat.live import LiveReply
 from ds4mlx.cli.commands.chat.transcript import Message, split_attachments
 from ds4mlx.cli.ui.wording import counted, printable
@@ -57,15 +58,17 @@ class Terminal:
         except (KeyboardInterrupt, EOFError):
             return ""
 
-    def reply(self, status: Callable[[], str], *, reasoning: bool) -> LiveReply:
-        return LiveReply(self._console, status, reasoning=reasoning)
+    @contextmanager
+    def reply(self, status: Callable[[], str], *, reasoning: bool) -> Iterator[LiveReply]:
+        with LiveReply(self._console, status, reasoning=reasoning) as view, escape_interrupts(self._editor.keyboard):
+            yield view
 
     def replay(self, messages: list[Message]) -> None:
         for message in messages[-REPLAYED_MESSAGES:]:
             if message["role"] == "user":
                 self._echo(message["content"])
             elif message["role"] == "assistant":
-                with self.reply(str, reasoning=False) as view:
+                with LiveReply(self._console, str, reasoning=False) as view:
                     view.show(events.Text(message["content"] or ""))
 
     def say(self, what: RenderableType, style: str = "dim") -> None:

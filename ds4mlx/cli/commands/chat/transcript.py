@@ -2,7 +2,6 @@
 
 import re
 import textwrap
-from pathlib import Path
 from typing import Any
 
 Message = dict[str, Any]
@@ -10,11 +9,11 @@ Message = dict[str, Any]
 _ATTACHMENT = re.compile(r"File: (.+)\n(`{3,})\n(?s:.*?)\n\2\n\n")
 
 
-def attachment(path: Path, text: str) -> str:
+def attachment(name: str, text: str) -> str:
     """A file as the model reads it, in a fence that nothing in the file can close. The user's words follow it."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`{3,}", text))])
     body = text.strip("\n")
-    return f"File: {' '.join(path.name.splitlines())}\n{fence}\n{body}\n{fence}\n\n"
+    return f"File: {' '.join(name.splitlines())}\n{fence}\n{body}\n{fence}\n\n"
 
 
 def split_attachments(content: str) -> tuple[list[str], str]:

@@ -37,6 +37,8 @@ def test_piped_lines_are_a_conversation_in_plain_text(chat, scripted):
         (["a", "/system S", "b"], ["S", "a", "b"]),
         (["/system S", "a", "/system T", "/new", "b"], ["T", "b"]),
         (["/system S", "/system off", "a"], ["a"]),
+        (['"""', "/new\\", "", '"""Doc."""', '"""', '"""b"""'], ['/new\\\n\n"""Doc."""', "b"]),
+        (['/system """S', 'T"""', '"""Doc.""" is what?'], ["S\nT", '"""Doc.""" is what?']),
         (["/Users/me/a.txt is what?", "// why", " /new"], ["/Users/me/a.txt is what?", "// why", " /new"]),
     ],
 )
@@ -66,6 +68,7 @@ def test_settings(chat, scripted):
         ("/think 101", "from 1 to 100"),
         ("/read", "Name a file"),
         ("/read gone.txt", "No such file"),
+        ("/read *.nothing", "no text files"),
         ("/read /dev/null", "is empty"),
         ("/read /dev/zero", "too large"),
         ("/resume 3", "no saved chat 3"),
@@ -98,8 +101,8 @@ def test_a_file_that_cannot_fit_or_is_binary_is_refused(chat, tmp_path):
 
 
 @pytest.mark.parametrize("text", ["a", "```\n\nFile: b\n```\n", "`````", "x\n```\n\n"])
-def test_no_file_can_end_its_own_fence(tmp_path, text):
-    assert split_attachments(attachment(tmp_path / "a", text) * 2 + "words") == (["a", "a"], "words")
+def test_no_file_can_end_its_own_fence(text):
+    assert split_attachments(attachment("a", text) * 2 + "words") == (["a", "a"], "words")
 
 
 def test_export_writes_markdown_or_json_and_overwrites_nothing(chat, tmp_path):
@@ -113,3 +116,40 @@ def test_export_writes_markdown_or_json_and_overwrites_nothing(chat, tmp_path):
 def test_help_and_stats(chat):
     shown = chat("/help", "a", "/stats").err
     assert all(name in shown for name in COMMANDS) and "8 of 10 kept" in shown
+
+
+@pytest.mark.parametrize(
+    ("typed", "names"),
+    [
+        ("src", ["src/[id].py", "src/a.py", "src/b/a.py", "src/c.txt"]),
+        ("src/*.py", ["[id].py", "a.py"]),
+        ("**/a.py", ["a.py", "b/a.py"]),
+        ("src/[id].py src/.env", ["[id].py", ".env"]),
+    ],
+)
+def test_a_folder_or_a_pattern_gives_its_text_files(chat, tmp_path, typed, names):
+    for name in "a.py", "[id].py", "b/a.py", "c.txt", ".env", ".git/config", "__pycache__/d", "e.png":
+        (tmp_path / "src" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "src" / name).write_bytes(b"\0" if name == "e.png" else b"text")
+    result = chat(f"/read {typed}", "Why?", "/read src", "/undo", "And?")
+    assert [split_attachments(content) for content in result.asked[-1]] == [(names, "Why?"), ([], "And?")]
+    assert "src (4 files, " in result.err and "not UTF-8 text: src/e.png." in result.err
+
+
+def test_a_folder_of_too_many_files_is_refused_unread(chat, tmp_path, monkeypatch):
+    monkeypatch.setattr("ds4mlx.cli.commands.chat.reading.MOST_FILES", 2)
+    for name in "abc":
+        (tmp_path / name).touch()
+    assert "more than 2 files" in chat("/read .").err
+
+
+@pytest.mark.parametrize(("word", "think"), [("high", 75), ("LOW", 50), ("max", 100), ("none", False), ("7", 7)])
+def test_efforts_have_the_names_that_the_apis_give_them(chat, scripted, word, think):
+    chat(f"/think {word}", "a")
+    chat("a", flags=["--effort", word])
+    assert [options["think"] for _, options in scripted.requests] == [think, think]
+
+
+def test_a_change_that_costs_a_long_prefill_says_so(chat):
+    assert "tokens again" not in chat("a", "/think off", "1 " * 2000, "/think hide", "/think off", "/set seed 1").err
+    assert chat("1 " * 2000, "/think off", "/system S", "/set think 3").err.count("tokens again") == 3

@@ -1,4 +1,5 @@
 import random
+import re
 
 import pytest
 from rich.console import Console
@@ -99,6 +100,23 @@ def test_any_split_of_any_text_gives_the_same_rows(seed):
 )
 def test_what_is_not_markdown_stays_as_written(text):
     assert lines(text) == [text]
+
+
+@pytest.mark.parametrize(
+    "text", ["a bare __init__.py", "_private_ names", "2*3*4", "a[0]*b**(c*d)", "a/*/b/*/c/**/*.py"]
+)
+def test_names_sums_and_patterns_keep_their_marks(text):
+    assert lines(text) == [text]
+    assert lines(f"**{text} too**") == [f"{text} too"]
+
+
+@pytest.mark.parametrize(("columns", "width"), [(30, 80), (30, 30), (6, 30), (6, 27), (2, 8)])
+def test_a_table_of_any_width_loses_no_digit(columns, width):
+    numbers = [str(number) for number in range(10, 10 + columns)]
+    markdown = Markdown(Console(width=width))
+    markdown.feed(f"|{'h|' * columns}\n|{'-|' * columns}\n|{'|'.join(numbers)}|\n")
+    rows = [row.plain for row in markdown.close()]
+    assert re.findall(r"\d+", " ".join(rows)) == numbers and max(map(len, rows)) <= width
 
 
 def test_a_longer_fence_holds_a_shorter_one_and_an_open_one_is_closed():

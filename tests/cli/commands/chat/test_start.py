@@ -1,10 +1,12 @@
 """Which model a chat opens."""
 
+import json
 import shutil
 
 import pytest
 
 from ds4mlx.folders import cache_folder, data_folder
+from ds4mlx.preferences import recall, remember
 
 
 def test_the_last_model_is_remembered_from_any_folder_until_the_demo_is_named(run, scripted, v41_tiny, monkeypatch):
@@ -49,3 +51,36 @@ def test_damaged_preferences_are_named_and_ignored(run, scripted, damage):
     result = run("chat")
     assert result.status == 0 and "preferences.json cannot be read" in result.err
     assert "preferences.json" not in run("chat").err
+
+
+@pytest.mark.parametrize("model", ["demo", {"source": "demo"}, {"source": "demo", "revision": 3}])
+def test_a_hand_written_last_model_is_understood(run, scripted, model):
+    data_folder().mkdir(parents=True)
+    (data_folder() / "preferences.json").write_text(json.dumps({"model": model}))
+    result = run("chat")
+    assert (result.status, scripted.source) == (0, None) and "preferences.json" not in result.err
+
+
+@pytest.mark.parametrize("name", ["model", "download_dirs", "models"])
+@pytest.mark.parametrize("value", [3, "", [3], {"source": []}])
+def test_a_preference_of_the_wrong_shape_is_named_and_ignored(name, value, caplog):
+    remember(name, value)
+    assert recall(name) is None and f"'{name}' cannot be understood" in caplog.text
+
+
+def test_a_resumed_chat_is_loaded_as_it_was(run, scripted, v41_tiny):
+    run("chat", "--context", "0.5m", "--dtype", "float32", "--hide-reasoning", stdin="a")
+    assert "Let me see" not in run("chat", "--resume", stdin="b").err
+    assert (scripted.options["context"], scripted.options["dtype"]) == (524_288, "float32")
+    run("chat", "--resume", "--context", 900, stdin="c")
+    run("chat", "demo", "--resume")
+    assert (scripted.options["context"], scripted.options["dtype"]) == (900, "float32")
+    for line in ("chat",), ("chat", v41_tiny, "--resume"):
+        run(*line)
+        assert "context" not in scripted.options
+
+
+@pytest.mark.parametrize("size", ["0", "0GB"])
+def test_a_cache_size_of_zero_keeps_no_prompts(run, size):
+    assert run("chat", "--cache-size", size, "--max-tokens", 1, stdin="Hi").status == 0
+    assert not (cache_folder() / "prefixes").exists()

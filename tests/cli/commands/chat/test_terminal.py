@@ -2,10 +2,12 @@
 
 import json
 import re
+import signal
 import termios
 
 import pytest
 
+from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.editor import HINT
 from pseudo_terminal import PseudoTerminal
 from tests.cli.scripted import command
@@ -177,3 +179,56 @@ def test_the_terminal_is_left_as_it_was_found(v41_tiny):
         inputs, _, _, local, *_ = termios.tcgetattr(window.child.child_fd)
         assert inputs & termios.ICRNL and local & termios.ECHO and local & termios.ICANON
         assert window.output.rindex(b"\x1b[?2004l") > window.output.rindex(b"\x1b[?2004h")
+
+
+def test_modified_enters_triple_quotes_and_escape(start):
+    window = start("--no-think")
+    for key in "\x1b\r", "\x1b\n", "\x1b[13;2u", "\x1b[27;2;13~", "\x1b[13;5u":
+        assert r"last='up\ndown'" in window.enter(f"up{key}down")
+    assert r"last='/one\n\ntwo'" in window.enter('"""/one\r\rtwo"""')
+    window.type("hang so far\r")
+    window.wait_for("SO FAR")
+    window.type("nxt\x1b[D\x1b[D")  # arrows begin with Esc too
+    assert "Stopped." not in window.text()
+    window.type("\x1b")
+    window.wait_for("> nxt")
+    window.type("e\r")
+    window.wait_for("messages=15 lines=1 last='next'")
+    assert "Stopped." in window.text()
+
+
+def test_a_resize_in_mid_reply_doubles_nothing(start):
+    window = start("--no-think")
+    words = [f"w{number}" for number in range(60)]
+    window.type(f"hang {' '.join(words)}\r")
+    window.wait_for("W59")
+    for columns in 50, 100:
+        window.resize(columns)
+        window.wait_until(lambda c=columns: any(c - 5 < len(line) <= c for line in window.lines() if line[:3] == "W0 "))
+    window.type("\x03")
+    assert re.findall(r"W\d+", window.ready().text()) == [word.upper() for word in words]
+    assert "Writing" not in window.text() and not window.screen.cursor.hidden
+
+
+@pytest.mark.parametrize("ending", ["close", signal.SIGTERM, signal.SIGKILL])
+def test_what_was_said_outlives_a_closed_window_or_a_signal(start, run, scripted, ending):
+    window = start()
+    window.enter("first")
+    window.type("hang so far\r")
+    window.wait_for("SO FAR")
+    if ending == "close":
+        window.child.ptyproc.fileobj.close()  # the system then sends SIGHUP
+    else:
+        window.child.kill(ending)
+    window.child.wait()
+    _, _, asked, *reply = library.latest().messages
+    assert asked["content"] == "hang so far"
+    if ending == signal.SIGKILL:
+        assert "The last message has no answer" in run("chat", "--resume", stdin="more").err
+        assert [message["content"] for message in scripted.requests[0][0][2:]] == ["hang so far", "more"]
+    else:
+        assert reply[0]["content"].startswith("SO FAR") and reply[0]["reasoning_content"] == "Let me see."
+    if ending == signal.SIGTERM:
+        assert window.child.exitstatus == 128 + signal.SIGTERM
+        resumed = start("--resume").text()
+        assert "> hang so far" in resumed and "SO FAR" in resumed

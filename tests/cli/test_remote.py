@@ -67,6 +67,15 @@ def test_generate_loads_nothing_and_gives_the_ids_of_a_local_run(run, server, re
     assert replies[0] == replies[1] and len(replies[0]["token_ids"]) == 8
 
 
+def test_a_schema_and_log_probabilities_come_through(server):
+    session = RemoteEngine(server, is_demo=True).session()
+    *_, done = session.stream_generate("Yes?", schema={"type": "boolean"}, logprobs=2, think=False)
+    reply = done.reply
+    assert reply.parsed is json.loads(reply.text) and [entry.id for entry in reply.logprobs] == reply.token_ids
+    assert b"".join(entry.bytes for entry in reply.logprobs).startswith(reply.text.encode())
+    assert isinstance(reply.logprobs[0].top, tuple) and reply.logprobs[0].top[1].token
+
+
 @pytest.mark.parametrize(
     "line", ["generate -p a --dtype float32", "chat --local", "chat --no-save", "chat --context 99"]
 )

@@ -1,9 +1,10 @@
 """ds4mlx beside mlx-lm and mlx-vlm, in one run and on one checkpoint. Needs `pip install -e '.[peers]'`.
 
-    python scripts/bench_peers.py [--write]
+    python scripts/bench_peers.py [--contexts 1K,4K] [--write]
 
 The checkpoint is deep-narrow: the release's 40 layers, window, top-k and cache widths, with all else small. `--write`
-puts the table into docs/performance.md, and the chart beside it.
+puts the table into docs/performance.md, and the chart beside it. The runners take turns, so all three are in memory
+together; the script first says how much that needs.
 """
 
 import argparse
@@ -23,10 +24,14 @@ import mlx.core as mx
 from costs.chart import chart
 from costs.contenders import MlxLm, MlxVlm, Ours, peers_kernels
 from costs.graphs import as_on_metal, build_seconds, launches
+from ds4mlx.cli.commands.bench import lengths
+from ds4mlx.units import format_bytes
 from make_checkpoint import make_checkpoint
 
 ROOT = Path(__file__).parents[1]
-CONTEXTS = 1024, 4096, 16384, 65536, 262144
+CONTEXTS = [1024, 4096, 16384, 65536, 262144]
+FIXED_BYTES = 1.5e9  # measured, as is the next: two processes with their libraries and weights
+BYTES_PER_TOKEN = 30e3  # the three caches, and the copies that the peers make of theirs in a step
 CONTENDERS = Ours, MlxLm, MlxVlm
 
 
@@ -78,25 +83,29 @@ def best_milliseconds(measure, contenders, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--write", action="store_true")
+    parser.add_argument("--contexts", type=lengths, default=CONTEXTS, metavar="LIST")
+    parser.add_argument("--rounds", type=int, default=12, help="of which each runner's best counts")
     args = parser.parse_args()
+    needed = format_bytes(FIXED_BYTES + BYTES_PER_TOKEN * max(args.contexts))
+    print(f"This needs about {needed} of free memory. Shorter --contexts need less.", flush=True)
     with (
         tempfile.TemporaryDirectory() as name,
-        multiprocessing.get_context("spawn").ExpertCache(1) as pool,
+        multiprocessing.get_context("spawn").Pool(1) as pool,
     ):
         make_checkpoint(json.loads((ROOT / "tests/data/deep-narrow.json").read_text()), folder := Path(name))
         one, six, host = pool.apply(traced, [folder])
         contenders = [kind(folder, traced=False) for kind in CONTENDERS]
         times = {}
-        for context in CONTEXTS:
+        for context in args.contexts:
             for contender in contenders:
                 contender.fill(context)
-            times[context] = best_milliseconds(step_seconds, contenders, 12)
+            times[context] = best_milliseconds(step_seconds, contenders, args.rounds)
     device = mx.device_info()["device_name"] if mx.metal.is_available() else f"{platform.machine()} CPU"
     rows = {
         "Launches a token at 4K (counted)": [f"{n:,}" for n in one],
         "Launches to verify 6 rows (counted)": [f"{n:,}" for n in six],
         "Host time to build a step, ms (measured)": [f"{ms:.1f}" for ms in host],
-        **{f"Step at {n // 1024}K, ms (measured)": [f"{ms:,.0f}" for ms in times[n]] for n in CONTEXTS},
+        **{f"Step at {n // 1024}K, ms (measured)": [f"{ms:,.0f}" for ms in times[n]] for n in times},
     }
     names = [f"{kind.name} {version(kind.name)}" for kind in CONTENDERS]
     lines = [f"| {device}, MLX {version('mlx')} | {' | '.join(names)} |", "|---|--:|--:|--:|"]
@@ -104,7 +113,7 @@ def main():
     if args.write:
         page = ROOT / "docs/performance.md"
         page.write_text(re.sub(r"(?s)(?<=<!-- peers -->\n).*(?=\n<!-- /peers -->)", table, page.read_text()))
-        curves = {kind.name: {n: times[n][i] for n in CONTEXTS} for i, kind in enumerate(CONTENDERS)}
+        curves = {kind.name: {n: times[n][i] for n in times} for i, kind in enumerate(CONTENDERS)}
         title = f"Milliseconds a decode step: deep-narrow, {device} (measured)"
         page.with_name("step-time.svg").write_text(chart(title, "context, in tokens", curves))
 

@@ -43,4 +43,9 @@ def stop_rounding(monkeypatch):
     monkeypatch.setattr(packing, "pack", lambda x, _: mx.contiguous(x).view(mx.uint8))
     for module in attention, indexer:
         monkeypatch.setattr(module, "unpack", lambda rows, _: mx.contiguous(rows).view(mx.float32))
-    monkeypatch.setattr(indexer, "dots", lambda x, rows, _: x @ indexer.unpack(rows, _).swapaxes(-1, -2))
+        monkeypatch.setattr(module, "dots", _unrounded_dots)
+
+
+def _unrounded_dots(x, rows, _, transpose=True):
+    rows = mx.contiguous(rows).view(mx.float32)
+    return x @ (rows.swapaxes(-1, -2) if transpose else rows)

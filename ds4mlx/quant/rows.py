@@ -105,11 +105,16 @@ def unpack(rows: mx.array, format: RowFormat) -> mx.array:
     return mx.concatenate([values, tail.astype(mx.float32)], axis=-1)
 
 
-def dots(x: mx.array, rows: mx.array, format: RowFormat) -> mx.array:
-    """float32 x [..., n, width] times `q4p` rows [..., count, nbytes], left packed: they are MLX's mxfp4."""
-    codes = mx.contiguous(rows[..., : format.tail_offset]).view(mx.uint32)
+def dots(x: mx.array, rows: mx.array, format: RowFormat, transpose: bool = True) -> mx.array:
+    """float32 x [..., n, width] times 4-bit rows [..., count, nbytes], left packed: they are MLX's mxfp4 or nvfp4.
+
+    Without `transpose`, x is [..., n, count], and weights a sum of the rows.
+    """
+    codes = rows.view(mx.uint32)[..., : format.tail_offset // 4]
     scales = rows[..., format.scale_offset :][..., : format.width // format.block]
-    return mx.quantized_matmul(x, codes, scales, mode="mxfp4")
+    return mx.quantized_matmul(
+        x, codes, scales, transpose=transpose, mode="mxfp4" if format.scale == "e8m0" else "nvfp4"
+    )
 
 
 def _exponent_above(peak: mx.array, top: float) -> mx.array:

@@ -50,6 +50,9 @@ FEW_LAYERS = Config.from_dict(
 """The released widths, with one layer of each kind."""
 
 _BYTES_A_WEIGHT = {"BF16": 2, "F32": 4, "I64": 8, "FP8": 33 / 32, "FP4": 17 / 32}
+SHORT_TURNS = 16, 64, 200
+"""The new tokens of most turns in a chat or an agent's run."""
+
 _GREEDY = SamplingParams(temperature=0)
 
 
@@ -77,6 +80,15 @@ class ParallelResult:
     sequences: int
     total: float
     each: float
+
+
+@dataclass(frozen=True)
+class TurnResult:
+    """How long `tokens` new tokens after a cached context wait for their first token, and that as tokens a second."""
+
+    tokens: int
+    seconds: float
+    prefill: float
 
 
 @dataclass(frozen=True)
@@ -196,6 +208,24 @@ def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidt
             cost = stats.decode_seconds / stats.steps * speed
             result = replace(result, drafted=stats.tokens_per_second, drafts_kept=kept, drafted_step_cost=cost)
         yield result
+
+
+def measure_turns(subject: Subject, lengths: abc.Sequence[int], context: int) -> Iterator[TurnResult]:
+    """Short turns, one after another, that follow `context` tokens, for as long as the model has room."""
+    ids = cycle(subject.ids)
+    prompt = list(islice(ids, context))
+    subject.generate([prompt], 1, False)
+    for length in lengths:
+        # On a GPU the second time counts, as MLX may build a kernel for a new size.
+        runs = 2 if mx.default_device() == mx.gpu else 1
+        if len(prompt) + runs * length >= subject.context:
+            return
+        for _ in range(runs):
+            prompt = [*prompt, *islice(ids, length)]
+            started = time.perf_counter()
+            subject.generate([prompt], 1, False)
+            seconds = time.perf_counter() - started
+        yield TurnResult(length, seconds, length / seconds)
 
 
 def measure_parallel(

@@ -1,12 +1,19 @@
 """`ds4mlx bench`."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
+import ds4mlx
 from ds4mlx.cli import main
 from ds4mlx.config import Config
 from ds4mlx.tools import bench
+
+
+@pytest.fixture(autouse=True)
+def shorter_turns(monkeypatch):
+    monkeypatch.setattr(bench, "SHORT_TURNS", (3, 10))
 
 
 def report(capsys, *arguments, status=0):
@@ -18,6 +25,18 @@ def test_a_model_by_context(capsys):
     results = report(capsys, "bench", "demo", "--contexts", "40,20", "--tokens", "6", "--expert-slots", "8")["results"]
     assert [result["context"] for result in results] == [20, 40]
     assert all(result[key] > 0 for result in results for key in result if key != "drafts_kept")
+
+
+def test_a_short_turn_prefills_only_its_new_tokens():
+    with ds4mlx.load(context=64) as engine:
+        subject, prefilled = bench.of_engine(engine, "Hello there. "), []
+
+        def generate(*args):
+            (stats,) = subject.generate(*args)
+            prefilled.append(stats.prompt_tokens - stats.cached_tokens)
+
+        turns = list(bench.measure_turns(replace(subject, generate=generate), [4, 11, 200], 20))
+    assert [turn.tokens for turn in turns] == [4, 11] and prefilled[0] == 20 and set(prefilled[1:]) == {4, 11}
 
 
 def test_replies_in_parallel(capsys):
@@ -40,7 +59,8 @@ def test_random_weights(capsys, monkeypatch, small):
     assert bench.FEW_LAYERS.hidden_size == 5120
     monkeypatch.setattr(bench, "FEW_LAYERS", Config.from_dict(json.loads((small / "config.json").read_text())))
     assert main(["bench", "--contexts", "12,30", "--tokens", "3"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-3:]] == ["context", "12", "30"]
+    lines = capsys.readouterr().out.splitlines()[-7:]
+    assert [line.split()[0] for line in lines if line] == ["context", "12", "30", "new", "3", "10"]
 
 
 @pytest.mark.parametrize("arguments", [["--memory", "9GB"], ["demo", "--contexts", "9M"], ["demo", "--tokens", "0"]])

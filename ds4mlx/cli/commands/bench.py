@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 _ROW = "{:>9}{:>10}{:>9}{:>12}{:>9}{:>7}{:>11}{:>10}"
 _PARALLEL_ROW = "{:>9}{:>10}{:>9}"
+_SHORT_TURN_ROW = "{:>10}{:>19}{:>9}"
 _TURN_ROW = "{:>9}{:>14}{:>9}{:>7}{:>10}{:>9}"
 _FOR_RANDOM_WEIGHTS = {"dtype", "kernels", "exact"}
 
@@ -64,6 +65,7 @@ def run(args: argparse.Namespace) -> None:
             results.append(asdict(result))
             if not args.json:
                 print(_row(result), flush=True)
+        turns = _short_turns(subject, min(contexts), quiet=args.json) if quick else []
         if args.parallel and not args.json:
             print(f"\n{_PARALLEL_ROW.format('sequences', 'together', 'each')}")
         for speeds in bench.measure_parallel(subject, args.parallel, min(contexts), count) if args.parallel else ():
@@ -76,7 +78,21 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         setting = {"model": subject.name, "ranks": subject.ranks, "bytes_per_token": subject.bytes_per_token}
         measured = {"bandwidth": bandwidth, "bandwidth_is": known, "results": results, "parallel": parallel}
-        print_json(facts | setting | measured | streaming)
+        print_json(facts | setting | measured | {"short_turns": turns} | streaming)
+
+
+def _short_turns(subject: Subject, context: int, *, quiet: bool) -> list[dict[str, Any]]:
+    """Time short turns, print them unless `quiet`, and return them for the JSON report."""
+    from ds4mlx.tools import bench
+
+    turns: list[dict[str, Any]] = []
+    for turn in bench.measure_turns(subject, bench.SHORT_TURNS, context):
+        if not quiet:
+            if not turns:
+                print(f"\n{_SHORT_TURN_ROW.format('new tokens', 'first token after', 'prefill')}")
+            print(_SHORT_TURN_ROW.format(turn.tokens, f"{turn.seconds:.2f} s", f"{turn.prefill:,.1f}"), flush=True)
+        turns.append(asdict(turn))
+    return turns
 
 
 def _streaming(engine: Engine, subject: Subject, context: int, count: int, *, quiet: bool) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants, rotate
 from ds4mlx.metal.tiles import invariant, tiled
-from ds4mlx.quant.rows import RowFormat, Rows, attention_formats, unpack
+from ds4mlx.quant.rows import RowFormat, Rows, attention_formats, dots, unpack
 
 SELECTION_UNIT = 512
 """A selection whose width follows the context is padded to a multiple of this. Whole units of padding change no bit."""
@@ -50,35 +50,49 @@ def attend(
                 (table, topk_indices[:, i : i + SELECTION_UNIT])
                 for i in range(0, topk_indices.shape[1], SELECTION_UNIT)
             ]
+        formats = [source.format for source, _ in lists]
         listed = [array for source, ids in lists for array in (_gather(source, ids), ids[:, None] >= 0)]
-        output = invariant(partial(_weighted_values, sink), heads, *listed)
+        output = invariant(partial(_weighted_values, sink, formats), heads, *listed)
         return rotate(output, cos_sin, back=True).flatten(1).astype(q.dtype)
 
     entries = window_indices.shape[1] + (0 if topk_indices is None else topk_indices.shape[1])
     return tiled(tile, 4 * max(entries * window.format.width, q.shape[1]), q, cos_sin, window_indices, topk_indices)
 
 
-def _weighted_values(sink: mx.array, heads: mx.array, *listed: mx.array) -> mx.array:
+def _weighted_values(sink: mx.array, formats: list[RowFormat], heads: mx.array, *listed: mx.array) -> mx.array:
     """Softmax attention for scaled queries. `listed` alternates between some keys and the mask of those that count."""
     keys = listed[0::2]
     masks = listed[1::2]
-    logits = [mx.where(mask, heads @ part.swapaxes(1, 2), -mx.inf) for part, mask in zip(keys, masks, strict=True)]
+    products = [_product(heads, part, format, True) for part, format in zip(keys, formats, strict=True)]
+    logits = [mx.where(mask, part, -mx.inf) for part, mask in zip(products, masks, strict=True)]
     peak = reduce(mx.maximum, (part.max(axis=2, keepdims=True) for part in logits), sink[:, None])
     total = mx.exp(sink[:, None] - peak)
-    output = mx.array(0.0)
-    for part, values in zip(logits, keys, strict=True):
+    outputs = []
+    for part, values, format in zip(logits, keys, formats, strict=True):
         shares = mx.exp(part - peak)
         total = total + shares.sum(axis=2, keepdims=True)
-        output = output + shares @ values
-    return output / total
+        outputs.append(_product(shares, values, format, False))
+    return reduce(mx.add, outputs) / total
 
 
 def _gather(source: Rows, ids: mx.array) -> mx.array:
-    """float32 [*ids.shape, width], unpacking whichever is smaller: the source or the gathered rows."""
+    """The listed rows. A CPU leaves 4-bit ones packed, as unpacking would cost it more than their products.
+
+    Otherwise they are float32 [*ids.shape, width], by unpacking the source or the gathered rows, whichever is smaller.
+    """
     ids = mx.maximum(ids, 0)
+    if source.format.bits == 4 and mx.default_device() == mx.cpu:
+        return source.data[ids]
     if ids.size > len(source.data):
         return unpack(source.data, source.format)[ids]
     return unpack(source.data[ids], source.format)
+
+
+def _product(x: mx.array, rows: mx.array, format: RowFormat, transpose: bool) -> mx.array:
+    """x times what `_gather` gave."""
+    if rows.dtype == mx.uint8:
+        return dots(x, rows, format, transpose)
+    return x @ (rows.swapaxes(1, 2) if transpose else rows)
 
 
 def _launch(

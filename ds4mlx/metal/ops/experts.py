@@ -34,6 +34,8 @@ def expert_down(hidden: mx.array, slots: mx.array, weights: mx.array, shared: mx
 def expert_sum(outputs: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
     """`shared` [rows, dim] plus `outputs` [rows, k, dim] times their `weights`, in order, as float32."""
     total = shared.astype(mx.float32)
+    if mx.default_device() == mx.cpu:  # which pays for each operation, and whose matmul is batch-invariant
+        return total + (weights[:, None] @ outputs).squeeze(1)
     for k in range(weights.shape[1]):
         total = total + weights[:, k : k + 1] * outputs[:, k : k + 1].squeeze(1)
     return total

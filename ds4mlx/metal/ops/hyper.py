@@ -54,8 +54,8 @@ def hc_input(
     eps = mixer.eps
     flat = mx.fast.rms_norm(streams.flatten(1).astype(mx.float32), None, mixer.norm_eps)
     z = linear(flat, Matrix(DENSE, mixer.fn), mx.float32)
-    parts = zip(z.split((n, 2 * n), axis=1), mixer.scale.split(3), mixer.base.split((n, 2 * n)), strict=True)
-    z_pre, z_post, z_comb = (part * scale + base for part, scale, base in parts)
+    scale = mixer.scale[mx.array([0] * n + [1] * n + [2] * n * n)]
+    z_pre, z_post, z_comb = (z * scale + mixer.base).split((n, 2 * n), axis=1)
     new_pre = mx.sigmoid(z_pre) + eps
     new_post = 2 * mx.sigmoid(z_post)
     new_comb = _sinkhorn(mx.softmax(z_comb.reshape(-1, n, n), axis=2) + eps, eps, mixer.iterations)
@@ -65,33 +65,39 @@ def hc_input(
 
 def hc_write(streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> mx.array:
     """Stream j becomes post[j] * y plus the sum over i of comb[i, j] * stream i. y is first rounded to their dtype."""
-    total = post[:, :, None] * y.astype(streams.dtype)[:, None]
-    for i in range(streams.shape[1]):
-        total = total + comb[:, i : i + 1].swapaxes(1, 2) * streams[:, i : i + 1]
-    return total.astype(streams.dtype)
+    return _mixed(comb.swapaxes(1, 2), streams, post[:, :, None] * y.astype(streams.dtype)[:, None])
 
 
 def hc_read(streams: mx.array, pre: mx.array) -> mx.array:
     """The streams' weighted sum, [rows, dim], in their dtype."""
-    return _sum(pre[:, :, None] * streams, axis=1).squeeze(1).astype(streams.dtype)
+    return _mixed(pre[:, None], streams, mx.array(0.0)).squeeze(1)
+
+
+# A CPU pays for each operation, so there the two functions below use matmuls. On a GPU they use elementwise
+# operations, which are batch-invariant, and which `mx.compile` fuses with their neighbours.
+
+
+def _mixed(weights: mx.array, streams: mx.array, total: mx.array) -> mx.array:
+    """`total` plus weights [rows, count, n] times the streams, in the streams' dtype."""
+    if mx.default_device() == mx.cpu:
+        return mx.addmm(total, weights, streams).astype(streams.dtype)
+    for i in range(streams.shape[1]):
+        total = total + weights[:, :, i : i + 1] * streams[:, i : i + 1]
+    return total.astype(streams.dtype)
 
 
 def _sinkhorn(comb: mx.array, eps: float, iterations: int) -> mx.array:
     """Normalize columns, then rows and columns in turn, towards a doubly stochastic matrix."""
     delta = mx.array(eps)
+    deltas = mx.full(comb.shape, eps)
+    ones = mx.ones(comb.shape)
     for axis in [1] + [2, 1] * (iterations - 1):
-        comb = comb / (_sum(comb, axis) + delta)
+        if mx.default_device() == mx.cpu:
+            sums = mx.addmm(deltas, ones, comb) if axis == 1 else mx.addmm(deltas, comb, ones)
+        else:
+            sums = reduce(mx.add, comb.split(comb.shape[axis], axis)) + delta
+        comb = comb / sums
     return comb
-
-
-def _sum(x: mx.array, axis: int) -> mx.array:
-    """The sum over a short axis, which is kept.
-
-    On a GPU it is made of additions, which are batch-invariant, and which `mx.compile` fuses with their neighbours.
-    """
-    if mx.default_device() == mx.cpu:
-        return x.sum(axis=axis, keepdims=True)
-    return reduce(mx.add, x.split(x.shape[axis], axis))
 
 
 def _input_agrees(got: tuple[mx.array, ...], expected: tuple[mx.array, ...], args: Arguments) -> bool:

@@ -29,14 +29,11 @@ def pack_rows(
 
 
 def rotate(x: mx.array, cos_sin: mx.array, back: bool = False) -> mx.array:
-    """RoPE on the last channels of x [rows, count, width]. `cos_sin` is float32 [rows, dims]: cos, sin, cos, sin..."""
+    """RoPE on the last channels of float32 x [rows, count, width]. `cos_sin` [rows, dims] is cos, sin, cos, sin..."""
     dims = cos_sin.shape[1]
-    cos = cos_sin[:, None, 0::2]
-    sin = -cos_sin[:, None, 1::2] if back else cos_sin[:, None, 1::2]
-    real = x[..., -dims::2]
-    imaginary = x[..., 1 - dims :: 2]
-    rotated = mx.stack([real * cos - imaginary * sin, real * sin + imaginary * cos], axis=-1)
-    return mx.concatenate([x[..., :-dims], rotated.flatten(-2)], axis=-1)
+    turns = cos_sin.view(mx.complex64)[:, None]
+    rotated = x[..., -dims:].view(mx.complex64) * (turns.conj() if back else turns)
+    return mx.concatenate([x[..., :-dims], rotated.view(mx.float32)], axis=-1)
 
 
 def format_constants(name: str, format: RowFormat) -> dict[str, Constant]:

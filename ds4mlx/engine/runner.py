@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ds4mlx.cache.state import Cache, LayerCache
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
+from ds4mlx.engine.overlap import FirstLayer, can_overlap
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.ops.grouped import MAX_GATHER_ROWS
@@ -51,6 +52,7 @@ class ModelRunner:
         self.layerwise = max(layerwise, self.chunk)
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
         self.prefetcher = ExpertPrefetcher(block.ffn for block in self.model.layers)
+        self.queued: FirstLayer | None = None
 
     def new_cache(self, context: int) -> Cache:
         """An empty KV cache for one sequence of up to `context` tokens: the backbone's layers, then the drafter's."""
@@ -74,10 +76,17 @@ class ModelRunner:
         for cache, ids in segments:
             cache.begin_step(len(ids))
         self.prefetcher.begin_step(batch.ids)
-        logits, state = self.model(batch, caches)
+        queued = self.queued
+        self.queued = None
+        logits, state = self.model(batch, caches, queued.adopt(batch, caches) if queued else None)
         if self.drafter is not None:
             self.drafter.observe(state.taps, batch, [cache.layers[self.depth :] for cache in caches])
         return logits
+
+    def queue_next(self, caches: Sequence[Cache], tokens: Sequence[mx.array]) -> None:
+        """After a step of one token for each cache, start the next on the lazy `tokens` that were chosen in it."""
+        if can_overlap(self.model):
+            self.queued = FirstLayer(self.model, caches, tokens)
 
     def draft(self, cache: Cache, noise: mx.array | None = None) -> Draft:
         """The drafter's lazy block after the first token that the cache has not run."""

@@ -106,7 +106,10 @@ def _model_runs(runner: ModelRunner) -> Iterator[Callable[[], None]]:
 def _step(runner: ModelRunner, end: int, rows: int, sequences: int = 1) -> None:
     segments = [Segment(_blank_cache(runner, end - rows), [_TOKEN] * rows) for _ in range(sequences)]
     logits = runner.step(segments)
-    mx.eval(_sampler(runner).choose(logits), [segment.cache.arrays for segment in segments])
+    tokens = _sampler(runner).choose(logits)
+    if rows == 1:
+        runner.queue_next([segment.cache for segment in segments], tokens.split(sequences))
+    mx.eval(tokens, [segment.cache.arrays for segment in segments])
 
 
 def _draft(runner: ModelRunner) -> None:

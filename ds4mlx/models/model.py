@@ -50,10 +50,17 @@ class Model(Module):
         self.norm = RMSNorm(ctx, "norm")
         self.head = Linear(ctx, "head", dtype=mx.float32)
 
-    def __call__(self, batch: Batch, caches: Sequence[Cache]) -> tuple[mx.array, ForwardState]:
-        """The lazy logits of a batch, float32 [tokens, vocab], and its final state, which has the drafter's taps."""
+    def __call__(
+        self, batch: Batch, caches: Sequence[Cache], first: Streams | None = None
+    ) -> tuple[mx.array, ForwardState]:
+        """The lazy logits of a batch, float32 [tokens, vocab], and its final state, which has the drafter's taps.
+
+        `first` is the first layer's output, if that layer has been run already.
+        """
         state = self.begin(batch)
-        for layer in range(len(self.layers)):
+        if first is not None:
+            state.streams = first
+        for layer in range(0 if first is None else 1, len(self.layers)):
             if not state.engram_rows:  # one table at a time, so that a later one's reads do not delay the next one's
                 self.prefetch(min((later for later in self.engrams if later >= layer), default=-1), state)
             # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.

@@ -103,9 +103,9 @@ def test_drafts(engine):
 
 def test_the_drafter_is_given_the_layers_outputs(engine, monkeypatch):
     seen = []
-    monkeypatch.setattr(engine.runner.drafter, "observe", lambda taps, *_: seen.append(mx.concatenate(taps, axis=1)))
+    monkeypatch.setattr(engine.runner.drafter, "observe", lambda taps, *_: seen.append(list(taps)))
     engine.session().logits(V4_IDS[:20])
-    assert mx.median(relative(seen[-1], DSPARK["target_hidden"][:20])) <= 1e-2
+    assert mx.median(relative(mx.concatenate(seen[-1], axis=1), DSPARK["target_hidden"][:20])) <= 1e-2
 
 
 def test_the_original_release_runs_without_drafts(engine, v4_tiny, tmp_path):

@@ -64,6 +64,7 @@ class Executor:
 
     def recover(self, error: BaseException) -> None:
         """Make ready for other work after `error` has interrupted the model, or raise if that cannot be done."""
+        self.runner.queued = None
         with suppress(RuntimeError):  # command buffers that were still in flight may fail too
             mx.synchronize()
         if self.experts:

@@ -167,6 +167,8 @@ class Scheduler:
             # With the caches, as a write that no logit depends on would otherwise pile up, unevaluated.
             results = [logits, *choices.values(), *(request.sequence.cache.arrays for request in batch)]
             mx.async_eval(*results)
+            if choices and not any(request.drafts for request in batch):
+                self.executor.runner.queue_next([request.sequence.cache for request in choices], [*choices.values()])
             self._deliver()  # the last step's tokens: what callers do with them now costs the GPU no time
             mx.eval(*results)
         except BaseException as error:

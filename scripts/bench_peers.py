@@ -67,11 +67,12 @@ def traced(folder):
 
 
 def step_seconds(contender):
-    """The mean of a step that opens a pair and one that closes it."""
-    started = time.perf_counter()
+    """The mean of a step that opens a pair and one that closes it. On a CPU, it is CPU time."""
+    clock = time.perf_counter if mx.metal.is_available() else time.process_time
+    started = clock()
     for _ in range(2):
         mx.eval(contender.step(1))
-    return (time.perf_counter() - started) / 2
+    return (clock() - started) / 2
 
 
 def best_milliseconds(measure, contenders, rounds):

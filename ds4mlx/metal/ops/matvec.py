@@ -98,9 +98,9 @@ def _launch_activate(gpu: Launcher, gate: mx.array, up: mx.array, limit: float) 
 
 
 def _plan_activate(size: int, dtype: mx.Dtype, limit: float) -> Launch:
-    """The output is flat, so that all shapes are one variant: ranks must check it together, and their shapes differ."""
+    """The output is one row, so that all shapes are one variant: ranks check it together, and their shapes differ."""
     constants: dict[str, Constant] = {"T": dtype, "LIMIT": float(limit)}
-    return Launch("activate", ("gate", "up"), {"hidden": ((size,), dtype)}, constants, *spread(size // 4, 1))
+    return Launch("activate", ("gate", "up"), {"hidden": ((1, size), dtype)}, constants, *spread(size // 4, 1))
 
 
 def _plan_linear(shape: Shape, dtype: mx.Dtype, result: mx.Dtype, *forms: Form) -> LaunchOptions | None:

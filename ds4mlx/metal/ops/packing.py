@@ -109,5 +109,5 @@ PACK_ROWS = Op(
     agrees=_agrees,
     most_rows=math.inf,
     batch_invariant=True,
-    fallback_launches=1200,
+    fallback_launches=800,
 )

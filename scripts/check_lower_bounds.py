@@ -15,7 +15,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 TEST_TOOLS = ("pytest", "pexpect", "pyte")
-TESTS = ("tests/cli/commands/chat", "tests/cli/commands/test_generate.py")
+TESTS = (
+    "tests/cli/commands/chat/test_terminal.py",
+    "tests/cli/commands/chat/test_markdown.py",
+    "tests/cli/commands/test_generate.py",
+    "tests/cli/test_remote.py",
+    "tests/hub/test_transfer.py",
+    "tests/images/test_decoding.py",
+)
+"""The chat, and a use of each library that the chat does not reach."""
 
 
 def lowest_versions() -> list[str]:

@@ -19,7 +19,7 @@ from ds4mlx.server.discovery import ServerRecord, running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, SECRET_HEADER, NativeRequest, read_event
 
 _SILENCE_SECONDS = 120  # a server says something every few seconds, even in a long prefill
-_REMEDY = "Start `ds4mlx serve` again, or run this command again to load the model here."
+_REMEDY = "Start `ds4mlx serve` again, or load the model here with --local."
 
 
 def server_of(folder: Path) -> ServerRecord | None:

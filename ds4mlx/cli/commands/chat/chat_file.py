@@ -90,7 +90,8 @@ class ChatFile:
         """Each step frees twice as many prompts as the last, so that a large write is tried only a few times."""
         count = 1
         with suppress(OSError):
-            if self._prefixes.stat().st_dev == library.folder().stat().st_dev:
+            existing = next(filter(Path.exists, self.path.parents))  # even the chats' folder may have found no room
+            if self._prefixes.stat().st_dev == existing.stat().st_dev:
                 while evict_oldest(self._prefixes, count):
                     count *= 2
                     yield

@@ -22,7 +22,7 @@ from ds4mlx.cli.options import DEMO, RELEASE, checked, generate_options, load_op
 from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.cli.ui.display import console
 from ds4mlx.cli.ui.wording import counted, printable
-from ds4mlx.errors import Error, InputError, RankError, ResourceError
+from ds4mlx.errors import Error, InputError, RankError, ResourceError, SessionFileError
 from ds4mlx.folders import cache_folder
 from ds4mlx.preferences import recall, remember
 
@@ -153,8 +153,8 @@ def _converse(chat: Chat, front: Front) -> int:
         except Error as error:
             failed = True
             front.say(str(error), style="red")
-            if not isinstance(error, InputError) and chat.last_prompt():
-                front.say("The conversation is kept. /retry answers its last message.")
+            if not isinstance(error, InputError | SessionFileError) and chat.last_prompt():
+                front.say("The conversation is kept. /retry answers its last message, here or after --resume.")
         except KeyboardInterrupt:
             if not front.interactive:
                 raise

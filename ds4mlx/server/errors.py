@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from ds4mlx.errors import ContextError, Error, InputError
-from ds4mlx.server.protocols.writer import server_event
 
 _QUOTED = 300  # characters at each end of a long message
 _KINDS = {
@@ -46,17 +45,9 @@ class ApiError(Exception):
 
     def response(self, path: str) -> Response:
         headers = {"retry-after": "5"} if self.status == 429 else None
-        return Response(json.dumps(self._document(path)), self.status, headers, "application/json")
+        return Response(json.dumps(self.document(path)), self.status, headers, "application/json")
 
-    def event(self, path: str) -> str:
-        """For a stream that has already begun."""
-        document = self._document(path)
-        if path.endswith("/responses"):  # the openai client looks for `error`, and Codex for a failed response
-            response = {"object": "response", "status": "failed", "output": [], **document}
-            document |= {"type": "response.failed", "response": response}
-        return server_event(document, document.get("type"))
-
-    def _document(self, path: str) -> dict:
+    def document(self, path: str) -> dict:
         error = {"type": _KINDS.get(self.status, "invalid_request_error"), "message": self.message}
         if path.startswith("/v1/messages"):
             return {"type": "error", "error": error}

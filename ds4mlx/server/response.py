@@ -41,17 +41,17 @@ class GenerationResponse(Response):
         path = scope["path"]
         stream = self._generation.stream
         writer = self._generation.writer
-        filler = writer.keep_alive if stream else "\n"  # JSON may start with white space
         if stream:
             await self._send(send, writer.opening)
         while True:
             text, last = await self._collect()
             if text or isinstance(last, str):
-                await self._send(send, text or filler)
+                filler = "" if text else writer.keep_alive_event() if stream else "\n"  # JSON may start with a blank
+                await self._send(send, text + filler)
             if not isinstance(last, str):
                 break
         if last is None or stream:
-            await self._send(send, last.event(path) if last else "", more=False)
+            await self._send(send, writer.failure_event(last.document(path)) if last else "", more=False)
         elif not self._started:
             await last.response(path)(scope, receive, send)
         # Otherwise a 200 has gone out with the filler, and only a broken connection can still say that it failed.

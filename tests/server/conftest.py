@@ -37,6 +37,18 @@ class Served:
         response = self.open(*request, **options).getresponse()
         return response.status, json.loads(response.read())
 
+    def events(self, path, body):
+        """The JSON events of a streamed response."""
+        response = self.open(path, body | {"stream": True}).getresponse()
+        text = response.read().decode()
+        assert response.status == 200, text
+        return [json.loads(line[6:]) for line in text.split("\n") if line.startswith("data: {")]
+
+    @property
+    def prompt(self):
+        """The text of the latest request's prompt."""
+        return self.engine.calls[-1]["prompt"]
+
 
 @pytest.fixture
 def serve(v41_tiny):

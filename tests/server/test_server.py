@@ -34,7 +34,7 @@ def fail(prompt):
     [
         (Chat.path, True, b": keep-alive\n"),
         (Messages.path, True, b"event: ping\n"),
-        (Responses.path, True, b"event: keepalive\n"),
+        (Responses.path, True, b"event: response.in_progress\n"),
         (Chat.path, False, b"\n"),
     ],
 )
@@ -191,3 +191,18 @@ def test_listening_is_refused_with_a_remedy(served):
     ):
         with pytest.raises(InputError, match=remedy):
             listen(settings)
+
+
+@pytest.mark.parametrize(("origin", "allowed"), [("tauri://localhost", True), ("https://pages.example", False)])
+def test_an_origin_that_is_let_in_passes_a_browsers_preflight(serve, origin, allowed):
+    served = serve(api_key="sesame")
+    asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,content-type"}
+    preflight = served.open(Chat.path, None, asks | {"origin": origin}, method="OPTIONS").getresponse()
+    request = served.open(Chat.path, HI, {"origin": origin, "x-api-key": "sesame"}).getresponse()
+    for response in preflight, request:
+        seen = response.status, response.getheader("access-control-allow-origin")
+        assert seen == ((200, origin) if allowed else (403, None))
+
+
+def test_an_allowed_host_may_be_given_with_its_port(serve):
+    assert serve(names=["studio.local:8080"]).ask(Chat.path, HI, {"Host": "studio.local:8080"})[0] == 200

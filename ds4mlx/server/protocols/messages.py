@@ -78,7 +78,9 @@ class MessagesWriter(ResponseWriter):
     """The writer of an Anthropic message."""
 
     id_prefix = "msg_"
-    keep_alive = server_event({"type": "ping"}, "ping")
+
+    def keep_alive_event(self) -> str:
+        return _event("ping")
 
     def start_events(self) -> str:
         return _event("message_start", message=self._message([], {"stop_reason": None, "stop_sequence": None}))

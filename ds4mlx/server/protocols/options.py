@@ -94,7 +94,8 @@ def read_flag(body: Json, name: str, default: bool = False) -> bool:
 def read_sampling_params(body: Json, defaults: Mapping[str, Any]) -> SamplingParams:
     names = [field.name for field in fields(SamplingParams) if not field.name.endswith("logprobs")]
     given = {name: _whole(option(body, name)) for name in names}
-    # Other servers turn these two off with -1 and with 0.
+    # Other servers turn these three off with -1 or with 0.
+    given["seed"] = None if given["seed"] == -1 else given["seed"]
     given["top_k"] = 0 if given["top_k"] == -1 else given["top_k"]
     penalty = option(body, "repetition_penalty", "repeat_penalty")
     given["repetition_penalty"] = 1.0 if penalty == 0 else penalty

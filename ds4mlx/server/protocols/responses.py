@@ -111,7 +111,6 @@ class ResponsesWriter(ResponseWriter):
     """The writer of an OpenAI response."""
 
     id_prefix = "resp_"
-    keep_alive = server_event({"type": "keepalive"}, "keepalive")  # Codex's idle timer ignores comments
 
     def __init__(self, tokenizer: Tokenizer, options: ResponseOptions) -> None:
         super().__init__(tokenizer, options)
@@ -120,6 +119,15 @@ class ResponsesWriter(ResponseWriter):
         if options.stream:  # the openai client takes no event before response.created
             waiting = self._response("in_progress")
             self.opening = self._event("created", response=waiting) + self._event("in_progress", response=waiting)
+
+    def keep_alive_event(self) -> str:
+        """Codex's idle timer ignores comments."""
+        return self._event("in_progress", response=self._response("in_progress") | {"instructions": None, "tools": []})
+
+    def failure_event(self, error: Json) -> str:
+        """The openai client looks for `error`, and Codex for a failed response."""
+        cause = {"code": "server_error", "message": error["error"]["message"]}
+        return self._event("failed", response=self._response("failed") | {"error": cause}, **error)
 
     def block_start_events(self, block: Block) -> str:
         index = len(self.blocks) - 1
@@ -221,7 +229,7 @@ def _settings(options: ResponseOptions) -> Json:
     defaults: Json = {
         **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "prompt_cache_key", "user")),
         **{"safety_identifier": None, "temperature": 1.0, "top_p": 1.0, "top_logprobs": 0, "metadata": {}},
-        **{"frequency_penalty": 0.0, "presence_penalty": 0.0, "tool_choice": "auto", "tools": []},
+        **{"frequency_penalty": 0.0, "presence_penalty": 0.0},
     }
     given = {name: well_formed(body[name]) for name in defaults if first_given(body.get(name)) is not None}
     effort = as_object(body.get("reasoning")).get("effort")
@@ -232,7 +240,21 @@ def _settings(options: ResponseOptions) -> Json:
         **dict.fromkeys(("completed_at", "content_filters", "error", "incomplete_details", "moderation", "usage")),
         **dict.fromkeys(("previous_response_id", "prompt_cache_retention")),
         **{"background": False, "service_tier": "default", "store": False, "truncation": "disabled"},
+        "tools": [_flat_tool(tool) for tool in as_list(first_given(well_formed(body.get("tools"))))],
+        "tool_choice": _tool_choice(options),
         "parallel_tool_calls": options.prompt.parallel_tool_calls,
         "reasoning": {"effort": effort if effort in _EFFORTS else None, "summary": None},
         "text": {"format": well_formed(text_format), "verbosity": None},
     }
+
+
+def _flat_tool(declaration: Json) -> Json:
+    """A declaration in this API's shape, though it may have come in that of Chat Completions."""
+    kind = as_text(declaration.get("type")) or "function"
+    return (as_object(declaration.get(kind)) or declaration) | {"type": kind}
+
+
+def _tool_choice(options: ResponseOptions) -> Json | str:
+    given = as_object(options.body.get("tool_choice"))
+    is_own_spelling = given.get("type") in ("function", "custom", "allowed_tools") and given["type"] not in given
+    return well_formed(given) if is_own_spelling else options.prompt.tool_choice

@@ -15,8 +15,6 @@ from ds4mlx.text.reply import ReplyParser, ReplyPiece
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.text.tools import Tool
 
-COMMENT = ": keep-alive\n\n"
-
 
 def server_event(data: Json | str, name: str | None = None) -> str:
     text = data if isinstance(data, str) else compact(data)
@@ -67,7 +65,6 @@ class ResponseWriter(ABC):
     """A writer of one reply, which turns its tokens into server-sent events or, at the end, into a document."""
 
     id_prefix: str
-    keep_alive = COMMENT  # what a stream says whenever it has been silent
 
     def __init__(self, tokenizer: Tokenizer, options: ResponseOptions) -> None:
         self.parser = ReplyParser(tokenizer, options.prompt, lenient=True)
@@ -113,6 +110,14 @@ class ResponseWriter(ABC):
     def close(self, choices: Sequence[Self]) -> str:
         """The end of the body, once all of the response's choices have finished. This writer is the first of them."""
         return "" if self.options.stream else compact(self.document())
+
+    def keep_alive_event(self) -> str:
+        """What a stream says whenever it has been silent."""
+        return ": keep-alive\n\n"
+
+    def failure_event(self, error: Json) -> str:
+        """What ends a stream that has failed. `error` is the body that a refusal would have had."""
+        return server_event(error, error.get("type"))
 
     def _add(self, pieces: Iterable[ReplyPiece]) -> str:
         events = ""

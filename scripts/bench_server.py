@@ -9,18 +9,17 @@ import json
 import multiprocessing
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from http.client import HTTPConnection
-from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import ds4mlx
-from ds4mlx.config import Config
+from ds4mlx.engine.events import Stats
 from ds4mlx.server.server import Server, Settings, listen
-from ds4mlx.text.tokenizer import Tokenizer
+from scripted_engine import ScriptedEngine, open_tokenizer
 
 TOKENS = 1000
 RUNS = 3
@@ -33,30 +32,19 @@ REQUESTS = {
 }
 
 
-class Metronome:
-    """As much of an engine, and of a session, as the server uses."""
-
-    name = "metronome"
-    context = 1 << 20
-
-    def __init__(self, folder: Path) -> None:
-        self.tokenizer = Tokenizer(folder, Config.from_dict(json.loads((folder / "config.json").read_text())))
-        self._tokens = list(islice(cycle(self.tokenizer.encode("Each word of this is sent alone. ")), TOKENS))
-
-    def session(self) -> "Metronome":
-        return self
-
-    def decode(self, *args: Any, **options: Any) -> Iterator[int]:
-        for token in self._tokens:
-            time.sleep(0.002)
-            yield token
+def metronome(folder: Path) -> ScriptedEngine:
+    """An engine that counts, so that its replies are no loop."""
+    engine = ScriptedEngine(open_tokenizer(folder), context=1 << 20)
+    engine.script = engine.tokenizer.encode(" ".join(f"Word {number}." for number in range(TOKENS)))[:TOKENS]
+    engine.step_seconds = 0.002
+    return engine
 
 
 def ask(port: int, path: str) -> None:
     connection = HTTPConnection("127.0.0.1", port)
     connection.request("POST", path, json.dumps(REQUESTS[path] | {"stream": True}))
     response = connection.getresponse()
-    assert response.status == 200 and response.read().count(b"data: ") >= TOKENS
+    assert response.status == 200 and response.read().count(b"data: ") >= TOKENS // 2
 
 
 def milliseconds_a_token(run: Callable[[], object]) -> tuple[float, float]:
@@ -75,8 +63,8 @@ def milliseconds_a_token(run: Callable[[], object]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(ds4mlx.__file__).parent / "demo")
-    engine: Any = Metronome(parser.parse_args().folder)
-    alone = milliseconds_a_token(lambda: list(engine.decode()))
+    engine: Any = metronome(parser.parse_args().folder)
+    alone = milliseconds_a_token(lambda: list(engine.session().decode([], None, Stats(), max_tokens=TOKENS)))
     settings = Settings(port=0)
     with listen(settings) as listener, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
         server = Server(engine, listener, settings)

@@ -2,6 +2,7 @@
 
 import json
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -45,6 +46,7 @@ class ScriptedEngine:
         self.context = context
         self.script: str | list[int] | Callable[[str], str | list[int]] = f"Hm.</think>Hello.{END}"
         self.prefilling = False  # while set, prefill goes on
+        self.step_seconds = 0.0
         self.started = threading.Event()
         self.closed = threading.Event()
         self.calls: list[dict[str, Any]] = []
@@ -94,6 +96,8 @@ class ScriptedSession:
             reply = engine.script(prompt) if callable(engine.script) else engine.script
             tokens = engine.tokenizer.native.encode(reply) if isinstance(reply, str) else reply
             for token in tokens[: options["max_tokens"]]:
+                if engine.step_seconds:
+                    time.sleep(engine.step_seconds)
                 engine.held.append(token)
                 yield token
         finally:

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import json
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
+from itertools import accumulate
 from pathlib import Path
+from random import Random
+from statistics import fmean, stdev
 
 import deepseek_recipe
 import tokenizers
@@ -19,6 +23,9 @@ _PIECE = 1 << 15  # characters, as are the next three
 _BATCH = 1 << 18
 _MARGIN = 256  # on each side of a cut: more than the longest token
 _PIECE_OVERHEAD = 16
+_SAMPLES = 512
+_STANDARD_ERRORS = 6
+_SAFETY = 1.1
 _WORD_END = re.compile(r"[^\W_](?=[\W_])")
 
 # Byte-level BPE spells a printable byte as itself, and the other bytes as the characters from U+0100 on.
@@ -114,8 +121,14 @@ class Tokenizer:
         """Encodes on all cores, and lets other Python threads run meanwhile.
 
         The library takes some 400 bytes for each token, so it is given a batch of pieces at a time. Once the texts have
-        more than `limit` tokens in all, the rest is not read and TokenLimitError is raised.
+        more than `limit` tokens in all, the rest is not read and TokenLimitError is raised. It is raised at once if a
+        sample of the texts leaves no doubt.
         """
+        total = sum(map(len, texts))
+        if limit is not None and total > max(limit // 2, _BATCH):
+            estimate, error = self._estimate(texts)
+            if estimate - _STANDARD_ERRORS * error > limit * _SAFETY:
+                raise TokenLimitError(round(estimate), limit)
         encoded: list[list[int]] = [[] for _ in texts]
         characters = 0
         tokens = 0
@@ -124,9 +137,23 @@ class Tokenizer:
                 encoded[index] += ids
                 characters += len(piece)
                 tokens += len(ids)
-            if limit is not None and tokens > limit and characters < (total := sum(map(len, texts))):
+            if limit is not None and tokens > limit and characters < total:
                 raise TokenLimitError(tokens * total // characters, limit)
         return encoded
+
+    def _estimate(self, texts: list[str]) -> tuple[float, float]:
+        """About how many tokens the texts have, and the standard error of that, from windows at random places."""
+        starts = [0, *accumulate(map(len, texts))]
+        windows = []
+        cuts = []
+        for place in Random(0).choices(range(starts[-1]), k=_SAMPLES):
+            index = bisect_right(starts, place) - 1
+            first = (place - starts[index]) // _MARGIN * _MARGIN
+            windows.append(texts[index][first : first + _MARGIN])
+            cuts.append(2 * (len(texts[index]) > _MARGIN))  # tokens that cutting the window out may have added
+        counts = map(len, self._encode(windows))
+        rates = [(count - cut) / len(window) for count, cut, window in zip(counts, cuts, windows, strict=True)]
+        return fmean(rates) * starts[-1], stdev(rates) / _SAMPLES**0.5 * starts[-1]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any, Literal
@@ -86,8 +87,9 @@ def choose_tools(tools: Sequence[Tool], choice: Any) -> tuple[list[Tool], ToolCh
 
 def read_arguments(arguments: Any) -> str:
     """The arguments of an earlier call as the text of a JSON object, whatever the client has kept of them."""
-    while isinstance(arguments, str) and is_json(arguments):  # some clients encode them twice
-        arguments = json.loads(arguments)
+    with suppress(ValueError, RecursionError):
+        while isinstance(arguments, str):  # some clients encode them twice
+            arguments = json.loads(arguments)
     if not isinstance(arguments, dict):
         arguments = {} if first_given(arguments) is None else {"input": arguments}
     return as_text(arguments)

@@ -1,5 +1,6 @@
 import json
 import shutil
+from random import Random
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from safetensors import safe_open
 
 from ds4mlx import CheckpointError, InputError
 from ds4mlx.text.engram_vocab import _fold, token_classes
+from ds4mlx.text.tokenizer import TokenLimitError
 from tests.conftest import DATA
 from tests.text.scripted import open_tokenizer
 
@@ -67,3 +69,24 @@ def test_the_bytes_of_a_texts_tokens_are_its_utf8(tokenizer):
     text = "".join(map(chr, range(0x300))) + "中🙂"
     assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text))) == text.encode()
     assert tokenizer.token_bytes(tokenizer.dsml_id) == "｜DSML｜".encode()
+
+
+def test_a_text_far_over_the_limit_is_refused_from_a_sample(tokenizer, monkeypatch):
+    line = "The rake is in the shed, 中🙂. "
+    tokens = len(tokenizer.encode(line * 100)) * 1000
+    read = []
+    encode = tokenizer._encode
+    monkeypatch.setattr(tokenizer, "_encode", lambda texts: read.extend(texts) or encode(texts))
+    with pytest.raises(TokenLimitError) as refusal:
+        tokenizer.encode_each([line * 50_000, "", *[line * 100] * 500], tokens // 2)
+    assert refusal.value.estimate == pytest.approx(tokens, rel=0.05)
+    assert sum(map(len, read)) < 5000 * len(line)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_an_uneven_text_that_just_fits_is_read_whole_and_as_in_one_piece(tokenizer, seed):
+    random = Random(seed)
+    runs = [random.choice([" ", "the ", "中", "12,", "\n"]) * random.randint(1, 9000) for _ in range(40)]
+    text = "".join(runs)
+    (ids,) = tokenizer._encode([text])
+    assert len(text) > 1 << 18 and tokenizer.encode(text, limit=len(ids)) == ids

@@ -18,6 +18,7 @@ from typing import Any
 
 import ds4mlx
 from ds4mlx.engine.events import Stats
+from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.server import Server, Settings, listen
 from scripted_engine import ScriptedEngine, open_tokenizer
 
@@ -64,7 +65,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", nargs="?", type=Path, default=Path(ds4mlx.__file__).parent / "demo")
     engine: Any = metronome(parser.parse_args().folder)
-    alone = milliseconds_a_token(lambda: list(engine.session().decode([], None, Stats(), max_tokens=TOKENS)))
+    alone = milliseconds_a_token(
+        lambda: list(engine.session().decode([], SamplingParams(), Stats(), max_tokens=TOKENS))
+    )
     settings = Settings(port=0)
     with listen(settings) as listener, ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as client:
         server = Server(engine, listener, settings)

@@ -9,8 +9,10 @@ from typing import Any
 
 from ds4mlx.config import Config
 from ds4mlx.engine.events import Progress, Stats
+from ds4mlx.engine.session import Decoded
 from ds4mlx.errors import InputError
 from ds4mlx.sampling import SamplingParams
+from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.tokenizer import Tokenizer
 
 END = "<｜end▁of▁sentence｜>"
@@ -67,7 +69,7 @@ class ScriptedSession:
     def _cancel(self) -> None:
         self.cancelled.set()
 
-    def decode(self, ids: list[int], params: SamplingParams, stats: Stats, **options: Any) -> Iterator[Progress | int]:
+    def decode(self, ids: list[int], params: SamplingParams, stats: Stats, **options: Any) -> Iterator[Decoded]:
         queue = self.engine.queue
         queue.append(self)
         try:
@@ -80,7 +82,7 @@ class ScriptedSession:
 
     def _reply(
         self, ids: list[int], params: SamplingParams, stats: Stats, options: dict[str, Any]
-    ) -> Iterator[Progress | int]:
+    ) -> Iterator[Decoded]:
         engine = self.engine
         prompt = engine.tokenizer.decode(ids)
         engine.calls.append({"prompt": prompt, "sampler": params, **options})
@@ -99,6 +101,8 @@ class ScriptedSession:
                 if engine.step_seconds:
                     time.sleep(engine.step_seconds)
                 engine.held.append(token)
+                if params.logprobs is not None:
+                    yield TokenLogprob(token, 0.0, engine.tokenizer.token_bytes(token))  # a script is certain
                 yield token
         finally:
             engine.closed.set()

@@ -26,6 +26,7 @@ from ds4mlx.logprobs import PromptLogprobs, token_logprob
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.text.answers import Schema, json_schema, parse_answer
 from ds4mlx.text.events import TokenLogprob
+from ds4mlx.text.forks import likely_forks
 from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
 from ds4mlx.text.reply import ReplyParser
 
@@ -216,6 +217,7 @@ class Session:
             policy=engine.policy,
             shared=self._shared,
             turn=len(ids) - ids[::-1].index(user) if user in ids else 0,
+            forks=likely_forks(engine.tokenizer, ids) if self._shared else (),
         )
         return self._decoding(request)
 

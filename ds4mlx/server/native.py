@@ -29,7 +29,12 @@ class EventWriter:
     """The writer of a private response's body."""
 
     opening = ""
-    keep_alive = ":\n\n"
+
+    def keep_alive_event(self) -> str:
+        return ":\n\n"
+
+    def failure_event(self, error: dict[str, Any]) -> str:
+        return f"data: {json.dumps(error)}\n\n"
 
     def write(self, event: Event, stats: Stats) -> str:
         document = {"type": type(event).__name__, "event": event, "stats": stats}

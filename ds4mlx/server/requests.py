@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import time
-import uuid
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import TYPE_CHECKING, Any
 
 from ds4mlx.errors import ContextError, InputError
+from ds4mlx.grammar import ReplyGrammar, check_think_budget, reply_grammar
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.protocols import chat, completions, messages, options, responses
-from ds4mlx.server.protocols.writer import ChoiceWriter, ResponseOptions, ResponseWriter
+from ds4mlx.server.protocols.choices import ChoiceWriter
+from ds4mlx.server.protocols.writer import ReplyOptions, ResponseOptions, ResponseWriter
 from ds4mlx.text.conversation import Conversation, Message
 from ds4mlx.text.json_values import Json, as_text
 from ds4mlx.text.prompt import Prompt, checked_ids, encode_conversation, stop_strings
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
 MAX_TOKENS = 65_536
 """The longest reply, when neither the request nor the server sets a limit."""
 
+_COMPLETION_TOKENS = 16  # OpenAI's default
 _COUNT_LIMIT = 1 << 20  # tokens that are counted or listed, even if the context is smaller
 _REMEMBERED_SESSIONS = 32
 
@@ -52,8 +52,9 @@ class Choice:
 
     prompt: Prompt
     params: SamplingParams
-    max_tokens: int
+    max_tokens: int  # 0 only scores the prompt
     draft: Drafting
+    grammar: ReplyGrammar | None
     writer: ResponseWriter
 
 
@@ -85,6 +86,7 @@ class RequestReader:
         # A bad default should stop the server, not fail each request.
         self._stop = stop_strings(defaults.get("stop"))
         options.read_sampling_params({}, defaults)
+        check_think_budget(defaults.get("think_budget"))
         if type(limit := defaults.get("max_tokens", 1)) is not int or limit < 1:
             raise InputError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
 
@@ -92,7 +94,8 @@ class RequestReader:
         body = self._body(data)
         with self._refusing_long_prompts():
             prompt = self._prompt(api, body, self._engine.context)
-        return self._generation(body, [prompt], api.writer, MAX_TOKENS)
+        params = self._params(body, logprobs=None if api is MESSAGES else options.read_chat_logprobs(body))
+        return self._generation(body, [prompt], api.writer, params, self._limit(body, MAX_TOKENS))
 
     def completion(self, data: bytes) -> GenerationRequest:
         body = self._body(data)
@@ -105,7 +108,11 @@ class RequestReader:
             with self._refusing_long_prompts():
                 ids = completions.read_prompt_ids(self._tokenizer, prompt, body, self._engine.context)
             prompts.append(Prompt(ids, raw=True, stop=stop))
-        return self._generation(body, prompts, completions.CompletionWriter, 16)  # OpenAI's default
+        logprobs = options.read_completion_logprobs(body)
+        echo = options.read_flag(body, "echo")
+        params = self._params(body, logprobs=logprobs, prompt_logprobs=logprobs if echo else None)
+        limit = 0 if echo and body.get("max_tokens") == 0 else self._limit(body, _COMPLETION_TOKENS)
+        return self._generation(body, prompts, completions.CompletionWriter, params, limit)
 
     def count(self, api: Api, data: bytes) -> int:
         """The number of a prompt's tokens, or an estimate of it if no context could hold them."""
@@ -176,27 +183,38 @@ class RequestReader:
             return replace(conversation, tools=self._session_tools[session], tool_choice="none")
         return conversation
 
+    def _params(self, body: Json, logprobs: int | None, prompt_logprobs: int | None = None) -> SamplingParams:
+        params = options.read_sampling_params(body, self._defaults)
+        if (last := max(params.logit_bias or [0])) >= self._tokenizer.size:
+            raise InputError(f"logit_bias names token {last}, and this model's last is {self._tokenizer.size - 1}.")
+        return replace(params, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+
+    def _limit(self, body: Json, default: int) -> int:
+        return options.read_max_tokens(body) or self._defaults.get("max_tokens", default)
+
     def _generation(
-        self, body: Json, prompts: list[Prompt], writer: type[ResponseWriter], default_limit: int
+        self, body: Json, prompts: list[Prompt], writer_type: type[ResponseWriter], params: SamplingParams, limit: int
     ) -> GenerationRequest:
         n = options.read_choice_count(body)
-        if n > 1 and not issubclass(writer, ChoiceWriter):
+        if n > 1 and not issubclass(writer_type, ChoiceWriter):
             raise InputError("This API has room for one reply, so n must be 1. Use Chat Completions for more.")
-        limit = options.read_max_tokens(body) or self._defaults.get("max_tokens", default_limit)
-        params = options.read_sampling_params(body, self._defaults)
         stream = options.read_flag(body, "stream")
-        shared = uuid.uuid4().hex, int(time.time()), n * len(prompts)
+        budget = options.read_think_budget(body, self._defaults.get("think_budget"))
+        draft = self._defaults.get("draft", "auto")
+        response = ResponseOptions(
+            body, stream, self._stream_tool_calls, logprobs=params.logprobs is not None, choices=n * len(prompts)
+        )
         choices: list[Choice] = []
-        for prompt, repeat in product(prompts, range(n)):
+        for prompt in prompts:
             room = self._engine.context - len(prompt.ids)
             if room < 1:
                 raise self._too_long(len(prompt.ids))
-            response = ResponseOptions(
-                body, prompt, stream, self._stream_tool_calls, room, *shared, len(choices), shares_prompt=repeat > 0
-            )
-            draft = self._defaults.get("draft", "auto")
-            choice_params = replace(params, seed=_choice_seed(params.seed, repeat))
-            choices.append(Choice(prompt, choice_params, min(limit, room), draft, writer(self._tokenizer, response)))
+            grammar = reply_grammar(self._tokenizer, prompt, think_budget=budget, lenient=True)
+            for repeat in range(n):
+                reply = ReplyOptions(prompt, room, index=len(choices), shares_prompt=repeat > 0)
+                writer = writer_type(self._tokenizer, response, reply)
+                seeded = replace(params, seed=_choice_seed(params.seed, repeat))
+                choices.append(Choice(prompt, seeded, min(limit, room), draft, grammar, writer))
         return GenerationRequest(choices, stream)
 
     @contextmanager

@@ -16,11 +16,12 @@ from ds4mlx.engine.events import Done, Progress, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.engine.session import Decoded, Session
 from ds4mlx.errors import Error, RankError
+from ds4mlx.logprobs import PromptLogprobs
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.metrics import Metrics
 from ds4mlx.server.native import NativeRequest
-from ds4mlx.server.protocols.writer import ResponseWriter
 from ds4mlx.server.requests import Choice, GenerationRequest
+from ds4mlx.text.events import TokenLogprob
 
 log = logging.getLogger("ds4mlx.server")
 
@@ -155,31 +156,45 @@ class Worker:
     def _generate(self, job: Job, choice: Choice, stats: Stats) -> str | None:
         session = self._engine.session()
         outputs = session.decode(
-            choice.prompt.ids, choice.params, stats, max_tokens=choice.max_tokens, draft=choice.draft
+            choice.prompt.ids,
+            choice.params,
+            stats,
+            max_tokens=choice.max_tokens or 1,
+            draft=choice.draft,
+            grammar=choice.grammar,
         )
         job.sessions.add(session)
         try:
             with closing(outputs):
-                finished = not job.cancelled and self._write(job, choice.writer, outputs, stats)
+                finished = not job.cancelled and self._write(job, choice, outputs, stats)
             return choice.writer.parser.finish_reason if finished else None
         finally:
             job.sessions.discard(session)
 
-    def _write(self, job: Job, writer: ResponseWriter, outputs: Iterator[Decoded], stats: Stats) -> bool:
+    def _write(self, job: Job, choice: Choice, outputs: Iterator[Decoded], stats: Stats) -> bool:
+        writer = choice.writer
         ended = False
         noted = time.monotonic()
         for count, output in enumerate(outputs):
             if job.cancelled:
                 return False
             text = "" if count else writer.start(stats.cached_tokens)
-            if isinstance(output, int):
-                if stats.generated_tokens == 1:
-                    self.metrics.first_token(time.monotonic() - job.arrived)
-                ended = output == self._engine.tokenizer.eos_id
-                text += writer.push(output)
-            elif isinstance(output, Progress) and time.monotonic() - noted > _NOTE_SECONDS:
-                noted = time.monotonic()
-                log.info(f"{job.path}: reading, {output.done:,} of {output.total:,} tokens")
+            match output:
+                case Progress(done, total):
+                    if time.monotonic() - noted > _NOTE_SECONDS:
+                        noted = time.monotonic()
+                        log.info(f"{job.path}: reading, {done:,} of {total:,} tokens")
+                case PromptLogprobs(entries):
+                    writer.add_prompt_logprobs(entries)
+                case _ if not choice.max_tokens:
+                    break
+                case TokenLogprob():
+                    writer.add_logprob(output)
+                case int():
+                    if stats.generated_tokens == 1:
+                        self.metrics.first_token(time.monotonic() - job.arrived)
+                    ended = output == self._engine.tokenizer.eos_id
+                    text += writer.push(output)
             if text:
                 job.report(text)
             if writer.parser.stopped:

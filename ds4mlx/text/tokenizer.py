@@ -121,14 +121,10 @@ class Tokenizer:
         """Encodes on all cores, and lets other Python threads run meanwhile.
 
         The library takes some 400 bytes for each token, so it is given a batch of pieces at a time. Once the texts have
-        more than `limit` tokens in all, the rest is not read and TokenLimitError is raised. It is raised at once if a
-        sample of the texts leaves no doubt.
+        more than `limit` tokens in all, the rest is not read and TokenLimitError is raised.
         """
         total = sum(map(len, texts))
-        if limit is not None and total > max(limit // 2, _BATCH):
-            estimate, error = self._estimate(texts)
-            if estimate - _STANDARD_ERRORS * error > limit * _SAFETY:
-                raise TokenLimitError(round(estimate), limit)
+        self.check_length(texts, limit)
         encoded: list[list[int]] = [[] for _ in texts]
         characters = 0
         tokens = 0
@@ -140,6 +136,13 @@ class Tokenizer:
             if limit is not None and tokens > limit and characters < total:
                 raise TokenLimitError(tokens * total // characters, limit)
         return encoded
+
+    def check_length(self, texts: list[str], limit: int | None) -> None:
+        """Raise TokenLimitError if a sample of long texts leaves no doubt that they have over `limit` tokens in all."""
+        if limit is not None and sum(map(len, texts)) > max(limit // 2, _BATCH):
+            estimate, error = self._estimate(texts)
+            if estimate - _STANDARD_ERRORS * error > limit * _SAFETY:
+                raise TokenLimitError(round(estimate), limit)
 
     def _estimate(self, texts: list[str]) -> tuple[float, float]:
         """About how many tokens the texts have, and the standard error of that, from windows at random places."""

@@ -26,7 +26,7 @@ class Conversation:
         self.client, self.stream, self.history = client, stream, []
         self.tools = [tool["function"] for tool in tools]
 
-    def say(self, text, **options):
+    def say(self, text, /, **options):
         self.history.append({"role": "user", "content": text})
         return self.send(**options)
 

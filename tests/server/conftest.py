@@ -7,6 +7,7 @@ from http.client import HTTPConnection
 
 import pytest
 
+import ds4mlx
 from ds4mlx.server.server import Server, Settings, listen
 from scripted_engine import ScriptedEngine, open_tokenizer
 from tests.server.clients import connect
@@ -67,3 +68,10 @@ def served(_shared):
     """A server with the default settings, which the tests of a module share."""
     _shared.engine.__init__(_shared.engine.tokenizer)
     return _shared
+
+
+@pytest.fixture(scope="module")
+def real(small):
+    """A server in front of a real engine with random weights."""
+    with ExitStack() as stack:
+        yield Served(stack.enter_context(ds4mlx.load(small)), stack)

@@ -214,7 +214,8 @@ def user(block):
         (Chat.path, {"messages": HI, "n": 129}, "1 to 128"),
         (Chat.path, {"messages": HI, "n": 2, "best_of": 3}, "best_of"),
         (Chat.path, {"messages": HI * 100_000}, "prompt is too long"),
-        (Chat.path, {"messages": HI, "logprobs": True}, "logprobs"),
+        (Chat.path, {"messages": HI, "top_logprobs": 21}, "logprobs"),
+        (Chat.path, {"messages": HI, "logit_bias": {"512": 1}, "stream": True}, "logit_bias"),
         (Chat.path, {"messages": HI, "reasoning_effort": 0}, "1 to 100"),
         (Chat.path, {"messages": HI, "top_k": "many"}, "top_k"),
         (Chat.path, {"messages": HI, "model": 3}, "model"),
@@ -248,7 +249,8 @@ def test_no_value_in_any_field_is_a_server_error(served):
     values += [[{"type": [], "role": {}, "content": [{"type": {}}]}], [{"type": "additional_tools", "tools": [{}]}]]
     fields = """model messages input prompt system stream stream_options stop stop_sequences tools tool_choice thinking
         reasoning reasoning_effort output_config response_format chat_template_kwargs max_tokens max_completion_tokens
-        seed temperature top_p top_k min_p repetition_penalty presence_penalty n"""
+        seed temperature top_p top_k min_p repetition_penalty presence_penalty n logprobs top_logprobs logit_bias echo
+        think_budget include"""
     for field in fields.split():
         for value in values:
             path = random.choice([*(api.path for api in APIS), "/v1/completions"])

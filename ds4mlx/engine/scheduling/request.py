@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -117,7 +117,8 @@ class Request:
 class Generation(Request):
     """A reply to the prompt `ids`, which ends at the token `eos` or when the sequence has `limit` tokens.
 
-    Unless `shared`, it neither draws on the prefix cache nor adds to it. `turn` is where the last message begins.
+    Unless `shared`, it neither draws on the prefix cache nor adds to it. `turn` is where the last message begins,
+    and `forks` are other places where later prompts are likely to depart from this one.
     """
 
     def __init__(
@@ -133,6 +134,7 @@ class Generation(Request):
         policy: Policy,
         shared: bool = False,
         turn: int = 0,
+        forks: Iterable[int] = (),
     ) -> None:
         super().__init__(sequence, stats)
         self.ids = ids
@@ -145,6 +147,7 @@ class Generation(Request):
         self._policy = policy
         self._shared = shared
         self._turn = turn
+        self._forks = tuple(forks)
         self._generated = 0
         self._delivered = 0  # counted by the caller's thread, as it reads
         self._held: list[Token | None] = []
@@ -192,7 +195,7 @@ class Generation(Request):
             self.sequence.rewind(0)
         elif self._shared:
             shared_length = executor.prefix_cache.match(self.sequence, self._prompt)
-        boundaries = self.sequence.adopt(self._prompt, self._turn, shared_length)
+        boundaries = [*self.sequence.adopt(self._prompt, self._turn, shared_length), *self._forks]
         guess = None if executor.runner.drafter is None else partial(executor.draft, self.sequence, self.sampler.noise)
         self._speculation = Speculation(self.draft, self._policy, guess, self.ids)
         self.prefill = self._prefill(executor, boundaries)

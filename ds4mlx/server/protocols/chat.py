@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ds4mlx.errors import InputError
-from ds4mlx.server.protocols.writer import Block, ChoiceWriter
+from ds4mlx.server.protocols.choices import ChoiceWriter
+from ds4mlx.server.protocols.logprobs import token_entries
+from ds4mlx.server.protocols.writer import Block
 from ds4mlx.text.conversation import Message, read_chat_messages
+from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.json_values import Json
 from ds4mlx.text.tools import Tool, read_tools
 
@@ -29,7 +32,7 @@ class ChatWriter(ChoiceWriter):
     chunk_kind = "chat.completion.chunk"
 
     def start_events(self) -> str:
-        thinks = self.options.prompt.starts_in == "reasoning"
+        thinks = self.reply.prompt.starts_in == "reasoning"
         opening = {"content": None, "reasoning_content": ""} if thinks else {"content": ""}
         return self._chunk({"role": "assistant", **opening})
 
@@ -43,18 +46,27 @@ class ChatWriter(ChoiceWriter):
         if block.kind == "call":
             return self._call_chunk({"function": {"arguments": text}})
         field = "content" if block.kind == "text" else "reasoning_content"
-        return self._chunk({"content": None, "reasoning_content": None} | {field: text})
+        delta = {"content": None, "reasoning_content": None} | {field: text}
+        return self.chunk({"delta": delta, "logprobs": self._scores({block.kind: block.new_logprobs})})
 
     def last_chunk(self) -> Json:
         return self.choice({"delta": {"content": "", "reasoning_content": None}, **self.ending()})
 
     def whole_choice(self) -> Json:
         message: Json = {"role": "assistant", "content": self.parser.text}
-        if self.options.prompt.starts_in == "reasoning":
+        if self.reply.prompt.starts_in == "reasoning":
             message["reasoning_content"] = self.parser.reasoning
         if calls := [block for block in self.blocks if block.kind == "call"]:
             message["tool_calls"] = [{"index": index, **_call(block)} for index, block in enumerate(calls)]
-        return self.choice({"message": message, **self.ending()})
+        logprobs = self._scores({block.kind: block.logprobs for block in self.blocks})
+        return self.choice({"message": message, "logprobs": logprobs, **self.ending()})
+
+    def _scores(self, by_kind: dict[str, list[TokenLogprob]]) -> Json | None:
+        """Those of the reasoning have a field of their own, as in DeepSeek's API."""
+        if not self.options.logprobs:
+            return None
+        reasoning = {"reasoning_content": token_entries(by_kind["reasoning"])} if "reasoning" in by_kind else {}
+        return {"content": token_entries(by_kind.get("text", [])), "refusal": None, **reasoning}
 
     def _call_chunk(self, call: Json) -> str:
         index = sum(block.kind == "call" for block in self.blocks) - 1

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from itertools import accumulate
 from typing import Any
 
 from ds4mlx.errors import InputError
-from ds4mlx.server.protocols.options import option
-from ds4mlx.server.protocols.writer import Block, ChoiceWriter
+from ds4mlx.server.protocols.choices import ChoiceWriter
+from ds4mlx.server.protocols.logprobs import legacy_columns, spelling
+from ds4mlx.server.protocols.options import option, read_flag
+from ds4mlx.server.protocols.writer import Block, ReplyOptions, ResponseOptions
+from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.json_values import Json, as_text
 from ds4mlx.text.prompt import checked_ids
 from ds4mlx.text.tokenizer import Tokenizer
@@ -25,6 +29,8 @@ def read_prompt_ids(tokenizer: Tokenizer, prompt: Any, body: Json, limit: int) -
     if (suffix := option(body, "suffix")) is not None:
         if not isinstance(prompt, str) or not isinstance(suffix, str):
             raise InputError("With a suffix, both it and the prompt must be strings.")
+        if read_flag(body, "echo"):
+            raise InputError("echo does not go with a suffix. Leave one of them out.")
         if not all(map(tokenizer.has_control, _FILL_IN_THE_MIDDLE)):
             raise InputError("This model's tokenizer cannot fill in the middle. Leave suffix out.")
         begin, hole, end = map(tokenizer.control, _FILL_IN_THE_MIDDLE)
@@ -44,11 +50,53 @@ class CompletionWriter(ChoiceWriter):
     document_kind = "text_completion"
     chunk_kind = "text_completion"
 
+    def __init__(self, tokenizer: Tokenizer, options: ResponseOptions, reply: ReplyOptions) -> None:
+        super().__init__(tokenizer, options, reply)
+        ids = reply.prompt.ids
+        added = isinstance(read_prompts(options.body)[0], str)  # a text's begin token is not the client's
+        echoed = ids[added:] if read_flag(options.body, "echo") else []
+        self._echo = tokenizer.decode(echoed)  # this and the next two are empty once they are sent
+        self._first_token: bytes | None = None  # which nothing predicts
+        self._scored: list[TokenLogprob] = []
+        self._first_bytes = b"" if added else tokenizer.token_bytes(ids[0])
+        self._offset = 0
+
+    def add_prompt_logprobs(self, tokens: list[TokenLogprob]) -> None:
+        self._first_token = self._first_bytes
+        self._scored += tokens
+
+    def add_logprob(self, token: TokenLogprob) -> None:
+        """Every token is listed, the end token too: evaluation harnesses count from the end."""
+        self._scored.append(token)
+
     def block_delta_events(self, block: Block, text: str) -> str:
-        return self.chunk({"text": text})
+        return self.chunk(self._unsent(text))
 
     def last_chunk(self) -> Json:
-        return self.choice({"text": "", **self.ending()})
+        return self.choice(self._unsent("") | self.ending())
 
     def whole_choice(self) -> Json:
-        return self.choice({"text": self.parser.text, **self.ending()})
+        return self.choice(self._unsent(self.parser.text) | self.ending())
+
+    def _unsent(self, text: str) -> Json:
+        """A choice's text and log probabilities, which the first time begin with the echoed prompt's."""
+        fields = {"text": self._echo + text, "logprobs": self._columns() if self.options.logprobs else None}
+        self._echo = ""
+        self._first_token = None
+        self._scored = []
+        return fields
+
+    def _columns(self) -> Json:
+        first = [] if self._first_token is None else [self._first_token]
+        pieces = [*first, *(token.bytes for token in self._scored)]
+        *offsets, self._offset = accumulate(map(_characters_begun, pieces), initial=self._offset)
+        columns = legacy_columns(self._scored, offsets)
+        for data in first:
+            columns["tokens"].insert(0, spelling(data))
+            columns["token_logprobs"].insert(0, None)
+            columns["top_logprobs"].insert(0, None)
+        return columns
+
+
+def _characters_begun(data: bytes) -> int:
+    return sum(not 0x80 <= byte < 0xC0 for byte in data)

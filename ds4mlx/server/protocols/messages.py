@@ -124,7 +124,7 @@ class MessagesWriter(ResponseWriter):
 
     def _stop(self) -> Json:
         if self.is_cut_off:
-            reason = "model_context_window_exceeded" if self.generated_tokens >= self.options.room else "max_tokens"
+            reason = "model_context_window_exceeded" if self.generated_tokens >= self.reply.room else "max_tokens"
         elif self.parser.tool_calls:
             reason = "tool_use"
         else:

@@ -24,7 +24,8 @@ MAX_CHOICES = 128
 
 _MAX_OBJECTS = 100_000  # each costs some kilobytes and tens of microseconds on its way into a prompt
 _UNSUPPORTED = {
-    **dict.fromkeys(("logprobs", "top_logprobs", "logit_bias", "echo", "audio"), "Leave it out."),
+    "audio": "Leave it out.",
+    "prompt_logprobs": "Use echo and logprobs in Completions.",
     **dict.fromkeys(("previous_response_id", "conversation"), "No response is stored: send the whole conversation."),
     **dict.fromkeys(
         ("grammar", "guided_grammar", "structured_outputs.grammar", "structured_outputs.structural_tag"),
@@ -99,11 +100,38 @@ def read_sampling_params(body: Json, defaults: Mapping[str, Any]) -> SamplingPar
     given["top_k"] = 0 if given["top_k"] == -1 else given["top_k"]
     penalty = option(body, "repetition_penalty", "repeat_penalty")
     given["repetition_penalty"] = 1.0 if penalty == 0 else penalty
+    given["logit_bias"] = _logit_bias(given["logit_bias"])
     values = {name: source[name] for source in (defaults, given) for name in names if source.get(name) is not None}
     try:
         return SamplingParams(**values)
     except OverflowError as error:
         raise InputError("A sampling value is too large to be a number.") from error
+
+
+def read_chat_logprobs(body: Json) -> int | None:
+    """How many alternatives each token's log probability is to come with, or None if none is asked for."""
+    switch = option(body, "logprobs")
+    alternatives = option(body, "top_logprobs") or (0 if switch is True else switch) or 0
+    included = "message.output_text.logprobs" in as_list(body.get("include"))
+    return _whole(alternatives) if switch or included or (alternatives and switch is None) else None
+
+
+def read_completion_logprobs(body: Json) -> int | None:
+    """Here, 0 asks for log probabilities without alternatives."""
+    given = option(body, "logprobs")
+    return read_chat_logprobs(body) if isinstance(given, bool) else _whole(given)
+
+
+def read_think_budget(body: Json, default: int | None) -> int | None:
+    """The most tokens of reasoning. A negative number is how other servers' clients ask for no limit."""
+    spellings = (
+        *("thinking.budget_tokens", "reasoning.max_tokens", "think_budget", "thinking_budget", "thinking_token_budget"),
+        *("reasoning_budget", "max_thinking_tokens", "chat_template_kwargs.thinking_budget"),
+    )
+    budget = _whole(first_given(option(body, *spellings), default))
+    if budget is not None and type(budget) is not int:
+        raise InputError(f"A thinking budget must be a whole number of tokens, not {budget!r}.")
+    return None if budget is None or budget < 0 else budget
 
 
 def read_max_tokens(body: Json) -> int | None:
@@ -180,6 +208,12 @@ def _thinking(body: Json, *paths: str) -> bool | int | None:
     if not (isinstance(value, bool) or (isinstance(value, int) and 1 <= value <= 100)):
         raise InputError(f"{path} must be true, false, a name such as high or a number from 1 to 100, not {value!r}.")
     return value
+
+
+def _logit_bias(given: Any) -> Any:
+    """llama.cpp's clients send pairs, in which false bans a token."""
+    is_pairs = isinstance(given, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in given)
+    return {as_text(token): -1e4 if bias is False else bias for token, bias in given} if is_pairs else given
 
 
 def _whole(value: Any) -> Any:

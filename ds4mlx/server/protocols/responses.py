@@ -9,10 +9,12 @@ from itertools import count
 from typing import Any
 
 from ds4mlx.errors import InputError
-from ds4mlx.server.protocols.writer import Block, ResponseOptions, ResponseWriter, server_event
+from ds4mlx.server.protocols.logprobs import token_entries
+from ds4mlx.server.protocols.writer import Block, ReplyOptions, ResponseOptions, ResponseWriter, server_event
 from ds4mlx.text.content import plain_text, read_content
 from ds4mlx.text.conversation import Message, read_call, read_role
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, well_formed
+from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.text.tools import Tool, read_tools
 
@@ -112,10 +114,10 @@ class ResponsesWriter(ResponseWriter):
 
     id_prefix = "resp_"
 
-    def __init__(self, tokenizer: Tokenizer, options: ResponseOptions) -> None:
-        super().__init__(tokenizer, options)
+    def __init__(self, tokenizer: Tokenizer, options: ResponseOptions, reply: ReplyOptions) -> None:
+        super().__init__(tokenizer, options, reply)
         self._sequence_numbers = count()
-        self._settings = _settings(options)
+        self._settings = _settings(options.body, reply.prompt)
         if options.stream:  # the openai client takes no event before response.created
             waiting = self._response("in_progress")
             self.opening = self._event("created", response=waiting) + self._event("in_progress", response=waiting)
@@ -139,7 +141,7 @@ class ResponsesWriter(ResponseWriter):
         if block.kind == "reasoning":
             return self._item_event("reasoning_text.delta", delta=text)
         if block.kind == "text":
-            return self._item_event("output_text.delta", delta=text, logprobs=[])
+            return self._item_event("output_text.delta", delta=text, logprobs=token_entries(block.new_logprobs))
         return self._item_event("function_call_arguments.delta", delta=text) if block.tool.kind == "function" else ""
 
     def block_stop_events(self, block: Block) -> str:
@@ -147,7 +149,7 @@ class ResponsesWriter(ResponseWriter):
         if block.kind == "reasoning":
             events += self._item_event("reasoning_text.done", text=block.text)
         elif block.kind == "text":
-            events += self._item_event("output_text.done", text=block.text, logprobs=[])
+            events += self._item_event("output_text.done", text=block.text, logprobs=token_entries(block.logprobs))
         elif block.tool.kind == "function":
             events += self._item_event("function_call_arguments.done", arguments=block.text)
         elif block.tool.kind == "custom":
@@ -220,12 +222,11 @@ class ResponsesWriter(ResponseWriter):
 def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
-    return {"type": "output_text", "annotations": [], "logprobs": [], "text": block.text}
+    return {"type": "output_text", "annotations": [], "logprobs": token_entries(block.logprobs), "text": block.text}
 
 
-def _settings(options: ResponseOptions) -> Json:
+def _settings(body: Json, prompt: Prompt) -> Json:
     """The fields in which a response repeats its request, and those that are empty until it ends."""
-    body = options.body
     defaults: Json = {
         **dict.fromkeys(("instructions", "max_output_tokens", "max_tool_calls", "prompt_cache_key", "user")),
         **{"safety_identifier": None, "temperature": 1.0, "top_p": 1.0, "top_logprobs": 0, "metadata": {}},
@@ -241,8 +242,8 @@ def _settings(options: ResponseOptions) -> Json:
         **dict.fromkeys(("previous_response_id", "prompt_cache_retention")),
         **{"background": False, "service_tier": "default", "store": False, "truncation": "disabled"},
         "tools": [_flat_tool(tool) for tool in as_list(first_given(well_formed(body.get("tools"))))],
-        "tool_choice": _tool_choice(options),
-        "parallel_tool_calls": options.prompt.parallel_tool_calls,
+        "tool_choice": _tool_choice(body, prompt),
+        "parallel_tool_calls": prompt.parallel_tool_calls,
         "reasoning": {"effort": effort if effort in _EFFORTS else None, "summary": None},
         "text": {"format": well_formed(text_format), "verbosity": None},
     }
@@ -254,7 +255,7 @@ def _flat_tool(declaration: Json) -> Json:
     return (as_object(declaration.get(kind)) or declaration) | {"type": kind}
 
 
-def _tool_choice(options: ResponseOptions) -> Json | str:
-    given = as_object(options.body.get("tool_choice"))
+def _tool_choice(body: Json, prompt: Prompt) -> Json | str:
+    given = as_object(body.get("tool_choice"))
     is_own_spelling = given.get("type") in ("function", "custom", "allowed_tools") and given["type"] not in given
-    return well_formed(given) if is_own_spelling else options.prompt.tool_choice
+    return well_formed(given) if is_own_spelling else prompt.tool_choice

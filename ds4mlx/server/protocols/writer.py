@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import json
+import time
+import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import Literal, Self
 
-from ds4mlx.text.events import Reasoning, Text, ToolCall, ToolCallDelta
+from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall, ToolCallDelta
 from ds4mlx.text.json_values import Json, as_object, as_text
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.reply import ReplyParser, ReplyPiece
@@ -27,17 +30,24 @@ def compact(document: Json) -> str:
 
 @dataclass(frozen=True)
 class ResponseOptions:
-    """What a writer must know of its request."""
+    """What a writer must know of its request. All the choices of a response share it."""
 
     body: Json
-    prompt: Prompt
     stream: bool
     stream_tool_calls: bool  # send arguments as they are written, rather than once all calls are known to be good
-    room: int  # tokens of context that the prompt leaves
-    id: str  # the next three are the same for all the choices of a response
-    created: int
+    logprobs: bool = False
     choices: int = 1
-    index: int = 0  # of this choice
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+    created: int = field(default_factory=lambda: int(time.time()))
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    """What a writer must know of its own choice."""
+
+    prompt: Prompt
+    room: int  # tokens of context that the prompt leaves
+    index: int = 0
     shares_prompt: bool = False  # with the choice before, whose usage counts it
 
 
@@ -49,6 +59,8 @@ class Block:
     call_id: str = ""
     tool: Tool = field(default_factory=lambda: Tool(""))
     pieces: list[str] = field(default_factory=list)
+    logprobs: list[TokenLogprob] = field(default_factory=list)  # of the tokens of its reasoning or its text
+    new_logprobs: list[TokenLogprob] = field(default_factory=list)  # those of the last piece
 
     @property
     def text(self) -> str:
@@ -66,17 +78,20 @@ class ResponseWriter(ABC):
 
     id_prefix: str
 
-    def __init__(self, tokenizer: Tokenizer, options: ResponseOptions) -> None:
-        self.parser = ReplyParser(tokenizer, options.prompt, lenient=True)
+    def __init__(self, tokenizer: Tokenizer, options: ResponseOptions, reply: ReplyOptions) -> None:
+        self.parser = ReplyParser(tokenizer, reply.prompt, lenient=True)
         self.options = options
+        self.reply = reply
         self.id = self.id_prefix + options.id
         self.model = options.body["model"]
         self.created = options.created
         self.blocks: list[Block] = []
-        self.prompt_tokens = len(options.prompt.ids)
+        self.prompt_tokens = len(reply.prompt.ids)
         self.cached_tokens = 0
         self.generated_tokens = 0
         self.opening = ""  # what a stream says at once, before the request has had its turn
+        self._tokenizer = tokenizer
+        self._logprobs: list[TokenLogprob] = []  # of the tokens whose text the parser has not given out
         self._streams_calls = options.stream and options.stream_tool_calls
 
     @property
@@ -87,15 +102,30 @@ class ResponseWriter(ABC):
     @property
     def cause(self) -> Json:
         """The added field that says why a reply was cut off, if that was not for its length."""
-        return {"finish_detail": "invalid_tool_call"} if self.parser.finish_reason == "invalid_tool_call" else {}
+        is_broken = self.parser.finish_reason == "invalid_tool_call"
+        detail = "invalid_tool_call" if is_broken else self.parser.finish_detail
+        return {"finish_detail": detail} if detail else {}
 
     def start(self, cached_tokens: int) -> str:
         self.cached_tokens = cached_tokens
         return self.start_events() if self.options.stream else ""
 
+    def add_prompt_logprobs(self, tokens: list[TokenLogprob]) -> None:
+        """Take those of all the prompt's tokens but the first, which only Completions asks for."""
+        raise NotImplementedError
+
+    def add_logprob(self, token: TokenLogprob) -> None:
+        """Take that of the token which is pushed next."""
+        if token.id not in (self._tokenizer.think_end_id, self._tokenizer.eos_id) and self.parser.part != "calls":
+            self._logprobs.append(token)
+
     def push(self, token: int) -> str:
         self.generated_tokens += 1
-        return self._add(self.parser.push(token))
+        part = self.parser.part
+        events = self._add(self.parser.push(token))
+        if self.parser.part != part:
+            self._logprobs = []
+        return events
 
     def finish(self, ended: bool) -> str:
         events = self._add(self.parser.finish(ended))
@@ -145,11 +175,19 @@ class ResponseWriter(ABC):
             self.blocks.append(block)
             if self.options.stream:
                 events += self.block_start_events(block)
+        block.new_logprobs = [] if block.kind == "call" else self._take_logprobs(piece.text)
+        block.logprobs += block.new_logprobs
         block.pieces.append(piece.text)
         return events + self.block_delta_events(block, piece.text) if self.options.stream else ""
 
+    def _take_logprobs(self, text: str) -> list[TokenLogprob]:
+        """Those of the tokens that `text` came from: not of the line breaks that the parser has dropped before it."""
+        tokens = self._logprobs
+        self._logprobs = []
+        return tokens if text.startswith("\n") else list(dropwhile(lambda t: not t.bytes.strip(b"\n"), tokens))
+
     def _tool(self, name: str) -> Tool:
-        declared = (tool for tool in self.options.prompt.tools if tool.name == name)
+        declared = (tool for tool in self.reply.prompt.tools if tool.name == name)
         return next(declared, None) or Tool(name, declared_name=name)
 
     # In each of the block's events, the block is the last of `blocks`.
@@ -172,65 +210,3 @@ class ResponseWriter(ABC):
     @abstractmethod
     def document(self) -> Json:
         """The whole response, if this is its only choice."""
-
-
-class ChoiceWriter(ResponseWriter):
-    """A writer for the two APIs whose response is a list of choices, and whose streams interleave them."""
-
-    document_kind: str
-    chunk_kind: str
-
-    def finish_events(self) -> str:
-        usage = {"usage": self.usage([self])} if self.options.choices == 1 else {}
-        return server_event(self._envelope(self.chunk_kind, [self.last_chunk()]) | usage)
-
-    def close(self, choices: Sequence[Self]) -> str:
-        if not self.options.stream:
-            return compact(self._document(choices))
-        events = ""
-        if len(choices) > 1 and as_object(self.options.body.get("stream_options")).get("include_usage"):
-            events = server_event(self._envelope(self.chunk_kind, []) | {"usage": self.usage(choices)})
-        return events + server_event("[DONE]")
-
-    def document(self) -> Json:
-        return self._document([self])
-
-    def chunk(self, choice: Json) -> str:
-        return server_event(self._envelope(self.chunk_kind, [self.choice(choice)]))
-
-    def choice(self, fields: Json) -> Json:
-        return {"index": self.options.index, "logprobs": None, "finish_reason": None, **fields}
-
-    def ending(self) -> Json:
-        return {"finish_reason": "length" if self.is_cut_off else self.parser.finish_reason, **self.cause}
-
-    def usage(self, choices: Sequence[Self]) -> Json:
-        prompts = [choice for choice in choices if not choice.options.shares_prompt]
-        read = sum(choice.prompt_tokens for choice in prompts)
-        cached = sum(choice.cached_tokens for choice in prompts)
-        written = sum(choice.generated_tokens for choice in choices)
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": sum(c.parser.reasoning_tokens for c in choices)},
-            "prompt_cache_hit_tokens": cached,
-            "prompt_cache_miss_tokens": read - cached,
-        }
-
-    @abstractmethod
-    def last_chunk(self) -> Json:
-        """The choice in the event that ends it."""
-
-    @abstractmethod
-    def whole_choice(self) -> Json:
-        """The choice in a response that is not streamed."""
-
-    def _document(self, choices: Sequence[Self]) -> Json:
-        envelope = self._envelope(self.document_kind, [choice.whole_choice() for choice in choices])
-        return envelope | {"usage": self.usage(choices)}
-
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        header = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
-        return header | {"system_fingerprint": None, "choices": choices, "usage": None}

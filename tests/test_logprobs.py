@@ -9,6 +9,9 @@ import pytest
 import ds4mlx
 from ds4mlx.logprobs import PromptLogprobs
 from ds4mlx.sampling import SamplingParams
+from make_checkpoint import make_checkpoint
+from synthetic.tokenizer import build_tokenizer
+from tests.checkpoint.small import small_config
 from tests.goldens import V41, V41_IDS
 
 GOLDEN = np.array(V41["logits"] - mx.logsumexp(V41["logits"], axis=1, keepdims=True))
@@ -67,3 +70,19 @@ def test_parts_of_characters_keep_their_own_bytes(engine):
     assert all(0x80 <= byte < 0xC0 for entry in reply.logprobs for byte in entry.bytes)
     assert b"".join(entry.bytes for entry in reply.logprobs).decode(errors="replace") == reply.text
     assert all(len({other.bytes for other in entry.top}) == 20 for entry in reply.logprobs)
+
+
+@pytest.mark.slow
+def test_scoring_holds_the_logits_of_only_a_few_tokens(tmp_path):
+    vocab = 129_280
+    tokenizer = build_tokenizer(512)
+    tokenizer["model"]["vocab"] |= {f"word{token}": token for token in range(512, vocab)}
+    make_checkpoint(small_config(vocab_size=vocab), tmp_path, tokenizer=tokenizer)
+    ids = list(range(1000, 2024))
+    peaks = []
+    with ds4mlx.load(tmp_path) as engine:
+        for method in ds4mlx.Session.prefill, ds4mlx.Session.logprobs:
+            mx.reset_peak_memory()
+            method(engine.session(shared=False), ids)
+            peaks.append(mx.get_peak_memory())
+    assert peaks[1] - peaks[0] < 4 * vocab * len(ids) / 2

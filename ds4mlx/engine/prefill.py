@@ -139,6 +139,9 @@ class LayerwisePrefill:
             if keep < len(state.batch):
                 dropped.append(_sum(state.streams, len(state.batch) - keep))
             runner.model.advance(layer, state, caches, keep)
+            # The drafter reads only a window of each tap. Whole, those of 32K tokens would take a gigabyte.
+            window = len(self.cache.layers[-1].window.data)
+            state.taps = [mx.contiguous(tap[-window:]) if len(tap) > window else tap for tap in state.taps]
         stored = [cache.arrays for cache in caches]
         (shared,) = state.shared
         mx.eval(state.streams, shared.topk_indices, shared.candidates, state.taps, stored, dropped)

@@ -12,6 +12,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.sampling import SamplingParams
 from ds4mlx.text.events import Text
 from mslsim import Order, Simulator
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
@@ -72,6 +73,22 @@ def conversation(cache):
                     [reply.text, reply.stats.cached_tokens, "".join(islice(words, None if GROUP.rank() else 3))]
                 )
     return texts
+
+
+def structured():
+    """A schema, and the log probabilities of a prompt, of its reply, and of ids that follow cached ones."""
+    with ds4mlx.load(group=GROUP, dtype="float32") as engine:
+        schema = {"type": "array", "items": {"enum": ["é", 7]}, "minItems": 2, "maxItems": 2}
+        options = {"schema": schema, "think_budget": 2, "logprobs": 1, "seed": GROUP.rank(), "max_tokens": 200}
+        session = engine.session()
+        reply = session.generate("Hi", draft=True, **options)
+        assert reply.token_ids == ds4mlx.generate(engine, "Hi", draft=False, **options).token_ids
+        ids = session.tokens[:20]
+        params = SamplingParams(prompt_logprobs=1)
+        (echoed,) = (o for o in session.decode(ids, params, ds4mlx.Stats(), max_tokens=1) if hasattr(o, "entries"))
+        session.rewind(12)
+        appended = session.logprobs(ids[12:]).tolist()
+        return reply.parsed, [[e.logprob for e in entries] for entries in (reply.logprobs, echoed.entries)], appended
 
 
 def mistakes():

@@ -63,6 +63,14 @@ def test_each_rank_holds_its_share_and_may_stream_it(start, v41_tiny, count):
     assert run(start, count, "shares", v41_tiny) == [1 / count] * count
 
 
+@slow
+def test_every_rank_gets_the_structured_reply_and_its_log_probabilities(start):
+    first, second = run(start, 2, "structured")
+    parsed, (replied, echoed), appended = first
+    assert first == second and len(parsed) == 2 and set(parsed) <= {"é", 7} and replied
+    assert appended == pytest.approx(echoed[11:], abs=0.05)
+
+
 def test_rank_0_decides_cancellation_and_prefix_hits(start, tmp_path):
     first, second = run(start, 2, "conversation", tmp_path)
     (text, cold, cut), (again, cached, _) = first

@@ -273,6 +273,7 @@ class Session:
         last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
         self.messages = [*prompt.messages, parser.message] if prompt.messages else []
         yield from last
+        answered = parser.finish_reason == "stop" and not parser.stop_string
         reply = Reply(
             parser.text,
             parser.reasoning,
@@ -280,7 +281,7 @@ class Session:
             parser.finish_reason,
             tokens,
             stats,
-            parsed=parse_answer(parser.text, schema) if schema is not None and parser.finish_reason == "stop" else None,
+            parsed=parse_answer(parser.text, schema) if schema is not None and answered else None,
             logprobs=logprobs or None,
             finish_detail=parser.finish_detail,
         )

@@ -19,7 +19,7 @@ def check_think_budget(budget: object) -> None:
 def reply_grammar(
     tokenizer: Tokenizer, prompt: Prompt, *, think_budget: int | None = None, lenient: bool = False
 ) -> ReplyGrammar | None:
-    """The rules for the reply to a prompt, or None if it is raw. A strict schema that cannot be enforced is refused.
+    """The rules for the reply to a prompt, or None if there are none. A strict schema is enforced or refused.
 
     If `lenient`, the model may call a tool that the prompt does not declare, unless its tools are strict or forced.
     """
@@ -32,10 +32,9 @@ def reply_grammar(
         return ReplyGrammar(tokenizer, thinking, think_budget, banned=banned)
 
     # Imported here, so that llguidance is not loaded for a plain reply.
-    from ds4mlx.grammar.answers import answer_grammar
-    from ds4mlx.grammar.matcher import Matcher
+    from ds4mlx.grammar.answers import answer_matcher
 
-    matcher = Matcher(tokenizer, answer_grammar(tokenizer, prompt, lenient)).copy()
+    matcher = answer_matcher(tokenizer, prompt, lenient)
     if prompt.continues and not thinking:
         # The caller has begun the answer. A beginning that does not fit, such as a code fence, only leads up to it.
         begun = list(takewhile(lambda token: token not in tokenizer.control_ids, reversed(prompt.ids)))[::-1]

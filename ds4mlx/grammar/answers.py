@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import llguidance
 
+from ds4mlx.errors import InputError
 from ds4mlx.grammar.calls import CallRules
 from ds4mlx.grammar.lark import TEXT, Lark, checked, json_value, literal, refuse_or_log
+from ds4mlx.grammar.matcher import Matcher
 from ds4mlx.grammar.schemas import Unenforceable, assertions, standalone
 from ds4mlx.text.conversation import AnswerFormat
 from ds4mlx.text.prompt import Prompt
@@ -14,8 +18,19 @@ from ds4mlx.text.tokenizer import Tokenizer
 _BLANK_LINE = r"/\n{1,2}/"
 
 
-def answer_grammar(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> str:
-    """The Lark for a prompt that has tools or a format for its answer."""
+def answer_matcher(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> Matcher:
+    """A matcher at the start of the answer, for a prompt that has tools or a format for it."""
+    lark = _answer_grammar(tokenizer, prompt, lenient)
+    try:
+        return Matcher(tokenizer, lark).copy()
+    except InputError:  # each schema has compiled alone, but thousands of them pass llguidance's limits
+        loosened = tuple(tool if tool.strict else replace(tool, parameters={}) for tool in prompt.tools)
+        matcher = Matcher(tokenizer, _answer_grammar(tokenizer, replace(prompt, tools=loosened), lenient))
+        refuse_or_log("The list of tools", Unenforceable("their schemas together are too large"), strict=False)
+        return matcher.copy()
+
+
+def _answer_grammar(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> str:
     lark = Lark()
     calls = CallRules(lark, tokenizer, prompt, lenient)
     if prompt.starts_in == "calls":

@@ -69,13 +69,13 @@ class Matcher:
 
     def _check(self) -> None:
         if self._state.is_error():
-            reason = _first_line(self._state.get_error())
+            reason = _reason(self._state.get_error())
             raise InputError(f"The tools or the schema cannot be enforced: {reason}. Simplify them.")
 
 
 def compile_error(lark: str) -> str:
     """Why a grammar without token ids does not compile, or nothing if it does."""
-    return _first_line(llguidance.LLMatcher.validate_grammar(lark, limits=_LIMITS))
+    return _reason(llguidance.LLMatcher.validate_grammar(lark, limits=_LIMITS))
 
 
 class _Vocabulary:
@@ -100,7 +100,11 @@ def _vocabulary(tokenizer: Tokenizer) -> llguidance.LLTokenizer:
         return _vocabularies[tokenizer]
 
 
-def _first_line(message: str) -> str:
-    """An error of llguidance, without its place in a grammar that the user never sees."""
-    line = message.strip().partition("\n")[0]
+def _reason(error: str) -> str:
+    """An error of llguidance in one line, without what it says of a grammar and of options that the user never sees."""
+    if "oneOf constraints" in error:
+        return "the branches of a oneOf may overlap, which anyOf would allow"
+    if pattern_error := re.search(r"regex parse error:.*?^error: ([^\n]*)", error, re.DOTALL | re.MULTILINE):
+        return f"in a pattern, {pattern_error[1]}"
+    line = error.strip().partition("\n")[0]
     return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", line)[:300]

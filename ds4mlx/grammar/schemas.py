@@ -18,6 +18,7 @@ _NOT_ASSERTIONS = {
     *("$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default", "examples"),
     *("example", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator"),
 }
+_VACUOUS = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # generators write them, and llguidance refuses
 _FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
 _SHAPE = {"$ref", "type", "enum", "const", "items", "prefixItems", "anyOf", "allOf"}
 _COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
@@ -34,6 +35,9 @@ def assertions(schema: Json) -> Json:
     kept = {key: value for key, value in schema.items() if key not in _NOT_ASSERTIONS and not key.startswith("x-")}
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
+    for keyword, harmless in _VACUOUS.items():
+        if kept.get(keyword) == harmless:
+            del kept[keyword]
     if "discriminator" in schema and "oneOf" in kept and "anyOf" not in kept:
         kept["anyOf"] = kept.pop("oneOf")  # its branches exclude each other, though llguidance cannot prove it
     return kept

@@ -25,7 +25,7 @@ def json_schema(schema: Schema | None) -> Mapping[str, Any] | None:
 
 
 def parse_answer(text: str, schema: Schema) -> Any:
-    """The value or the instance that an answer spells. None if a stop string cut it short or a validator objects."""
+    """The value or the instance that an answer spells. None if one of the class's own validators refuses it."""
     try:
         return getattr(schema, "model_validate_json", json.loads)(text)
     except ValueError as error:

@@ -17,7 +17,6 @@ from ds4mlx.text.tokenizer import Tokenizer
 ReplyPiece = Reasoning | Text | ToolCall
 
 _BLOCK_START = re.compile(rf"(?=<{MARK} ?(?:tool_)?calls>)")
-_FENCE = "```json\n"
 
 
 class StopStrings:
@@ -65,9 +64,7 @@ class ReplyParser:
         self._trim = self.part == "reasoning" and not prompt.continues  # line breaks that open a part are dropped
         self._text: list[str] = []
         self._reasoning: list[str] = []
-        answer = prompt.answer_format
-        self._may_fence = answer is not None and answer.regex is None  # a model may put a code fence around JSON
-        self._stops = StopStrings([*prompt.stop, "\n```"] if self._may_fence else prompt.stop)
+        self._stops = StopStrings(prompt.stop)
         self._calls = ToolCallParser(prompt.tools, lenient, opened=self.part == "calls")
 
     @property
@@ -81,7 +78,7 @@ class ReplyParser:
     @property
     def stop_string(self) -> str | None:
         """The stop string that ended the reply."""
-        return self._stops.matched if self._stops.matched in self._prompt.stop else None
+        return self._stops.matched
 
     @property
     def stopped(self) -> bool:
@@ -180,12 +177,6 @@ class ReplyParser:
         return [Reasoning(ready)] if ready else []
 
     def _read_answer(self, text: str, last: bool) -> list[ReplyPiece]:
-        if self._may_fence and text:
-            if _FENCE.startswith(text) and not last:
-                self._pending = text
-                return []
-            text = text.removeprefix(_FENCE).removeprefix("```\n")
-            self._may_fence = False
         calling = text.endswith(f"<{MARK}")
         if calling:
             ready = text[:-2].rstrip("\n")

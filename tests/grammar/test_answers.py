@@ -68,3 +68,23 @@ def test_a_schema_that_cannot_be_enforced_gives_any_json_unless_it_is_strict(tok
 def test_an_answer_that_the_caller_began_is_continued(tokenizer, begun, rest):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": begun, "prefix": True}]
     assert can_write(tokenizer, encode_prompt(tokenizer, messages, schema=POINT), rest + END)
+
+
+@pytest.mark.parametrize(
+    ("schema", "cause"),
+    [
+        ({"type": "string", "pattern": "(?=a)b"}, "in a pattern, look-around"),
+        ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf may overlap"),
+        ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"$ref": "other.json"}, "other.json"),
+    ],
+)
+def test_a_refusal_names_its_cause(tokenizer, schema, cause):
+    with pytest.raises(InputError, match=cause):
+        reply_grammar(tokenizer, ask(tokenizer, schema=schema))
+
+
+def test_keywords_that_rule_out_nothing_are_no_obstacle(tokenizer):
+    lists = {"type": "array", "uniqueItems": False, "items": {"type": "string", "format": "path"}}
+    schema = {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": lists}
+    assert can_write(tokenizer, ask(tokenizer, schema=schema), '{"a": ["b", "b"]}' + END)

@@ -169,3 +169,10 @@ def test_a_schema_that_cannot_be_enforced_is_loosened_unless_it_is_strict(tokeni
     assert f"'x' of the tool '{name}' is not enforced" in caplog.text
     with pytest.raises(InputError, match=f"'x' of the tool '{name}' cannot be enforced"):
         reply_grammar(tokenizer, ask(tokenizer, tools=[tool(name, {"x": odd}, strict=True)]))
+
+
+@pytest.mark.slow
+def test_thousands_of_tools_are_loosened_and_not_refused(tokenizer, caplog):
+    many = [tool(f"f{n}", {f"p{n}_{k}": INTEGER for k in range(8)}) for n in range(2500)]
+    assert can_write(tokenizer, ask(tokenizer, tools=many), calls(invoke("f7", PATH)) + END)
+    assert "too large" in caplog.text

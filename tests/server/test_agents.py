@@ -59,7 +59,7 @@ def test_claude_code_resumes_a_session_that_claude_began(served):
 
 
 def test_claude_code_asks_for_a_title(served):
-    served.engine.script = f'```json\n{{"title": "A"}}\n```{END}'
+    served.engine.script = f'{{"title": "A"}}{END}'
     output = {"effort": "high", "format": {"type": "json_schema", "schema": {"type": "object"}}}
     answer = Messages(served.client(Messages)).say("Name it.", thinking={"type": "disabled"}, output_config=output)
     assert json.loads(answer.text) == {"title": "A"}

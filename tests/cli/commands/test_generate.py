@@ -65,6 +65,16 @@ def test_a_tool_call_is_a_line_of_json(run, scripted, tmp_path):
     assert (call["name"], json.loads(call["arguments"])) == ("read", {"path": "a.txt"})
 
 
+def test_a_schema_a_budget_and_log_probabilities(run, small, tmp_path):
+    (tmp_path / "schema.json").write_text('\ufeff{"const": "é"}\r\n')
+    flags = "--schema", tmp_path / "schema.json", "--think-budget", 0, "--logprobs", 2, "--json", "--seed", 0
+    reply = json.loads(run("generate", small, "-p", "Hi", *flags).out)
+    assert (reply["parsed"], reply["reasoning"], reply["logprobs"][0]["token"]) == ("é", "", "</think>")
+    assert [entry["id"] for entry in reply["logprobs"]] == reply["token_ids"]
+    assert bytes(byte for entry in reply["logprobs"][1:-1] for byte in entry["bytes"]).decode().strip() == reply["text"]
+    assert all(len(entry["top"]) == 2 for entry in reply["logprobs"])
+
+
 def test_a_cut_reply_says_why(run, scripted):
     assert "max-tokens limit of 30" in run("generate", "-q", "-p", "ramble", "--max-tokens", 30).err
     assert "context of 300 tokens is full" in run("generate", "-q", "-p", "ramble", "--context", 300).err
@@ -78,6 +88,9 @@ def test_a_cut_reply_says_why(run, scripted):
         (("-p", "a", "--temperature", "-1"), "temperature"),
         (("-p", "a", "--max-tokens", "0"), "at least 1"),
         (("-p", "a", "--tools", __file__), "is not JSON"),
+        (("-p", "a", "--schema", __file__), "should hold a JSON schema"),
+        (("-p", "a", "--think-budget", "-1"), "think_budget"),
+        (("-p", "a", "--logprobs", "1"), "goes with --json"),
         (("demo", "a", "-p", "b"), "two prompts"),
         (("-p", "a", "one", "--model", "other"), "Two models"),
     ],

@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import math
 import secrets
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -44,14 +45,14 @@ class SamplingParams:
     def __post_init__(self) -> None:
         alternatives = f"a whole number from 0 to {MAX_ALTERNATIVES}"
         rules: list[tuple[str, Any, str, Any]] = [
-            ("temperature", Real, "0 or more", lambda value: 0 <= value < math.inf),
+            ("temperature", Real, "0 or more", lambda value: 0 <= value <= sys.float_info.max),
             ("top_p", Real, "from 0 to 1", lambda value: 0 <= value <= 1),
             ("top_k", Integral, "a whole number, 0 for no limit", lambda value: value >= 0),
             ("min_p", Real, "from 0 to 1", lambda value: 0 <= value <= 1),
             ("seed", Integral | None, "a whole number", lambda value: True),
-            ("repetition_penalty", Real, "above 0", lambda value: 0 < value < math.inf),
-            ("presence_penalty", Real, "a finite number", lambda value: abs(value) < math.inf),
-            ("frequency_penalty", Real, "a finite number", lambda value: abs(value) < math.inf),
+            ("repetition_penalty", Real, "above 0", lambda value: 0 < value <= sys.float_info.max),
+            ("presence_penalty", Real, "a finite number", lambda value: abs(value) <= sys.float_info.max),
+            ("frequency_penalty", Real, "a finite number", lambda value: abs(value) <= sys.float_info.max),
             ("logprobs", Integral | None, alternatives, lambda value: 0 <= (value or 0) <= MAX_ALTERNATIVES),
             ("prompt_logprobs", Integral | None, alternatives, lambda value: 0 <= (value or 0) <= MAX_ALTERNATIVES),
         ]
@@ -95,7 +96,7 @@ class Sampler:
 
     def choose(self, logits: mx.array, drafts: Sequence[int] = ()) -> mx.array:
         """A token for each row of `logits`. Row i is chosen as if the first i `drafts` had been."""
-        finite = mx.abs(logits.max(axis=1)) < math.inf
+        finite = mx.abs(logits.max(axis=1)) <= sys.float_info.max
         if self._penalized:
             logits = self._penalize(logits, drafts)
         if self._bias is not None:

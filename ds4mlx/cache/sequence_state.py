@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import mlx.core as mx
 import numpy as np
@@ -45,7 +46,7 @@ class SequenceState:
     snapshots: tuple[Snapshot, ...] = ()  # the last is where the cache stood; none if nothing has been run
     tables: tuple[mx.array, ...] = ()  # good up to that snapshot's length
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(part.nbytes for part in self.snapshots) + sum(table.nbytes for table in self.tables)
 

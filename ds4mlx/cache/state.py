@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import mlx.core as mx
 
@@ -53,7 +54,7 @@ class Snapshot:
     def of(cls, layers: Iterable[LayerCache], length: int, horizon: int) -> Snapshot:
         return cls(length, horizon, tuple(copy.copy(ring.data) for layer in layers for ring in layer.rings))
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return sum(ring.nbytes for ring in self.rings)
 

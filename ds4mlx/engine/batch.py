@@ -1,58 +1,52 @@
-"""Many prompts at once, answered in order."""
+"""Many prompts at once."""
 
 from __future__ import annotations
 
-from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Semaphore
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 
 from ds4mlx.engine.events import Done, Event, Reply
 from ds4mlx.engine.session import Options, Session
 from ds4mlx.errors import InputError
 from ds4mlx.text.prompt import PromptLike
 
+Outcome = Reply | InputError
 
-def replies_in_order(
+
+def replies_as_completed(
     new_session: Callable[[], Session], concurrency: int, calls: Iterable[tuple[PromptLike, Options] | InputError]
-) -> Generator[Reply | InputError, None, None]:
-    """For each call, its reply or the error that refuses it. Any other error is raised, and closing cancels the rest.
+) -> Generator[tuple[int, Outcome], None, None]:
+    """Each call's index, with its reply or the error that refuses it. Other errors are raised, and closing cancels.
 
     Prompts start in order, so each finds the same text in the prefix cache as it would if they ran one by one.
     """
-    outcomes: deque[Future[Reply | InputError]] = deque()
-    sessions: set[Session] = set()
-    places = Semaphore(concurrency)
+    running: dict[Future[Reply], tuple[int, Session]] = {}
 
-    def read(session: Session, events: Iterator[Event]) -> Reply | InputError:
-        try:
-            return next(event.reply for event in events if isinstance(event, Done))
-        finally:
-            sessions.discard(session)
-            places.release()
-
-    def start(call: tuple[PromptLike, Options] | InputError) -> Future[Reply | InputError]:
-        try:
-            if isinstance(call, InputError):
-                raise call
-            session = new_session()
-            events = session.stream_generate(call[0], **call[1])
-        except InputError as error:
-            places.release()
-            return readers.submit(lambda refusal: refusal, error)
-        next(events)  # the first comes when the scheduler has admitted it
-        sessions.add(session)
-        return readers.submit(read, session, events)
+    def completed(block: bool) -> Iterator[tuple[int, Outcome]]:
+        for future in wait(running, None if block else 0, FIRST_COMPLETED).done:
+            index, _ = running.pop(future)
+            yield index, future.result()
 
     with ThreadPoolExecutor(concurrency, "ds4mlx-batch") as readers:
         try:
-            for call in calls:
-                places.acquire()
-                while outcomes and outcomes[0].done():
-                    yield outcomes.popleft().result()
-                outcomes.append(start(call))
-            while outcomes:
-                yield outcomes.popleft().result()
+            for index, call in enumerate(calls):
+                yield from completed(block=len(running) == concurrency)
+                try:
+                    if isinstance(call, InputError):
+                        raise call
+                    session = new_session()
+                    events = session.stream_generate(call[0], **call[1])
+                    next(events)  # the first comes when the scheduler has admitted it
+                except InputError as error:
+                    yield index, error
+                else:
+                    running[readers.submit(_reply, events)] = index, session
+            while running:
+                yield from completed(block=True)
         finally:
-            for session in list(sessions):
+            for _, session in running.values():
                 session._cancel()
+
+
+def _reply(events: Iterator[Event]) -> Reply:
+    return next(event.reply for event in events if isinstance(event, Done))

@@ -59,7 +59,7 @@ class EngineCore:
             executor: Executor = DistributedExecutor(runner, self.prefix_cache, pools, ranks)
         else:
             executor = Executor(runner, self.prefix_cache, pools)
-        limits = Limits(max_sequences, plan.items["cache"] + plan.items["prefixes"], plan.footprint.cache)
+        limits = Limits(max_sequences, plan.items["cache"] + plan.items["prefixes"], plan.footprint.state)
         self.thread = EngineThread(Scheduler(executor, limits))
         self.thread.stepping = not ranks
         weakref.finalize(self, self.thread.release).atexit = False  # an engine that is dropped frees its weights

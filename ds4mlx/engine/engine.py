@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Mapping
+from contextlib import closing
 from typing import Self, Unpack
 
-from ds4mlx.engine.batch import replies_in_order
+from ds4mlx.engine.batch import replies_as_completed
 from ds4mlx.engine.core import EngineCore
 from ds4mlx.engine.distributed.session import DistributedSession
 from ds4mlx.engine.events import Event, Reply
@@ -60,13 +61,11 @@ def generate_batch(engine: Engine, prompts: Iterable[PromptLike], **options: Unp
     """The replies to several prompts, in order. Each is the one that `generate` would give, and they run together."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise InputError("generate_batch takes a list of prompts. For one prompt, call generate.")
-    replies = []
-    outcomes = replies_in_order(engine.session, engine.concurrency, ((prompt, options) for prompt in prompts))
-    try:
-        for index, outcome in enumerate(outcomes):
+    replies = {}
+    calls = ((prompt, options) for prompt in prompts)
+    with closing(replies_as_completed(engine.session, engine.concurrency, calls)) as outcomes:
+        for index, outcome in outcomes:
             if isinstance(outcome, InputError):
                 raise type(outcome)(f"prompts[{index}]: {outcome}") from outcome
-            replies.append(outcome)
-    finally:
-        outcomes.close()
-    return replies
+            replies[index] = outcome
+    return [replies[index] for index in range(len(replies))]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import threading
 from collections import abc
-from collections.abc import Generator, Mapping
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from numbers import Integral
 from typing import Any, Self, TypedDict, Unpack
@@ -73,6 +74,7 @@ class Session:
         self._shared = shared
         self._sequence = engine.new_sequence()
         self._request: Request | None = None  # the latest
+        self._lock = threading.RLock()
 
     @property
     def tokens(self) -> list[int]:
@@ -109,11 +111,11 @@ class Session:
 
     def rewind(self, length: int) -> None:
         """Keep only the first `length` tokens. The next call replays whatever lies past the nearest snapshot."""
-        self._take()
-        held = len(self._sequence.tokens)
-        if not isinstance(length, Integral) or not 0 <= length <= held:
-            raise InputError(f"Cannot rewind to {length!r}: the session holds {held} tokens.")
-        self.engine.thread.call(self._sequence.rewind, int(length))
+        with self._exclusive():
+            held = len(self._sequence.tokens)
+            if not isinstance(length, Integral) or not 0 <= length <= held:
+                raise InputError(f"Cannot rewind to {length!r}: the session holds {held} tokens.")
+            self.engine.thread.call(self._sequence.rewind, int(length))
 
     def fork(self) -> Self:
         """A session that goes on from here by itself. The two share their memory until one of them moves."""
@@ -203,10 +205,9 @@ class Session:
                 raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
             self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
             sampler = Sampler(params, self.engine.config.vocab_size, ids, grammar)
-        self._take()
         engine = self.engine
         user = engine.tokenizer.user_id
-        self._request = request = Generation(
+        request = Generation(
             self._sequence,
             ids,
             sampler,
@@ -219,6 +220,8 @@ class Session:
             turn=len(ids) - ids[::-1].index(user) if user in ids else 0,
             forks=likely_forks(engine.tokenizer, ids) if self._shared else (),
         )
+        with self._exclusive():
+            self._request = request
         return self._decoding(request)
 
     def _decoding(self, request: Generation) -> Generator[Decoded, None, None]:
@@ -270,6 +273,7 @@ class Session:
                 if parser.stopped:
                     break
         self.engine.thread.synchronize()  # so that the reply is in the prefix cache, on disk too, once it is done
+        self.engine.prefix_cache.flush()
         last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
         self.messages = [*prompt.messages, parser.message] if prompt.messages else []
         yield from last
@@ -292,19 +296,19 @@ class Session:
         ids = ids.tolist() if hasattr(ids, "tolist") else ids
         if not isinstance(ids, list | tuple | range) or not ids:
             raise InputError("Pass a list of one or more token ids.")
-        self._take()
-        length = len(self._sequence.tokens) + len(ids)
-        self._check_room(length, f"{length:,} tokens do not fit")
-        self._request = request = Append(self._sequence, checked_ids(self.engine.tokenizer, ids), forward, overlap)
+        with self._exclusive():
+            length = len(self._sequence.tokens) + len(ids)
+            self._check_room(length, f"{length:,} tokens do not fit")
+            self._request = request = Append(self._sequence, checked_ids(self.engine.tokenizer, ids), forward, overlap)
         with closing(self._outputs(request)) as outputs:
             result = next(outputs)
-        self._take()
+        self.engine.thread.synchronize()
         assert isinstance(result, mx.array)
         return result
 
     def _state(self) -> SequenceState:
-        self._take()
-        return self.engine.thread.call(self._sequence.export_state)
+        with self._exclusive():
+            return self.engine.thread.call(self._sequence.export_state)
 
     def _load(self, state: SequenceState, conversation: Conversation) -> None:
         self.engine.thread.call(self._sequence.load_state, state)
@@ -317,6 +321,13 @@ class Session:
             request.abort(
                 InputError("Another call on this session has ended this reply. Finish or close a stream first.")
             )
+
+    @contextmanager
+    def _exclusive(self) -> Iterator[None]:
+        """End the latest request, and keep other threads from making another during the block."""
+        with self._lock:
+            self._take()
+            yield
 
     def _take(self) -> None:
         """End the latest request, so that nothing else is at work on the sequence."""

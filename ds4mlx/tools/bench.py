@@ -143,7 +143,7 @@ def of_random_weights(
         )
         context = config.max_position_embeddings
         sequences = [Sequence(runner, runner.new_cache(context)) for _ in range(MAX_DECODE_TOKENS)]
-        scheduler = Scheduler(Executor(runner, PrefixCache(0), None), Limits(len(sequences), 1, lambda length: 0))
+        scheduler = Scheduler(Executor(runner, PrefixCache(0), None), Limits(len(sequences), 1, lambda *_: 0))
         ids = np.random.default_rng(0).integers(config.vocab_size, size=1 << 16).tolist()
         name = f"random weights, {len(config.layers)} layers"
         thread = EngineThread(scheduler)

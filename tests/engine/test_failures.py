@@ -8,6 +8,8 @@ import subprocess
 import pytest
 
 import ds4mlx
+from ds4mlx.engine.state.prefix_cache import PrefixCache
+from ds4mlx.sampling import Sampler
 from tests.checkpoint.editing import edited_tensors
 
 dry = pytest.mark.mac(dry=True)
@@ -17,7 +19,7 @@ PROMPT = list(range(20, 300))
 @dry
 def test_after_a_killed_command_buffer_a_prefill_goes_on_in_smaller_chunks(mac, small, caplog):
     with ds4mlx.load(small, kernels="metal", prefill_chunk=256) as engine, caplog.at_level(logging.WARNING):
-        mac.kill_command_buffer(min_rows=100, times=None)
+        mac.kill_command_buffer(kernel="pack_rows", min_rows=100, times=None)
         assert len(ds4mlx.generate(engine, PROMPT, max_tokens=2, seed=0).token_ids) == 2
         assert engine.runner.chunk == 64
     assert "read 64 tokens at a time" in caplog.text
@@ -48,6 +50,22 @@ def test_any_other_failure_is_a_resource_error_and_the_session_goes_on(mac, smal
         assert session.tokens[:30] == PROMPT[:30]
         reply = session.generate(session.tokens, seed=0, max_tokens=2)
         assert len(reply.token_ids) == 2 and reply.stats.cached_tokens == 0
+
+
+@dry
+@pytest.mark.parametrize("place", [(PrefixCache, "match"), (Sampler, "choose")], ids=["a retry's start", "the sampler"])
+def test_memory_may_run_out_anywhere(mac, small, monkeypatch, place):
+    with ds4mlx.load(small, kernels="metal", prefill_chunk=256) as engine:
+
+        def refuse(*_):
+            raise RuntimeError("[malloc] Unable to allocate 1 bytes.")
+
+        halve = engine.runner.halve_chunk
+        with monkeypatch.context() as patch, pytest.raises(ds4mlx.ResourceError, match="out of memory"):
+            patch.setattr(engine.runner, "halve_chunk", lambda: halve() or patch.setattr(*place, refuse))
+            mac.kill_command_buffer(min_rows=100)
+            ds4mlx.generate(engine, PROMPT, max_tokens=2)
+        assert ds4mlx.generate(engine, PROMPT[:5], max_tokens=2).token_ids
 
 
 @dry

@@ -5,17 +5,17 @@ from __future__ import annotations
 import argparse
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from typing import Any, cast
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ds4mlx.cli.batch_files import Line, Record, ReplyFile, encode, read_lines
+from ds4mlx.cli.batch_files import Line, Record, ReplyFile, ReplyPrinter, read_lines
 from ds4mlx.cli.opening import shared_engine
 from ds4mlx.cli.options import named_model, path
 from ds4mlx.cli.ui.display import console, reply_document
 from ds4mlx.cli.ui.wording import counted, printable
-from ds4mlx.engine.batch import replies_in_order
+from ds4mlx.engine.batch import replies_as_completed
 from ds4mlx.engine.events import Reply
 from ds4mlx.engine.machine import awake
 from ds4mlx.engine.session import Options, Session
@@ -32,30 +32,28 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
     left = [line for line in lines if not (out and line.number in out.records)]
     errors = console(stderr=True)
     if len(left) < len(lines) and not args.quiet:
-        errors.print(printable(f"{args.out} has {len(lines) - len(left):,} of the replies already."), style="dim")
+        notice = f"{args.out} has {len(lines) - len(left):,} of the replies already."
+        errors.print(printable(notice), style="dim", soft_wrap=True)
     if not left:
         return 0
+    replies = out or ReplyPrinter(lines)
     failed = 0
     columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     hidden = args.quiet or not errors.is_terminal or (out is None and sys.stdout.isatty())
     bar = Progress(*columns, console=errors, transient=True, redirect_stdout=False, disable=hidden)
-    with shared_engine(args, quiet=args.quiet) as engine, awake(), bar:
+    with shared_engine(args, quiet=args.quiet) as engine, awake(), bar, closing(out) if out else nullcontext():
         task = bar.add_task("", total=len(lines), completed=len(lines) - len(left))
         new_session = cast(Callable[[], Session], engine.session)  # a server's has all that a batch uses
         calls = _calls(left, options, args.system)
-        with closing(replies_in_order(new_session, engine.concurrency, calls)) as outcomes:
-            for line, outcome in zip(left, outcomes, strict=True):
+        with closing(replies_as_completed(new_session, engine.concurrency, calls)) as outcomes:
+            for index, outcome in outcomes:
+                line = left[index]
                 record = _record(line, outcome)
                 if "error" in record:
                     failed += 1
                     errors.print(printable(f"ds4mlx: line {line.number}: {outcome}"), style="yellow", soft_wrap=True)
-                if out:
-                    out.add(record)
-                else:
-                    print(encode(record), end="", flush=True)
+                replies.add(record)
                 bar.advance(task)
-    if out:
-        out.finish()
     if failed:
         errors.print(f"ds4mlx: {counted(failed, 'line')} of {len(lines):,} could not be answered.", style="yellow")
     return 1 if failed else 0

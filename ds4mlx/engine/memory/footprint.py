@@ -91,7 +91,11 @@ class Footprint:
 
     def cache(self, context: int) -> int:
         """One session at its longest, with its snapshots: about one for every hundred tokens of a chat, at most."""
-        return int(self.per_token * context) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * (2 + context // 100))
+        return self.state(context, 2 + context // 100)
+
+    def state(self, tokens: int, snapshots: int) -> int:
+        """A KV cache with room for this many tokens, and this many snapshots or as many as are kept."""
+        return int(self.per_token * tokens) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * snapshots)
 
 
 @cache

@@ -54,6 +54,7 @@ class Request:
         self.stats = stats
         self.prefill: Generator[None, None, None] | None = None  # from its start until it is through
         self.long = False  # whether that prefill is more than a chunk
+        self.overtaken = 0  # by how many later requests, while it waited for memory
         self.done = False  # it needs no more of the model
         self.failed = False
         self.last_read = time.monotonic()
@@ -196,6 +197,9 @@ class Generation(Request):
         elif self._shared:
             shared_length = executor.prefix_cache.match(self.sequence, self._prompt)
         boundaries = [*self.sequence.adopt(self._prompt, self._turn, shared_length), *self._forks]
+        if self._shared:  # what it has taken over stays on offer during its prefill
+            self.sequence.seek(len(self.ids) - 1, len(self.ids) - 1)
+            executor.prefix_cache.publish(self.sequence, self._prompt)
         guess = None if executor.runner.drafter is None else partial(executor.draft, self.sequence, self.sampler.noise)
         self._speculation = Speculation(self.draft, self._policy, guess, self.ids)
         self.prefill = self._prefill(executor, boundaries)

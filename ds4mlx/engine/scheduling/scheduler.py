@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,7 @@ Work = Literal["decode", "short prefill", "long prefill"]
 _MOST_WHILE_DRAFTING = 3  # in a larger batch, a row is worth more as another sequence's token than as a draft
 _SMALLEST_CHUNK = 64
 _STALLED_SECONDS = 1.0
+_MOST_OVERTAKEN = 8  # times that a request which waits for memory lets a smaller one pass
 
 log = logging.getLogger("ds4mlx")
 
@@ -31,7 +33,7 @@ class Limits(NamedTuple):
 
     sequences: int
     cache_bytes: int  # for their caches and the prefix cache together
-    bytes_for: Callable[[int], int]  # of one sequence's cache, by its length
+    bytes_for: Callable[[int, int], int]  # of one sequence's cache, by its tokens and its snapshots
 
 
 class Scheduler:
@@ -61,7 +63,9 @@ class Scheduler:
         """Do the next piece of work. Returns False if there was none."""
         with self.executor.running():
             self._admit()
-            batch = self._batch()
+            free = self.limits.cache_bytes - self.cache_bytes
+            self.executor.prefix_cache.shrink(free)
+            batch = self._batch(free)
             ready: dict[Work, list[Request]] = {"decode": [*batch]} if batch else {}
             for request in self.running:
                 if request.prefill:
@@ -111,13 +115,20 @@ class Scheduler:
         """What the running requests' caches take. A stream that nobody reads counts as little as an idle session."""
         read_since = time.monotonic() - _STALLED_SECONDS
         counted = [request for request in self.running if not request.paused or request.last_read > read_since]
-        return sum(self.limits.bytes_for(request.length) for request in counted)
+        return sum(map(self._bytes, counted))
+
+    def _bytes(self, request: Request) -> int:
+        """What a request's cache takes, or will once its prefill has left a snapshot after each chunk."""
+        sequence = request.sequence
+        chunks = math.ceil(max(request.length - sequence.cache.length, 0) / self.executor.runner.chunk)
+        return self.limits.bytes_for(max(request.length, sequence.cache.capacity), len(sequence.snapshots) + chunks)
 
     def _admit(self) -> None:
         """Start waiting requests in order of arrival, but let a short prompt pass long ones that wait for each other.
 
         Prompts of one class are prefilled one after another, so each finds the earlier ones in the prefix cache.
         """
+        too_large: list[Request] = []
         for request in list(self.waiting):
             prefilling = {other.long for other in self.running if other.prefill}
             if len(prefilling) == 2 or sum(not other.paused for other in self.running) >= self.limits.sequences:
@@ -126,23 +137,28 @@ class Scheduler:
             if request.long in prefilling:
                 continue
             used = self.cache_bytes
-            free = self.limits.cache_bytes - used - self.limits.bytes_for(request.length)
-            if used and free < 0:
-                return
+            if used and used + self._bytes(request) > self.limits.cache_bytes:
+                if request.overtaken >= _MOST_OVERTAKEN:
+                    return
+                too_large.append(request)
+                continue
+            for earlier in too_large:
+                earlier.overtaken += 1
             self.waiting.remove(request)
             self.running.append(request)
-            self.executor.prefix_cache.withdraw(request.sequence)
-            try:
-                request.start(self.executor)
-            except BaseException as error:
-                self._fail(request, error)
-            self.executor.prefix_cache.shrink(free)
+            self._start(request)
 
-    def _batch(self) -> list[Generation]:
+    def _start(self, request: Request) -> None:
+        self.executor.prefix_cache.withdraw(request.sequence)
+        try:
+            request.start(self.executor)
+        except BaseException as error:
+            self._fail(request, error)
+
+    def _batch(self, free: int) -> list[Generation]:
         """The replies that take the next decode step. Once their caches outgrow the budget, only the oldest does."""
         ready = [r for r in self.running if isinstance(r, Generation) and not r.prefill and not r.paused]
-        over_budget = len(ready) > 1 and self.cache_bytes > self.limits.cache_bytes
-        return ready[: 1 if over_budget else self.limits.sequences]
+        return ready[: 1 if free < 0 else self.limits.sequences]
 
     def _next_work(self, ready: dict[Work, list[Request]]) -> Work:
         """The kind that has had the least time, unless a prefill is amid the chunks that share a layer's experts."""
@@ -198,6 +214,8 @@ class Scheduler:
             try:
                 choices[request] = request.sampler.choose(logits, request.drafts)
             except Exception as error:
+                if gpu_failure(error):  # which may have spoilt the whole step
+                    raise
                 request.fail(error)
         return choices
 
@@ -233,7 +251,7 @@ class Scheduler:
                 runner.chunk,
             )
             request.sequence.discard_state()
-            request.start(self.executor)
+            self._start(request)
 
     def _fail(self, request: Request, error: BaseException) -> None:
         """End one request with an error. State that the error may have spoilt is dropped, and so never stored."""

@@ -89,18 +89,20 @@ class EngineThread:
             try:
                 job = self._jobs.get(block=not busy, timeout=_POLL_SECONDS if scheduler.waiting else None)
             except Empty:
-                busy = self._guarded(scheduler.step) if self.stepping and not scheduler.failure else False
-                continue
+                job = self._step
             if job is None:
                 break
-            self._guarded(job)
+            busy = self._guarded(job) or job != self._step
             del job  # which may hold a session, and so keep an engine that was dropped
-            busy = True
+        scheduler.executor.prefix_cache.flush()
         if not self._exiting:
             atexit.unregister(self._exit)
         with suppress(RuntimeError):
             mx.synchronize()
         mx.clear_streams()  # MLX leaves that to each thread, and aborts at exit without it
+
+    def _step(self) -> bool:
+        return self.stepping and not self.scheduler.failure and self.scheduler.step()
 
     def _guarded(self, job: Callable[[], object]) -> bool:
         """An error here is no one request's, so it stops the scheduler, and every caller gets it."""

@@ -5,12 +5,16 @@ from __future__ import annotations
 import logging
 import os
 import secrets
+import threading
 import time
+from collections import deque
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
+from ds4mlx.checkpoint.threads import DaemonThreadPool
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import Conversation, SessionFiles
 from ds4mlx.errors import SessionFileError
@@ -23,6 +27,7 @@ DISK_BYTES = 10_000_000_000
 
 _SUFFIX = ".prefix.safetensors"
 _ABANDONED_SECONDS = 3600
+_PENDING_WRITES = 4
 
 log = logging.getLogger("ds4mlx")
 
@@ -34,6 +39,7 @@ class PrefixCache:
         self.budget = budget
         self.disk: DiskPrefixCache | None = None
         self.version = 0  # changes when a look-up may find more
+        self._on_disk: list[StateInfo] | None = None  # as of the last match
         self._entries: list[SequenceState] = []  # the least recently used first
         self._running: dict[Sequence, SequenceState] = {}  # without tables: holding those would make a step copy them
         self._cancelled: Sequence | None = None  # whose unfinished prefill may be minutes of work
@@ -48,6 +54,7 @@ class PrefixCache:
 
         Returns the most tokens that `ids` share with a held conversation, whether or not it has a snapshot there.
         """
+        self._on_disk = None  # other processes may have added to it
         shared = max((common_length(info.tokens, ids) for info in self._infos()), default=0)
         length = sequence.reusable(ids)
         if self._cancelled and (resumed := self._cancelled.reusable(ids)) > length:
@@ -70,7 +77,9 @@ class PrefixCache:
         return shared
 
     def publish(self, sequence: Sequence, prompt: Tokens) -> None:
-        """Offer a prompt that has just been prefilled to other requests, while its own reply is still running."""
+        """Offer a running request's snapshots of its prompt to other requests."""
+        if not sequence.snapshots:
+            return
         marks = tuple((snapshot.length, snapshot.horizon) for snapshot in sequence.snapshots)
         info = StateInfo(prompt, marks, sequence.cache.length, sequence.landmarks)
         self._running[sequence] = SequenceState(info, tuple(sequence.snapshots))
@@ -101,6 +110,11 @@ class PrefixCache:
         while self._entries and total > nbytes:
             total -= self._entries.pop(0).nbytes
 
+    def flush(self) -> None:
+        """Wait until what has been inserted is on disk. Any thread may call this."""
+        if self.disk:
+            self.disk.flush()
+
     def clear(self) -> None:
         """Forget what is in memory. Files stay."""
         self._entries = []
@@ -109,13 +123,16 @@ class PrefixCache:
 
     def _infos(self) -> list[StateInfo]:
         in_memory = [state.info for state in (*self._entries, *self._running.values())]
-        return [*in_memory, *(self.disk.scan().values() if self.disk else ())]
+        if self._on_disk is None:
+            self._on_disk = list(self.disk.scan().values()) if self.disk else []
+        return [*in_memory, *self._on_disk]
 
 
 class DiskPrefixCache:
     """A folder of session files, one for each conversation. Processes and models may share it, and share its cap.
 
-    It is only a cache: whatever goes wrong here is a notice, and the prompt is prefilled.
+    It is only a cache: whatever goes wrong here is a notice, and the prompt is prefilled. Files are written on a thread
+    of their own, since each save waits for the drive, and running replies should not.
     """
 
     def __init__(self, folder: Path, size: int, files: SessionFiles) -> None:
@@ -124,6 +141,10 @@ class DiskPrefixCache:
         self._files = files
         self._infos: dict[Path, tuple[int, StateInfo]] = {}  # each with its file's time when it was read
         self._failing = False
+        self._scanning = threading.Lock()
+        self._writer = DaemonThreadPool(1, "ds4mlx-prefix-cache")
+        self._writes: deque[Future[None]] = deque(maxlen=_PENDING_WRITES)
+        self._writing: Path | None = None  # which is locked, so a scan leaves it out
 
     def find(self, ids: Tokens, better_than: int) -> SequenceState | None:
         lengths = {path: info.resumable(ids) for path, info in self.scan().items()}
@@ -142,8 +163,17 @@ class DiskPrefixCache:
         return None
 
     def insert(self, state: SequenceState) -> None:
+        """Start to write a state. It waits only if the writer is far behind."""
         if not state.snapshots or self._files.nbytes(state) > self._size:
             return
+        if len(self._writes) == _PENDING_WRITES:
+            self._writes[0].result()
+        self._writes.append(self._writer.submit(self._write, state))
+
+    def flush(self) -> None:
+        wait(list(self._writes))
+
+    def _write(self, state: SequenceState) -> None:
         # A conversation is saved over its earlier self, which costs only the pages that are new. A branch that leaves
         # out less than a 64th counts as the same conversation: prefilling that again beats writing all the rest again.
         tokens = state.info.tokens
@@ -154,7 +184,9 @@ class DiskPrefixCache:
         }
         new = self._folder / f"{self._files.identity}-{secrets.token_hex(6)}{_SUFFIX}"
         path = max(earlier, key=earlier.__getitem__, default=new)
-        self._infos.pop(path, None)  # two saves can fall in one tick of the file system's clock
+        with self._scanning:
+            self._writing = path
+            self._infos.pop(path, None)  # two saves can fall in one tick of the file system's clock
         try:
             self._files.write(path, state, Conversation())
             self._failing = False
@@ -162,15 +194,23 @@ class DiskPrefixCache:
             if not self._failing:
                 log.warning("Prompts are not being kept on disk. %s", error)
             self._failing = True
+        finally:
+            self._writing = None
         self._evict()
 
     def scan(self) -> dict[Path, StateInfo]:
         """What each of this model's files holds. Only those that have changed are read again."""
+        with self._scanning:
+            return self._scan()
+
+    def _scan(self) -> dict[Path, StateInfo]:
         known = self._infos
         self._infos = {}
         listing = self._listing(f"{self._files.identity}-*{_SUFFIX}")
         listing |= self._listing(f"{self._files.identity_v1}-*{_SUFFIX}")
         for path, (changed, _) in listing.items():
+            if path == self._writing:
+                continue
             try:
                 fresh = path in known and known[path][0] == changed
                 self._infos[path] = known[path] if fresh else (changed, self._files.read_info(path))

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import ds4mlx
+from ds4mlx.cli.batch_files import ReplyFile
 from ds4mlx.cli.commands import generate_batch
 
 LINES = ['"one"', '{"id": "b", "prompt": "two", "max_tokens": 1}', '[{"role": "user", "content": "three"}]']
@@ -36,9 +37,10 @@ def test_replies_come_in_order_and_are_those_of_generate(batch, small):
 
 def test_a_bad_line_is_named_and_costs_no_other(batch):
     bad = [b"not JSON", b"7", b'{"prompt": "x", "heat": 1}', b'{"prompt": "x", "top_p": 9}', b'"\xff"', b"[" * 10**5]
+    bad += [b'["a", "b"]', *(b'{"prompt": "x", "temperature": %s}' % (b"9" * digits) for digits in (400, 5000))]
     result = batch(b"\n".join([b'"one"', *bad, b'"two"']))
     assert ["error" in reply for reply in records(result.out)] == [False, *[True] * len(bad), False]
-    assert result.status == 1 and all(f"line {number}:" in result.err for number in range(2, 8))
+    assert result.status == 1 and all(f"line {number}:" in result.err for number in range(2, 2 + len(bad)))
 
 
 def test_the_same_command_goes_on_where_it_stopped(batch, tmp_path, monkeypatch):
@@ -56,6 +58,31 @@ def test_the_same_command_goes_on_where_it_stopped(batch, tmp_path, monkeypatch)
     kept = out.read_text()
     assert "other prompts" in batch(['"another"', *LINES[1:]], "--out", out).err
     assert out.read_text() == kept
+
+
+def test_replies_are_saved_as_they_end_and_lines_may_move(batch, tmp_path, monkeypatch):
+    out = tmp_path / "replies.jsonl"
+    lines = ["not JSON", '{"prompt": [5], "max_tokens": 3000, "logit_bias": {"30": 100}}', *LINES]
+    add = ReplyFile.add
+
+    def interrupted(self, record):
+        add(self, record)
+        if len(self.records) == 4:
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ReplyFile, "add", interrupted)
+        assert batch(lines, "--out", out).status == 130
+    assert [reply["line"] for reply in records(out.read_text())] == [1, 3, 4, 5]
+    assert "has 3 of the replies already" in batch(LINES, "--out", out).err
+    assert [reply["line"] for reply in records(out.read_text())] == [1, 2, 3]
+
+
+def test_files_as_programs_export_them(batch):
+    (reply,) = records(batch(['{"prompt": "one", "messages": null, "temperature": null, "max_tokens": 2.0}']).out)
+    assert len(reply["token_ids"]) == 2
+    assert "not UTF-8" in batch("\n".join(LINES).encode("utf-16")).err
+    assert "one JSON document" in batch(json.dumps(["one", "two"], indent=2).encode()).err
 
 
 def test_a_file_that_is_no_batch_of_replies_is_left_alone(batch, tmp_path):

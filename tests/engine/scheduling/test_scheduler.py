@@ -6,6 +6,11 @@ import ds4mlx
 from ds4mlx.engine.scheduling import scheduler
 
 
+def limit_tokens(stepper, count):
+    stepper.scheduler.limits = stepper.scheduler.limits._replace(cache_bytes=count)
+    stepper.scheduler._bytes = lambda request: request.length
+
+
 def test_eight_replies_share_each_step_and_the_ninth_waits(stepper):
     callers = [stepper.add([20 + n], max_tokens=40) for n in range(9)]
     stepper.run()
@@ -43,7 +48,7 @@ def test_a_reply_goes_on_during_a_long_prefill(stepper):
 
 
 def test_a_request_that_does_not_fit_now_waits_and_one_that_never_can_is_refused(stepper):
-    stepper.scheduler.limits = stepper.scheduler.limits._replace(cache_bytes=50, bytes_for=lambda length: length)
+    limit_tokens(stepper, 50)
     callers = [stepper.add([20 + n] * 15, max_tokens=3) for n in range(4)]
     stepper.run()
     assert max(map(len, stepper.batches)) <= 3
@@ -52,8 +57,25 @@ def test_a_request_that_does_not_fit_now_waits_and_one_that_never_can_is_refused
         stepper.add([5] * stepper.engine.context)
 
 
+def test_small_requests_pass_one_that_waits_for_memory_but_not_for_ever(stepper):
+    limit_tokens(stepper, 100)
+    long = stepper.add([5] * 10, max_tokens=60)
+    large = stepper.add([6] * 95, max_tokens=1)
+    small = [stepper.add([20 + n], max_tokens=1) for n in range(10)]
+    stepper.run()
+    order = stepper.ended.index
+    assert max(map(order, small[:8])) < order(long) < min(order(large), *map(order, small[8:]))
+
+
+def test_a_cache_counts_by_what_it_holds(stepper):
+    caller = stepper.add([20, 21] * 50, max_tokens=30)
+    while len(caller.tokens) < 10:
+        stepper.step()
+    assert stepper.scheduler.cache_bytes == pytest.approx(caller.session.nbytes, rel=0.15)
+
+
 def test_replies_that_outgrow_the_budget_together_all_finish(stepper):
-    stepper.scheduler.limits = stepper.scheduler.limits._replace(cache_bytes=24, bytes_for=lambda length: length)
+    limit_tokens(stepper, 24)
     callers = [stepper.add([20 + n], max_tokens=20) for n in range(3)]
     stepper.run()
     assert [len(caller.tokens) for caller in callers] == [20] * 3

@@ -6,6 +6,8 @@ import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
 from itertools import islice
 
 import pytest
@@ -39,6 +41,23 @@ def test_four_threads_on_streamed_experts_get_the_right_replies(small, engine):
     with ds4mlx.load(small, expert_slots=8, prefill_chunk=16) as streamed, ThreadPoolExecutor(4) as threads:
         streamed.tokenizer.eos_id = -1
         assert list(threads.map(lambda number: reply(streamed, number), range(24))) == expected * 4
+
+
+def test_of_two_threads_on_one_session_each_gets_its_own_reply_or_an_error(engine):
+    prompts = [list(range(20, 30)), list(range(40, 55))]
+    options = {"max_tokens": 4, "temperature": 0, "draft": False}
+    expected = [engine.session(shared=False).generate(prompt, **options).token_ids for prompt in prompts]
+
+    def ask(session, barrier, prompt):
+        barrier.wait()
+        with suppress(ds4mlx.InputError):
+            return session.generate(prompt, **options).token_ids
+
+    for _ in range(3):
+        (session := engine.session(shared=False)).generate([5, 6], max_tokens=1)
+        with ThreadPoolExecutor(2) as threads:
+            replies = list(threads.map(partial(ask, session, threading.Barrier(2)), prompts))
+        assert any(replies) and all(reply in (None, right) for reply, right in zip(replies, expected, strict=True))
 
 
 def test_one_thread_reads_twelve_streams_in_turn(engine):

@@ -1,6 +1,7 @@
 """Text that prompts share is read once."""
 
 import random
+import threading
 
 import pytest
 
@@ -35,6 +36,28 @@ def test_requests_that_arrive_together_read_a_prompt_once(small):
         callers = [stepper.add(text(0, 100), max_tokens=30, shared=True, seed=seed) for seed in range(4)]
         stepper.run()
     assert [prefilled(caller.stats) for caller in callers] == [100, 1, 1, 1]
+
+
+def test_a_conversation_stays_on_offer_while_its_next_turn_is_prefilled(small):
+    with ds4mlx.load(small, prefill_chunk=32) as engine:
+        stepper = Stepper(engine)
+        stepper.alone(text(0, 50), 1, shared=True)
+        long = stepper.add(text(0, 50) + text(1, 150), 1, shared=True)
+        side = stepper.add(text(0, 50) + text(2, 5), 1, shared=True)
+        stepper.run()
+    assert stepper.ended[1:] == [side, long] and side.stats.cached_tokens >= 49
+
+
+def test_replies_go_on_while_a_save_waits_for_the_disk(small, tmp_path, monkeypatch):
+    with ds4mlx.load(small, cache_dir=tmp_path) as engine:
+        disk_ready = threading.Event()
+        write = engine.files.write
+        monkeypatch.setattr(engine.files, "write", lambda *arguments: disk_ready.wait(20) and write(*arguments))
+        stepper = Stepper(engine)
+        assert all(stepper.alone(text(seed, 10), 2, shared=True).tokens for seed in range(2))
+        assert not list(tmp_path.glob("*.safetensors"))
+        disk_ready.set()
+    assert len(list(tmp_path.glob("*.safetensors"))) == 2
 
 
 def test_system_prompts_that_differ_in_a_closing_date_share_all_before_it(small):

@@ -62,7 +62,7 @@ def _open(
     args: argparse.Namespace, resumed: library.SavedChat | None, prefixes: Path | None, held: ExitStack
 ) -> tuple[Engine | RemoteEngine, dict[str, Any]]:
     """The engine, and what to remember in order to open it again from any folder."""
-    last = _as_model(resumed.notes.get("model") if resumed else recall("model"))
+    last = _as_model((resumed and resumed.notes.get("model")) or recall("model"))
     is_recalled = not named_model(args) and last["source"] != DEMO
     if is_recalled:
         args.model = last["source"]

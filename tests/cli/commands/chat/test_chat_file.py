@@ -159,3 +159,12 @@ def test_a_chat_in_version_1_opens_whole(run, scripted):
     before = library.latest().messages
     assert run("chat", "demo", "--resume", stdin="more").status == 0
     assert before and library.find("old").messages[:-2] == before
+
+
+def test_damaged_messages_and_notes_are_named_and_the_rest_goes_on(run, v41_tiny, scripted):
+    run("chat", v41_tiny, stdin="a\nb\nc")
+    path = library.latest().path
+    path.write_bytes(path.read_bytes().replace(b'"content": "b"', b'"content": "x"').replace(b'"notes"', b'"nites"'))
+    assert library.latest().damage.startswith("message 3 of 6, and the settings")
+    run("chat", "--resume", stdin="d")
+    assert on_disk() == ["acd"] and not library.latest().damage and scripted.source == str(v41_tiny)

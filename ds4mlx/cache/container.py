@@ -85,8 +85,8 @@ class Container:
                 return found
         if found := self._salvaged():
             return found
-        if header and not header.capacity and (state := self.state()) and "conversation" in state.names:
-            return Conversation(**json.loads(state.read("conversation")))
+        if header and not header.capacity and (found := self._version_1_conversation(header.start)):
+            return found
         raise SessionFileError(
             f"{self.file.name} is damaged, or is not a saved session. Use a file that `Session.save` or the chat wrote."
         )
@@ -102,6 +102,19 @@ class Container:
         assert self.header
         text = os.pread(self.file.fileno(), self.header.size, offset)
         return text if digest(text) == self.header.digest else None
+
+    def _version_1_conversation(self, start: int) -> Conversation | None:
+        """If the directory is lost, the conversation can still be found where its pages lie in a row."""
+        try:
+            state = self.state()
+        except DamagedPage:
+            with mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) as data, suppress(ValueError, TypeError):
+                offset = data.find(b'{"messages": ', start)
+                return Conversation(**json.loads(data[offset : data.find(b"\0", offset)]))
+            raise
+        if state and "conversation" in state.names:
+            return Conversation(**json.loads(state.read("conversation")))
+        return None
 
     def _salvaged(self) -> Conversation | None:
         """Search the whole file for records, unless it is plainly of another kind and so perhaps huge."""

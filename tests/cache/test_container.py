@@ -232,6 +232,17 @@ def test_version_1_keeps_its_state_when_a_message_is_added(tmp_path):
     assert read(path) == (talk("new"), state)
 
 
+def test_version_1_keeps_its_messages_when_its_directory_is_lost(tmp_path):
+    path = shutil.copyfile(DATA / "formats" / "session-1.safetensors", tmp_path / "file")
+    whole = container.read_conversation(path)
+    data = path.read_bytes()
+    for damaged in data.replace(b'"outline"', b'"outlinE"'), data[:-1]:
+        path.write_bytes(damaged)
+        with container.reading(path) as saved, pytest.raises(SessionFileError):
+            saved.state()
+        assert container.read_conversation(path) == whole
+
+
 @pytest.mark.parametrize("content", [b"", b"text", b"\x02\0\0\0\0\0\0\0{}", b"\x02\0\0\0\0\0\0\0[]"])
 def test_another_kind_of_file_is_named_and_can_be_saved_over(path, content):
     path.write_bytes(content)

@@ -14,6 +14,8 @@ from ds4mlx.engine.memory.plan import make_plan
 from ds4mlx.folders import cache_folder
 from ds4mlx.records import publishing
 
+pytestmark = pytest.mark.slow
+
 MAC = Budget.of_mac("128GB")
 
 

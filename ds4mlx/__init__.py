@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ds4mlx.engine.loading import load
     from ds4mlx.engine.memory.plan import Plan
     from ds4mlx.engine.session import Options, Session
+    from ds4mlx.images.sources import image_part
     from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall
     from ds4mlx.tools.convert import Conversion, Recipe, convert
 
@@ -59,6 +60,7 @@ __all__ = [
     "convert",
     "generate",
     "generate_batch",
+    "image_part",
     "load",
     "stream_generate",
 ]
@@ -70,6 +72,7 @@ _HOMES = {
     "engine.loading": ("load",),
     "engine.memory.plan": ("Plan",),
     "engine.session": ("Options", "Session"),
+    "images.sources": ("image_part",),
     "text.events": ("Reasoning", "Text", "TokenLogprob", "ToolCall"),
     "tools.convert": ("Conversion", "Recipe", "convert"),
 }

@@ -83,7 +83,7 @@ class Sampler:
         self._prompted = np.zeros(vocab, bool)
         self._counts = np.zeros(vocab, np.float32)
         if self._penalized:
-            self._prompted[list(prompt)] = True
+            self._prompted[[token for token in prompt if token >= 0]] = True  # but for images' positions
 
     def noise(self, count: int) -> mx.array | None:
         """What is added to the logits of the next `count` tokens, [count, vocab]; nothing at temperature 0."""

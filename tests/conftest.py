@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
@@ -57,6 +58,14 @@ def v41_tiny(tmp_path_factory):
 def v41_vision(tmp_path_factory):
     """The 6-layer checkpoint of the image goldens, whose images take at most 20 positions."""
     return _built(tmp_path_factory, "v41-vision-tiny", 44)
+
+
+@pytest.fixture(scope="session")
+def v41_blind(v41_vision, tmp_path_factory):
+    """The same without its vision tower's shard, as version 0.1 downloaded models."""
+    folder = shutil.copytree(v41_vision, tmp_path_factory.mktemp("blind") / "model")
+    next(folder.glob("model-00001-*")).unlink()
+    return folder
 
 
 @pytest.fixture(scope="session")

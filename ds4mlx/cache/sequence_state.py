@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import mlx.core as mx
@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.cache.state import Snapshot
+from ds4mlx.images.processor import Images
 
 Tokens = NDArray[np.int32]
 
@@ -45,6 +46,7 @@ class SequenceState:
     info: StateInfo
     snapshots: tuple[Snapshot, ...] = ()  # the last is where the cache stood; none if nothing has been run
     tables: tuple[mx.array, ...] = ()  # good up to that snapshot's length
+    images: Images = field(default_factory=dict)  # with which any of the tokens can be run again
 
     @cached_property
     def nbytes(self) -> int:

@@ -51,9 +51,14 @@ class Catalog:
             self._add_drafter(manifest.config, matcher)
         self.vision = _match_vision(manifest, files)
         if not self.vision:
-            self.config = dataclasses.replace(self.config, vision=None)
+            self.drop_vision()
         for key, value in manifest.restored.items():
             _warn("%s lacks %s, so the release's value is used: %s.", files.where(CONFIG), key, json.dumps(value))
+
+    def drop_vision(self) -> None:
+        """Make this a model of text alone."""
+        self.vision = {}
+        self.config = dataclasses.replace(self.config, vision=None)
 
     def _match(self, entries: Iterable[Entry], matcher: _Matcher) -> None:
         for entry in entries:

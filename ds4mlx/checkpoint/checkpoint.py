@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.files import Folder
-from ds4mlx.checkpoint.identity import identity, identity_v1
+from ds4mlx.checkpoint.identity import identity, identity_v1, vision_identity
 from ds4mlx.checkpoint.threads import DaemonThreadPool
 
 _THREADS = 16  # an SSD needs about this many reads in flight to reach its speed
@@ -32,6 +32,11 @@ class Checkpoint(Catalog):
     def identity_v1(self) -> str:
         """The digest in files of ds4mlx 0.1. It also names the caches that a fine-tune may share with its base."""
         return identity_v1(self, self.threads)
+
+    @property
+    def vision_identity(self) -> str | None:
+        """The digest that tells its vision tower from others."""
+        return vision_identity(self, self.threads)
 
     def close(self) -> None:
         """Drops the reads that have not begun, and waits for the others."""

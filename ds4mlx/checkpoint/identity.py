@@ -2,7 +2,8 @@
 
 Users' files are keyed on these, so each is made from an explicit list of values and none from a class or a field's
 name. Never change what a version hashes: add another version, and go on accepting the old. Releases share their config
-and headers, so the start of some tensors is hashed too. The vision config and tensors are never part of it.
+and headers, so the start of some tensors is hashed too. The vision config and tensors are never part of a model's
+identity, as they may be added to its folder later. They have a digest of their own.
 """
 
 from __future__ import annotations
@@ -53,6 +54,16 @@ def identity_v1(catalog: Catalog, threads: Executor) -> str:
     sampled = [*catalog.matrices.values(), *catalog.tables.values(), *lasts]
     digest = hashlib.sha256(repr((_config(catalog.config), _formats(sampled))).encode())
     digest.update(_starts(_tensors(catalog, sampled), _SAMPLE, threads))
+    return digest.hexdigest()[:32]
+
+
+def vision_identity(catalog: Catalog, threads: Executor) -> str | None:
+    """The digest of all that turns an image into embeddings, or None if the model has no tower."""
+    if not catalog.config.vision:
+        return None
+    fields = "num_attention_heads patch_size downsample_ratio max_image_tokens min_pixels rope_theta max_wh_ratio"
+    digest = hashlib.sha256(json.dumps([getattr(catalog.config.vision, name) for name in fields.split()]).encode())
+    digest.update(_starts([tensor for _, tensor in sorted(catalog.vision.items())], _SAMPLE, threads))
     return digest.hexdigest()[:32]
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from array import array
 from collections.abc import Iterable
+from itertools import takewhile
 
 import numpy as np
 
@@ -44,4 +45,5 @@ class Lookup:
         if length < SHORTEST:
             return [], []
         tokens = np.resize(text[places[-1] :][:count], count)  # a match that runs into the end goes round again
-        return tokens.tolist(), [math.log2((length + i) / _EVEN) for i in range(count)]
+        copied = list(takewhile(lambda token: token >= 0, tokens.tolist()))  # an image's positions are no tokens
+        return copied, [math.log2((length + i) / _EVEN) for i in range(len(copied))]

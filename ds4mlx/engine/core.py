@@ -52,7 +52,7 @@ class EngineCore:
         self.pools = pools
         self.ranks = ranks
         self.policy = Policy()
-        self.prefix_cache = PrefixCache(plan.items["prefixes"])
+        self.prefix_cache = PrefixCache(plan.items["prefixes"], runner.image_encoder)
         self._runner: ModelRunner | None = runner
         self._held = held
         if ranks and not ranks.rank:

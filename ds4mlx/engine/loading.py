@@ -22,9 +22,11 @@ from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine import machine
 from ds4mlx.engine.distributed.group import Ranks
-from ds4mlx.engine.distributed.planning import common_plan
+from ds4mlx.engine.distributed.image_encoder import DistributedImageEncoder
+from ds4mlx.engine.distributed.planning import agree_on_vision, common_plan
 from ds4mlx.engine.distributed.sharding import ShardedWeights, tensor_parallel
 from ds4mlx.engine.engine import DEMO_NAME, Engine
+from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.engine.memory.budget import Budget, parse_size
 from ds4mlx.engine.memory.claims import claiming
 from ds4mlx.engine.memory.footprint import Footprint
@@ -38,6 +40,7 @@ from ds4mlx.folders import cache_folder
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.metal.errors import explaining
+from ds4mlx.models.vision import VisionModel
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.offload.mirrors import open_mirrors
 from ds4mlx.offload.reader import Reader
@@ -118,6 +121,9 @@ def load(
             model = hub.resolve(hub.DEMO if source is None else source, revision, download_dir, progress, planned)
             folder = model.folder
             checkpoint = held.enter_context(Checkpoint(folder))
+        if ranks:
+            agree_on_vision(ranks, checkpoint)
+        with alone():
             tokenizer = Tokenizer(folder, checkpoint.config)
             plan = held.enter_context(claiming(model.name, budget, partial(planned, checkpoint)))
             is_crowded = plan.budget != budget
@@ -192,10 +198,20 @@ def _build(
             streamed_experts=pools.streamed_experts if pools else None,
         )
         classes = token_classes(tokenizer) if config.engram else None
-        runner = ModelRunner(ctx, classes, LAYERWISE_TOKENS if pools else 0, plan.prefill_chunk)
+        encoder = _image_encoder(checkpoint, plan, ops, dtype, ranks) if config.vision else None
+        runner = ModelRunner(ctx, classes, LAYERWISE_TOKENS if pools else 0, plan.prefill_chunk, encoder)
         meter.finish()
         unfinished.pop_all()
     return runner, pools
+
+
+def _image_encoder(checkpoint: Checkpoint, plan: Plan, ops: Ops, dtype: mx.Dtype, ranks: Ranks | None) -> ImageEncoder:
+    """It reads no weight before the first image. Its cache may take a quarter of the prefix cache's budget."""
+    model = VisionModel(BuildContext(checkpoint.config, Weights(checkpoint), ops, dtype), plan.keeps_tower)
+    budget = plan.items["prefixes"] // 4
+    if ranks:
+        return DistributedImageEncoder(model, budget, checkpoint.threads, ranks)
+    return ImageEncoder(model, budget, checkpoint.threads)
 
 
 def _paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:

@@ -11,6 +11,7 @@ import mlx.core as mx
 
 from ds4mlx.cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.engine.runner import ModelRunner
+from ds4mlx.images.processor import Images
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.hyper import Streams
 
@@ -36,7 +37,7 @@ class LayerwisePrefill:
     dropped at any point, or interrupted and run again from where it was.
     """
 
-    def __init__(self, runner: ModelRunner, cache: Cache, chunks: list[Chunk]) -> None:
+    def __init__(self, runner: ModelRunner, cache: Cache, chunks: list[Chunk], images: Images) -> None:
         self.runner = runner
         self.cache = cache
         self.chunks = chunks
@@ -44,6 +45,8 @@ class LayerwisePrefill:
         spans = [runner.model.span(cache.tokens, cache.tokens[start:end], start) for start, end, _ in chunks]
         self.states = [runner.model.begin(Batch([span])) for span in spans]
         self.following: LayerwisePrefill | None = None  # whose Engram rows to read ahead
+        self._images = images
+        self._embedded = 0  # how many chunks have their images' embeddings
         self._after: list[list[LayerCache]] = [[] for _ in chunks]  # each layer's cache as each chunk left it
         self._dropped: list[list[mx.array]] = [[] for _ in chunks]  # sums of the streams of tokens that went no further
         mx.eval([state.streams for state in self.states])
@@ -82,7 +85,8 @@ class LayerwisePrefill:
         return mx.stack([*last, *chain.from_iterable(self._dropped)]).sum()
 
     def run(self) -> Iterator[None]:
-        """Yields after each layer of each chunk, with nothing left unevaluated."""
+        """Yields after each block of the vision tower and each layer of each chunk, with nothing left unevaluated."""
+        yield from self._embed_images()
         for layer in self.runner.model.engrams:
             if layer >= len(self._after[0]):
                 self.runner.model.prefetch(layer, self.states[0])
@@ -92,7 +96,7 @@ class LayerwisePrefill:
             for layer in range(len(self._after[-1]), self.runner.depth + 1):
                 for index, after in enumerate(self._after):
                     if len(after) <= layer:
-                        with prefetcher.chunk(prefill, layer, index, self.states[index].batch.ids):
+                        with prefetcher.chunk(prefill, layer, index, self.states[index].batch):
                             self._advance(layer, index)
                         yield
 
@@ -104,6 +108,15 @@ class LayerwisePrefill:
         ]
         self.cache.restore(snapshots[-1])
         return snapshots
+
+    def _embed_images(self) -> Iterator[None]:
+        for state in self.states[self._embedded :]:
+            if state.batch.has_images:
+                assert self.runner.image_encoder
+                embeddings = yield from self.runner.image_encoder.embed(state.batch.spans[0], self._images)
+                self.runner.model.add_images(state, embeddings)
+                mx.eval(state.streams)
+            self._embedded += 1
 
     def _horizon(self, chunk: Chunk) -> int:
         """The shortest prompt that the state at a chunk's end can serve."""

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from ds4mlx.cache.state import Cache, LayerCache
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
+from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.engine.overlap import FirstLayer, can_overlap
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
@@ -38,13 +39,19 @@ class ModelRunner:
     """The backbone and its drafter, with the sizes in which prefill feeds them. It holds no sequence's state."""
 
     def __init__(
-        self, ctx: BuildContext, token_classes: NDArray[np.integer] | None, layerwise: int = 0, chunk: int | None = None
+        self,
+        ctx: BuildContext,
+        token_classes: NDArray[np.integer] | None,
+        layerwise: int = 0,
+        chunk: int | None = None,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         """`layerwise` tokens, or else one chunk, go through the layers together in prefill."""
         config = ctx.config
         self.config = config
         self.model = Model(ctx, token_classes)
         self.drafter = Drafter(ctx, config.draft, self.model.head.matrix) if config.draft else None
+        self.image_encoder = image_encoder
         self.depth = len(config.layers)
         self.reach = reach(config)
         self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))

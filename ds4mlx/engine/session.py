@@ -23,6 +23,8 @@ from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.grammar import ReplyGrammar, reply_grammar
+from ds4mlx.images.processor import Images
+from ds4mlx.images.sources import ImageSource
 from ds4mlx.logprobs import PromptLogprobs, token_logprob
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.text.answers import Schema, json_schema, parse_answer
@@ -47,6 +49,7 @@ class Options(TypedDict, total=False):
     presence_penalty: float
     frequency_penalty: float
     stop: str | abc.Sequence[str]
+    images: abc.Sequence[ImageSource]
     think: bool | int
     tools: abc.Sequence[Mapping[str, Any]] | None
     draft: Drafting
@@ -78,7 +81,10 @@ class Session:
 
     @property
     def tokens(self) -> list[int]:
-        """Its token ids. During a reply, those are the prompt's and the ones that have been read."""
+        """Its token ids. During a reply, those are the prompt's and the ones that have been read.
+
+        An image's positions have negative ids, which depend on its pixels.
+        """
 
         def read() -> list[int]:
             request = self._request
@@ -149,6 +155,7 @@ class Session:
         presence_penalty: float = 0.0,
         frequency_penalty: float = 0.0,
         stop: str | abc.Sequence[str] = (),
+        images: abc.Sequence[ImageSource] = (),
         think: bool | int = True,
         tools: abc.Sequence[Mapping[str, Any]] | None = None,
         draft: Drafting = "auto",
@@ -177,11 +184,14 @@ class Session:
                 parallel_tool_calls=parallel_tool_calls,
                 schema=json_schema(schema),
                 stop=stop,
+                images=images,
             )
             params = SamplingParams(temperature, top_p, top_k, min_p, seed, *penalties, logit_bias, logprobs)
             grammar = reply_grammar(self.engine.tokenizer, encoded, think_budget=think_budget)
         stats = Stats()
-        generation = self.decode(encoded.ids, params, stats, max_tokens=max_tokens, draft=draft, grammar=grammar)
+        generation = self.decode(
+            encoded.ids, params, stats, images=encoded.images, max_tokens=max_tokens, draft=draft, grammar=grammar
+        )
         return self._events(encoded, schema, generation, stats)
 
     def decode(
@@ -190,6 +200,7 @@ class Session:
         params: SamplingParams,
         stats: Stats,
         *,
+        images: Images | None = None,
         max_tokens: int | None = None,
         draft: Drafting = "auto",
         grammar: ReplyGrammar | None = None,
@@ -203,6 +214,8 @@ class Session:
                 raise InputError(f"max_tokens must be a whole number from 1 up, not {max_tokens!r}.")
             if not (isinstance(draft, bool) or draft == "auto"):
                 raise InputError(f"draft must be 'auto', True or False, not {draft!r}.")
+            if images and params.prompt_logprobs is not None:
+                raise InputError("An image has no log probability. Leave out prompt_logprobs, or the image.")
             self._check_room(len(ids) + 1, f"The prompt of {len(ids):,} tokens leaves no room for a reply")
             sampler = Sampler(params, self.engine.config.vocab_size, ids, grammar)
         engine = self.engine
@@ -219,6 +232,7 @@ class Session:
             shared=self._shared,
             turn=len(ids) - ids[::-1].index(user) if user in ids else 0,
             forks=likely_forks(engine.tokenizer, ids) if self._shared else (),
+            images=images,
         )
         with self._exclusive():
             self._request = request

@@ -10,6 +10,7 @@ from __future__ import annotations
 import hashlib
 import threading
 from collections import OrderedDict
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 
 from ds4mlx.config import VisionSpec
 from ds4mlx.images.canvas import Size, count_positions, draw_canvas
-from ds4mlx.images.decoding import open_image, to_rgb
+from ds4mlx.images.decoding import UnusableImage, open_image, to_rgb
 
 _LOW_DETAIL = (512, 512)
 _REMEMBERED = 4096  # images, at a few hundred bytes each
@@ -45,12 +46,16 @@ class Image:
         return _canvas(spec, to_rgb(open_image(self.data)), self.low_detail)
 
 
+Images = Mapping[int, Image]
+"""The images of a prompt or a sequence, by their first position."""
+
+
 class ImageProcessor:
     """The maker of one model's images. An agent resends all of its images, so each file is decoded only once here."""
 
     def __init__(self, spec: VisionSpec) -> None:
         self.spec = spec
-        self._seen: OrderedDict[tuple[bytes, bool], Image] = OrderedDict()  # without their data
+        self._seen: OrderedDict[tuple[bytes, bool], Image | tuple[str, str]] = OrderedDict()
         self._lock = threading.Lock()
 
     def __call__(self, data: bytes, low_detail: bool = False) -> Image:
@@ -61,10 +66,16 @@ class ImageProcessor:
             self._seen[key] = image
             if len(self._seen) > _REMEMBERED:
                 self._seen.popitem(last=False)
+        if not isinstance(image, Image):
+            raise UnusableImage(*image)
         return replace(image, data=data)
 
-    def _describe(self, data: bytes, low_detail: bool) -> Image:
-        picture = to_rgb(open_image(data))
+    def _describe(self, data: bytes, low_detail: bool) -> Image | tuple[str, str]:
+        """The image without its data, or else the reason and the remedy of its refusal."""
+        try:
+            picture = to_rgb(open_image(data))
+        except UnusableImage as error:
+            return error.reason, error.remedy
         size = picture.size
         pixels = _canvas(self.spec, picture, low_detail)
         height, width, _ = pixels.shape

@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import unicodedata
+from collections.abc import Iterable
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ def image_part(source: ImageSource) -> dict[str, Any]:
     try:
         if isinstance(source, PIL.Image.Image):
             data = _as_png(source)
-        elif isinstance(source, bytes | bytearray | memoryview):
+        elif isinstance(source, bytes | bytearray):
             data = bytes(source)
         elif isinstance(source, str) and source.startswith(("data:", "http://", "https://")):
             data = read_data_url(source)
@@ -40,6 +41,13 @@ def image_part(source: ImageSource) -> dict[str, Any]:
         raise error.named(name) from None
     url = f"data:{media_type.replace('/mpo', '/jpeg')};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
+
+
+def image_parts(sources: ImageSource | Iterable[ImageSource] | None) -> list[dict[str, Any]]:
+    """The parts for one image, several or none."""
+    if isinstance(sources, str | bytes | bytearray) or not isinstance(sources, Iterable):
+        return [] if sources is None else [image_part(sources)]
+    return [image_part(source) for source in sources]
 
 
 def read_data_url(url: str) -> bytes:

@@ -36,9 +36,7 @@ class Router(Module):
         self.tid2eid = np.array(ctx.array("gate.tid2eid", mx.int32)) if spec.hashed else None
 
     @compiled_for_decode
-    def __call__(
-        self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None = None
-    ) -> tuple[mx.array, mx.array]:
+    def __call__(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> tuple[mx.array, mx.array]:
         """Each token's experts, int32 [tokens, k], and their float32 weights. The scores always give the weights."""
         logits = self.projection(x)
         chosen, weights = self.ops.route(logits, hashed, self.bias, self.k, self.scale)

@@ -24,6 +24,7 @@ class VisionModel:
     def __init__(self, ctx: BuildContext, resident: bool) -> None:
         assert ctx.config.vision
         self.spec = ctx.config.vision
+        self.dtype = ctx.dtype
         self.resident = resident
         self.parts: dict[str, Any] = {}
         self._ctx = ctx
@@ -32,7 +33,7 @@ class VisionModel:
         """Returns a canvas's embeddings, [positions, dim]. It yields after each block, with nothing unevaluated."""
         patches, grid = patchify(pixels, self.spec.patch_size)
         cos_sin = rope_2d(self.spec, grid)
-        x = self._part(DenseLinear, "vision.patch_embed", "proj")(patches.astype(self._ctx.dtype))
+        x = self._part(DenseLinear, "vision.patch_embed", "proj")(patches.astype(self.dtype))
         del patches
         mx.eval(x)
         for index in range(self.spec.num_hidden_layers):

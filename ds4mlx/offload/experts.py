@@ -30,6 +30,7 @@ class PromptChunk(NamedTuple):
     prefill: Prefill
     layer: int
     number: int
+    image_mask: mx.array | None = None  # of its last tokens, for the router that runs early
 
     @property
     def tokens(self) -> int:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
+from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.moe import MoE, Router
 from ds4mlx.offload.experts import PromptChunk, StreamedExperts
 from ds4mlx.offload.staging import Prefill
@@ -24,10 +25,12 @@ class StreamedLayer(NamedTuple):
 
     def predict(self, x: mx.array) -> Callable[[], None]:
         """Run the router early, on the MoE input of the layer before."""
-        tokens = self.experts.chunk.tokens if self.experts.chunk else len(x)
+        chunk = self.experts.chunk
+        tokens = chunk.tokens if chunk else len(x)
         if not tokens:
             return lambda: None
-        chosen, weights = self.router(x if tokens == len(x) else x[-tokens:], None)
+        image_mask = chunk.image_mask[-tokens:] if chunk and chunk.image_mask is not None else None
+        chosen, weights = self.router(x if tokens == len(x) else x[-tokens:], None, image_mask)
         mx.async_eval(chosen, weights)
         return partial(self._read_ahead, chosen, weights)
 
@@ -75,13 +78,14 @@ class ExpertPrefetcher:
             prefill.finished = True
 
     @contextmanager
-    def chunk(self, prefill: Prefill, depth: int, number: int, ids: Sequence[int]) -> Iterator[None]:
-        """Around the work of the layer at `depth` on one chunk, whose tokens are `ids`."""
+    def chunk(self, prefill: Prefill, depth: int, number: int, batch: Batch) -> Iterator[None]:
+        """Around the work of the layer at `depth` on one chunk, whose tokens are `batch`."""
+        image_mask = batch.image_mask() if batch.has_images else None
         layers = self._layers[depth : depth + 2]
         try:
             for place, layer in enumerate(layers, depth):
-                layer.experts.chunk = chunk = PromptChunk(prefill, place, number)
-                if chunk.tokens and (keys := layer.hashed_keys(ids[-chunk.tokens :])):
+                layer.experts.chunk = chunk = PromptChunk(prefill, place, number, image_mask)
+                if chunk.tokens and (keys := layer.hashed_keys(batch.ids[-chunk.tokens :])):
                     layer.experts.read_ahead(keys)
             yield
         finally:

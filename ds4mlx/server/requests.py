@@ -126,6 +126,8 @@ class RequestReader:
         body = self._body(data)
         if "messages" in body:
             ids = self._prompt(CHAT, body, _COUNT_LIMIT).ids
+            if vision := self._tokenizer.config.vision:
+                ids = [token if token >= 0 else vision.image_token_id for token in ids]
         elif isinstance(text := body.get("prompt", body.get("content")), str):
             begins = options.read_flag(
                 body, "add_special_tokens", options.read_flag(body, "add_special", "prompt" in body)

@@ -23,6 +23,7 @@ from starlette.routing import Route
 
 from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import Error, InputError
+from ds4mlx.server.body import has_more_text
 from ds4mlx.server.discovery import DEFAULT_PORT
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
@@ -49,7 +50,8 @@ class Settings:
     names: Sequence[str] = ()  # host names that clients may use, besides the loopback ones
     defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `generate`
     queue: int = 64  # requests that may wait
-    body_limit: int = 16 << 20  # bytes; a million tokens of prose are about 4 MB
+    body_limit: int = 128 << 20  # bytes; an agent sends all of its images with every request
+    text_limit: int = 16 << 20  # of those, outside base64 data; a million tokens of prose are about 4 MB
     keep_alive: float = 5.0  # seconds
     stream_tool_calls: bool = False
 
@@ -195,7 +197,7 @@ class Server:
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
         limit = self._settings.body_limit
         data = bytearray()
-        too_large = f"The request is over {limit:,} bytes. Send a shorter conversation."
+        too_large = f"The request is over {limit:,} bytes. Send a shorter conversation, or fewer images."
         if int(request.headers.get("content-length", 0)) > limit:
             raise ApiError(413, too_large)
         try:
@@ -205,6 +207,8 @@ class Server:
                     raise ApiError(413, too_large)
         except ClientDisconnect:
             raise ApiError(400, "The request's body was cut off.") from None
+        if has_more_text(data, text_limit := self._settings.text_limit):
+            raise ApiError(413, f"The request has over {text_limit:,} bytes of text. Send a shorter conversation.")
         return await asyncio.get_running_loop().run_in_executor(self._reader, read, bytes(data))
 
 

@@ -159,6 +159,7 @@ class Worker:
             choice.prompt.ids,
             choice.params,
             stats,
+            images=choice.prompt.images,
             max_tokens=choice.max_tokens or 1,
             draft=choice.draft,
             grammar=choice.grammar,

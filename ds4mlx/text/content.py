@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 from urllib.parse import unquote_to_bytes
 
+from ds4mlx.images.processor import Image
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given
 
 AttachmentKind = Literal["image", "document", "recording"]
@@ -24,14 +25,18 @@ class Attachment:
 
     kind: AttachmentKind
     url: str = ""
+    low_detail: bool = False
 
     @property
     def note(self) -> str:
         """What the model reads in its place."""
-        return f"[{'An' if self.kind == 'image' else 'A'} {self.kind} was left out here: you can read only text.]"
+        if self.kind == "image":
+            return "[An image was left out here.]"
+        return f"[A {self.kind} was left out here: you cannot read one.]"
 
 
-Part = str | Attachment
+Part = str | Attachment | Image
+"""An `Image` is an attachment that has been opened, for a model that can see it."""
 
 
 def read_content(content: Any) -> list[Part]:
@@ -39,8 +44,10 @@ def read_content(content: Any) -> list[Part]:
     return [part for block in as_list(content) for part in _parts(block)]
 
 
-def plain_text(parts: list[Part]) -> str:
-    return "\n\n".join(part if isinstance(part, str) else part.note for part in parts)
+def plain_text(parts: list[Part], placeholder: str = "") -> str:
+    """The parts as the model reads them, with `placeholder` for each image."""
+    texts = (part.note if isinstance(part, Attachment) else part for part in parts)
+    return "\n\n".join(text if isinstance(text, str) else placeholder for text in texts)
 
 
 def _parts(block: Any) -> list[Part]:
@@ -77,7 +84,9 @@ def _attachment(kind: AttachmentKind, block: Json) -> list[Part]:
         url = as_text(first_given(*map(source.get, ("url", "image_url", "file_data", "file_url"))))
     if url.startswith("data:text/") and (text := _decoded(url)) is not None:
         return [*title, text]
-    return [Attachment(kind, url)]
+    if url.startswith("data:image/"):  # some clients send any file as a document
+        kind = "image"
+    return [Attachment(kind, url, low_detail=first_given(source.get("detail"), block.get("detail")) == "low")]
 
 
 def _decoded(url: str) -> str | None:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal
 
 from ds4mlx.errors import InputError
-from ds4mlx.text.content import Attachment
+from ds4mlx.images.processor import Images
+from ds4mlx.images.sources import ImageSource, image_parts
+from ds4mlx.text.attachments import open_attachments
 from ds4mlx.text.conversation import ROLES, AnswerFormat, Conversation, Message, read_chat_messages, with_paired_results
 from ds4mlx.text.json_values import as_object, as_text, well_formed
 from ds4mlx.text.template import apply_chat_template
@@ -23,7 +25,7 @@ PromptLike = str | Sequence[Mapping[str, Any]] | Sequence[int]
 class Prompt:
     """The ids to prefill, and all that it takes to constrain and to parse the reply to them."""
 
-    ids: list[int]
+    ids: list[int]  # negative at the positions of images
     # Where the ids leave the reply: "calls" is just after the opening tag of a block of calls and its line break.
     starts_in: Literal["reasoning", "answer", "calls"] = "answer"
     continues: bool = False  # the ids end inside a message that the caller began, not at the start of a part
@@ -34,6 +36,7 @@ class Prompt:
     parallel_tool_calls: bool = True
     answer_format: AnswerFormat | None = None
     messages: list[dict[str, Any]] | None = None  # the conversation, if a Python caller gave text or messages
+    images: Images = field(default_factory=dict)
 
     @property
     def only_declared_tools(self) -> bool:
@@ -52,6 +55,7 @@ def encode_prompt(
     parallel_tool_calls: bool = True,
     schema: Mapping[str, Any] | None = None,
     stop: str | Sequence[str] | None = (),
+    images: ImageSource | Sequence[ImageSource] | None = (),
     limit: int | None = None,
 ) -> Prompt:
     """`prompt` is one user message, a list of OpenAI-style messages, or token ids, which are used as they are.
@@ -61,13 +65,16 @@ def encode_prompt(
     stops = stop_strings(stop)
     if not isinstance(think, Integral) or not (isinstance(think, bool) or 1 <= int(think) <= 100):
         raise InputError(f"think must be True, False or an effort from 1 to 100, not {think!r}.")
+    pictures = image_parts(images)
+    if pictures and not isinstance(prompt, str):
+        raise InputError("images go with a prompt that is a string. In messages, use ds4mlx.image_part.")
     if system is not None and not (isinstance(system, str) and isinstance(prompt, str)):
         raise InputError("system is a string, and goes with a prompt that is one. Otherwise add a system message.")
     if isinstance(prompt, str):
         if as_text(prompt) != prompt:
             raise InputError("The text is not valid Unicode. Save or send it as UTF-8.")
         opening = [{"role": "system", "content": system}] if system else []
-        prompt = [*opening, {"role": "user", "content": prompt}]
+        prompt = [*opening, {"role": "user", "content": user_content(prompt, pictures)}]
     items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(items, list | tuple | range) or not items:
         raise InputError("A prompt is a string, a list of messages or a list of token ids, and cannot be empty.")
@@ -102,12 +109,12 @@ def encode_conversation(
 ) -> Prompt:
     """The prompt for any conversation. Only an attachment in the newest user message is refused."""
     messages = with_paired_results(conversation.messages) or [Message("user")]
-    _refuse_new_attachments(messages)
+    messages = open_attachments(tokenizer, messages, limit)
     forced = conversation.tool_choice == "required"
     last = messages[-1]
     continues = last.prefix and not forced
     messages = [replace(m, prefix=False) if m.prefix and not (continues and m is last) else m for m in messages]
-    ids = apply_chat_template(tokenizer, replace(conversation, messages=messages), limit)
+    ids, images = apply_chat_template(tokenizer, replace(conversation, messages=messages), limit)
     in_reasoning = conversation.think and not (continues and any(last.parts))
     added = (tool for message in messages for tool in message.tools)
     callable_tools = conversation.tools if forced else unique([*conversation.tools, *added])
@@ -120,7 +127,15 @@ def encode_conversation(
         tool_choice=conversation.tool_choice,
         parallel_tool_calls=conversation.parallel_tool_calls,
         answer_format=conversation.answer_format,
+        images=images,
     )
+
+
+def user_content(text: str, pictures: Sequence[dict[str, Any]]) -> str | list[dict[str, Any]]:
+    """The content of a user's message: the parts of any images, and then the words about them."""
+    if not pictures:
+        return text
+    return [*pictures, {"type": "text", "text": text}] if text else list(pictures)
 
 
 def checked_ids(tokenizer: Tokenizer, ids: Sequence[Any]) -> list[int]:
@@ -135,14 +150,3 @@ def stop_strings(stop: Any) -> tuple[str, ...]:
     if not isinstance(stops, list | tuple | set) or not all(isinstance(text, str) and text for text in stops):
         raise InputError(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
     return tuple(stops)
-
-
-def _refuse_new_attachments(messages: Sequence[Message]) -> None:
-    """Whoever has just attached something should hear that the model cannot read it."""
-    spoken = [message for message in messages if message.role not in ("system", "latest_reminder")]
-    # Agents pass on what a tool has found in a user message straight after its result.
-    if not spoken or spoken[-1].role != "user" or any(message.role == "tool" for message in spoken[-2:]):
-        return
-    for part in spoken[-1].parts:
-        if isinstance(part, Attachment):
-            raise InputError(f"ds4mlx reads text only, not {part.kind}s. Send the message without the {part.kind}.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import secrets
 from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 import deepseek_recipe as recipe
 
 from ds4mlx.config import Config
+from ds4mlx.images.processor import Image, Images
 from ds4mlx.text.content import plain_text
 from ds4mlx.text.conversation import Conversation, Message
 from ds4mlx.text.tokenizer import Tokenizer
@@ -16,17 +18,28 @@ from ds4mlx.text.tools import Tool
 
 EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100, "ultra": 100}
 
+_IMAGE = secrets.token_hex(16)  # the renderer finds an image's place by its spelling, which no user's text may hold
 
-def apply_chat_template(tokenizer: Tokenizer, conversation: Conversation, limit: int | None = None) -> list[int]:
-    """The prompt's ids. A turn with calls that this model wrote gets back the ids that were sampled."""
+
+def apply_chat_template(
+    tokenizer: Tokenizer, conversation: Conversation, limit: int | None = None
+) -> tuple[list[int], Images]:
+    """The prompt's ids and images. A turn with calls that this model wrote gets back the ids that were sampled."""
     tokenizer.check_length(list(_certain_texts(conversation)), limit)  # before rendering copies them several times
     texts, controls = _render(tokenizer.config, conversation)
     *runs, ids_after = tokenizer.encode_each(texts, limit)
     turns = (message for message in conversation.messages if message.role == "assistant")
+    pictures = (part for message in conversation.messages for part in message.parts if isinstance(part, Image))
     ids: list[int] = []
+    images = {}
     opened = None  # where the open assistant turn's <think> or </think> is
-    for run, token in zip(runs, map(tokenizer.control, controls), strict=True):
+    for run, control in zip(runs, controls, strict=True):
         ids += run
+        if control == _IMAGE:
+            images[len(ids)] = image = next(pictures)
+            ids += image.ids
+            continue
+        token = tokenizer.control(control)
         ids.append(token)
         if token == tokenizer.assistant_id:
             opened = len(ids)
@@ -36,7 +49,7 @@ def apply_chat_template(tokenizer: Tokenizer, conversation: Conversation, limit:
                 sampled = tokenizer.tool_call_cache.find(ids[opened], turn, conversation.tools)
                 ids[opened:] = sampled or ids[opened:]
             opened = None
-    return ids + ids_after
+    return ids + ids_after, images
 
 
 def _certain_texts(conversation: Conversation) -> Iterator[str]:
@@ -77,18 +90,20 @@ def _render(config: Config, conversation: Conversation) -> tuple[list[str], list
 
 
 def _message(message: Message, thinking: bool) -> recipe.Message:
-    text = plain_text(message.parts)
+    sources = [recipe.BytesImageSource(b"") for part in message.parts if isinstance(part, Image)]  # it reads no pixel
+    text = plain_text(message.parts, _IMAGE)
     match message.role:
         case "system":
             return recipe.SystemMessage(text, tools=[_definition(tool) for tool in message.tools] or None)
         case "user":
-            return recipe.UserMessage(text)
+            return recipe.UserMessage(text, sources, image_token=_IMAGE)
         case "assistant":
             calls = [recipe.ToolCall(call.id, call.name, call.arguments) for call in message.tool_calls]
             reasoning = message.reasoning if thinking else None  # V4's renderer would show it in either mode
             return recipe.AssistantMessage(text, reasoning, calls or None, message.prefix)
         case "tool":
-            return recipe.ToolMessage(text)  # with an id, the renderer would sort the results again
+            # With an id, the renderer would sort the results again.
+            return recipe.ToolMessage(text, None, sources, image_token=_IMAGE)
         case "latest_reminder":
             return recipe.LatestReminderMessage(text)
 

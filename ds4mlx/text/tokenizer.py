@@ -17,6 +17,7 @@ import tokenizers
 
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, ContextError, InputError
+from ds4mlx.images.processor import ImageProcessor
 from ds4mlx.text.tool_call_cache import ToolCallCache
 
 _PIECE = 1 << 15  # characters, as are the next three
@@ -48,6 +49,7 @@ class Tokenizer:
         self.config = config
         self.size = config.vocab_size
         self.tool_call_cache = ToolCallCache()
+        self.image_processor = ImageProcessor(config.vision) if config.vision else None
         self._path = Path(folder) / "tokenizer.json"
         source = ""
         try:

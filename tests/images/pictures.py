@@ -53,3 +53,8 @@ def user(*items):
     """A user's message of texts, images' bytes and ready parts."""
     kinds = {str: lambda text: {"type": "text", "text": text}, bytes: part, dict: dict}
     return {"role": "user", "content": [kinds[type(item)](item) for item in items]}
+
+
+CHAT = [user("v JSON val", A, "se then resul", B, "u user worl")]
+"""The request of the goldens."""
+GREEDY = [172, 365, 337, 286, 479, 160, 353, 34]

@@ -204,9 +204,13 @@ def user(block):
         (
             Chat.path,
             {"messages": user({"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}})},
-            "images",
+            "The image cannot be used",
         ),
-        (Responses.path, {"input": user({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})}, "images"),
+        (
+            Responses.path,
+            {"input": user({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})},
+            "The image cannot be used",
+        ),
         (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "documents"),
         (Responses.path, {"input": "Hi", "previous_response_id": "resp_1"}, "whole conversation"),
         (Messages.path, {"messages": [{"role": "user", "content": "\x00" * 5000}]}, "prompt is too long"),

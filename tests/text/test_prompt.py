@@ -115,7 +115,7 @@ def test_ids_are_used_as_they_are(tokenizer, ids):
         (
             [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}]}],
             {},
-            "images",
+            "The image cannot be used",
         ),
     ],
 )

@@ -133,6 +133,7 @@ def _report_memory(name: str, plan: Plan, notice: str | None) -> None:
         "dropped": f"dropped: its {format_bytes(sizes.drafter.total)} are worth more to the main model",
         "none": "this model has none",
     }
+    tower = "from the first image on" if plan.keeps_tower else f"each image reads its {format_bytes(sizes.tower)}"
     working_set = plan.budget.working_set
     share = f", and {plan.total / working_set:.0%} of the GPU's working set" if working_set else ""
     rows = [
@@ -143,6 +144,7 @@ def _report_memory(name: str, plan: Plan, notice: str | None) -> None:
             f"{plan.slots:,} slots for {count:,}" if plan.slots else f"all {count:,}",
         ),
         ("Drafter", format_bytes(items["drafter"]), drafter[plan.drafter]),
+        ("Vision tower", format_bytes(items["vision"]), tower if sizes.tower else "this model has none"),
         ("Cache", format_bytes(items["cache"]), f"for {counted(plan.context, 'token')}"),
         ("Prefix cache", format_bytes(items["prefixes"]), "earlier conversations"),
         ("Scratch", format_bytes(items["scratch"]), f"for prefill chunks of {counted(plan.prefill_chunk, 'token')}"),

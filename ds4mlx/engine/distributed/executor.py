@@ -162,4 +162,5 @@ def align(ranks: Ranks, sequence: Sequence, end: int) -> None:
     tables = tuple(sent(length // table.ratio, table.data) for table in cache.tables)
     if ranks.rank:
         info = StateInfo(np.array(sequence.tokens, np.int32), floor=floor)
-        sequence.load_state(SequenceState(info, (Snapshot(length, horizon, rings),) if length else (), tables))
+        snapshots = (Snapshot(length, horizon, rings),) if length else ()
+        sequence.load_state(SequenceState(info, snapshots, tables, sequence.images))

@@ -11,6 +11,14 @@ from ds4mlx.engine.memory.plan import Plan, make_plan
 from ds4mlx.errors import RankError
 
 
+def agree_on_vision(ranks: Ranks, checkpoint: Checkpoint) -> None:
+    """Ranks whose copies of a model differ in the vision tower still run text together."""
+    with ranks.each():
+        tower = checkpoint.vision_identity
+    if len(set(ranks.gather(tower))) > 1:
+        checkpoint.drop_vision()
+
+
 def common_plan(ranks: Ranks, checkpoint: Checkpoint, own: Plan, exact: bool, **options: Any) -> Plan:
     """The plan of the smallest budget, as ranks must cut a prompt alike. Refuses ranks that differ in anything else."""
     with ranks.each():

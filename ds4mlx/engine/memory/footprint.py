@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -10,7 +11,7 @@ from functools import cache
 import mlx.core as mx
 
 from ds4mlx.checkpoint.catalog import Catalog
-from ds4mlx.checkpoint.schema import Entry
+from ds4mlx.checkpoint.schema import Entry, vision_schema
 from ds4mlx.checkpoint.stored import StoredMatrix, form_bytes
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
@@ -89,6 +90,11 @@ class Footprint:
     def runtime(self) -> int:
         return _PYTHON + _PER_TOKEN * self.config.vocab_size + _PER_EXPERT * self.backbone.count * self.ranks
 
+    @property
+    def tower(self) -> int:
+        """The vision tower and its aligner, in bfloat16."""
+        return _tower(self.config)
+
     def cache(self, context: int) -> int:
         """One session at its longest, with its snapshots: about one for every hundred tokens of a chat, at most."""
         return self.state(context, 2 + context // 100)
@@ -96,6 +102,11 @@ class Footprint:
     def state(self, tokens: int, snapshots: int) -> int:
         """A KV cache with room for this many tokens, and this many snapshots or as many as are kept."""
         return int(self.per_token * tokens) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * snapshots)
+
+
+@cache
+def _tower(config: Config) -> int:
+    return sum(2 * math.prod(entry.shape) for entry in vision_schema(config).values() if entry.released == "BF16")
 
 
 @cache

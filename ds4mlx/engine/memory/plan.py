@@ -44,6 +44,7 @@ class Plan:
     drafter: Literal["resident", "streamed", "dropped", "none"]
     slots: int = 0  # of the expert cache; none if the experts are resident
     compute: Compute = Compute()  # noqa: RUF009 (a tuple)
+    keeps_tower: bool = False  # in memory from the first image on; otherwise each image reads it, a block at a time
 
     @property
     def mode(self) -> Literal["resident", "streamed"]:
@@ -67,6 +68,7 @@ class Plan:
             "dense": sizes.backbone.dense,
             "experts": nbytes * self.slots // count if self.slots else nbytes,
             "drafter": {"resident": sizes.drafter.total, "streamed": sizes.drafter.dense}.get(self.drafter, 0),
+            "vision": sizes.tower * (2 if self.compute.float32 else 1) if self.keeps_tower else 0,
             "cache": sizes.cache(self.context),
             "prefixes": min(MEMORY_BYTES, self.budget.bytes // 50, 2 * sizes.cache(self.context)),
             "scratch": scratch_bytes(sizes.config, self.context, self.prefill_chunk, layerwise, self.compute),
@@ -93,6 +95,11 @@ class Plan:
         room = self.budget.bytes - sum(size for name, size in replace(self, slots=1).items.items() if name != "experts")
         most = min(count, room * count // nbytes, self.budget.buffer // sizes.backbone.largest)
         return replace(self, slots=max(most, least_slots(sizes)))
+
+    def with_tower(self) -> Plan:
+        """This plan with a resident vision tower, if that fits in what text leaves unused."""
+        kept = replace(self, keeps_tower=bool(self.footprint.tower))
+        return kept if kept.fits else self
 
     def without_drafter(self) -> Plan:
         return replace(self, drafter="dropped" if self.footprint.config.draft else "none")
@@ -130,7 +137,7 @@ def make_plan(
         limits = f"from {least_slots(sizes)} up, which is what one token needs in a layer"
         slots = _whole_number("expert_slots", expert_slots, least_slots(sizes), np.inf, limits)
     elif resident := next((plan for plan in _resident_plans(full, contexts, chunks) if plan.fits), None):
-        return resident
+        return resident.with_tower()
 
     # The context gives way only to make room for one layer's experts, which prefill reads together.
     layer = 0 if slots else sizes.config.layers[0].experts // sizes.ranks
@@ -140,7 +147,7 @@ def make_plan(
         for chunk in chunks
     ]
     if fitting := [plan for plan in plans if plan.fits]:
-        return next((plan for plan in fitting if plan.slots >= layer), fitting[-1])
+        return next((plan for plan in fitting if plan.slots >= layer), fitting[-1]).with_tower()
     raise ResourceError(_refusal(plans[-1], slots_asked=slots is not None))
 
 

@@ -8,6 +8,7 @@ chunk in prefill, and every layer in a decode step. Tests hold these sums to tra
 from typing import NamedTuple
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.layers.vision import QUERY_BAND
 from ds4mlx.metal.tiles import TILE_BYTES
 
 _TILES = 3  # temporaries of a tile's size that are alive together
@@ -22,12 +23,29 @@ class Compute(NamedTuple):
 
 
 def scratch_bytes(config: Config, context: int, chunk: int, layerwise: int, compute: Compute) -> int:
-    """The larger of a prefill's temporaries and a decode step's. `layerwise` tokens pass each layer together."""
+    """The most that a prefill, a decode step or an image needs. `layerwise` tokens pass each layer together."""
     per_token = _layer_bytes(config, compute)
     chunk = min(context, chunk)
-    prefill = chunk * per_token + min(context, layerwise) * _carried_bytes(config, compute)
+    carried = min(context, layerwise) * _carried_bytes(config, compute)
+    prefill = chunk * per_token + carried
     decode = MAX_DECODE_TOKENS * (len(config.layers) * per_token + _SAMPLING_COPIES * 4 * config.vocab_size)
-    return max(prefill, decode) + _tile_bytes(config, context, max(chunk, MAX_DECODE_TOKENS), compute)
+    text = max(prefill, decode) + _tile_bytes(config, context, max(chunk, MAX_DECODE_TOKENS), compute)
+    return max(text, tower_bytes(config, context, compute) + carried)
+
+
+def tower_bytes(config: Config, context: int, compute: Compute) -> int:
+    """What the largest image makes in one block of the vision tower, with the largest weights that are read at once."""
+    if not (spec := config.vision):
+        return 0
+    width = spec.hidden_size
+    group = spec.downsample_ratio**2
+    patches = group * min(context, spec.max_image_tokens)
+    itemsize = 4 if compute.float32 else 2
+    activations = itemsize * (16 * width + 4 * spec.intermediate_size)
+    rotations = 2 * 4 * 5 * width  # of queries and keys, in float32
+    weights = itemsize * config.hidden_size * (config.hidden_size + group * width)  # the aligner's
+    scores = 2 * itemsize * spec.num_attention_heads * min(patches, QUERY_BAND) * patches if compute.plain_ops else 0
+    return patches * (activations + rotations) + weights + scores
 
 
 def _layer_bytes(config: Config, compute: Compute) -> int:

@@ -18,6 +18,7 @@ from ds4mlx.dspark.speculation import Drafting, Speculation
 from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.engine.scheduling.executor import Executor
 from ds4mlx.engine.state.sequence import SNAPSHOT_INTERVAL, NotFinite, Sequence
+from ds4mlx.images.processor import Images
 from ds4mlx.logprobs import Scores, score
 from ds4mlx.sampling import Sampler
 
@@ -136,6 +137,7 @@ class Generation(Request):
         shared: bool = False,
         turn: int = 0,
         forks: Iterable[int] = (),
+        images: Images | None = None,
     ) -> None:
         super().__init__(sequence, stats)
         self.ids = ids
@@ -143,6 +145,7 @@ class Generation(Request):
         self.draft = draft
         self.drafts: list[int] = []  # of the step under way
         self._prompt = np.array(ids, np.int32)
+        self._images = images or {}
         self._limit = limit
         self._eos = eos
         self._policy = policy
@@ -197,6 +200,7 @@ class Generation(Request):
         elif self._shared:
             shared_length = executor.prefix_cache.match(self.sequence, self._prompt)
         boundaries = [*self.sequence.adopt(self._prompt, self._turn, shared_length), *self._forks]
+        self.sequence.images = self._images
         if self._shared:  # what it has taken over stays on offer during its prefill
             self.sequence.seek(len(self.ids) - 1, len(self.ids) - 1)
             executor.prefix_cache.publish(self.sequence, self._prompt)

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
 from ds4mlx.checkpoint.threads import DaemonThreadPool
+from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import Conversation, SessionFiles
 from ds4mlx.errors import SessionFileError
@@ -33,10 +34,14 @@ log = logging.getLogger("ds4mlx")
 
 
 class PrefixCache:
-    """The state of the latest conversations and of running replies' prompts, and perhaps more of them on disk."""
+    """The state of the latest conversations and of running replies' prompts, and perhaps more of them on disk.
 
-    def __init__(self, budget: int) -> None:
+    It keeps no image's file, as each prompt brings its own. The `image_encoder`'s cache counts towards its budget.
+    """
+
+    def __init__(self, budget: int, image_encoder: ImageEncoder | None = None) -> None:
         self.budget = budget
+        self._image_encoder = image_encoder
         self.disk: DiskPrefixCache | None = None
         self.version = 0  # changes when a look-up may find more
         self._on_disk: list[StateInfo] | None = None  # as of the last match
@@ -100,13 +105,14 @@ class PrefixCache:
             return
         del self._entries[: 1 - MEMORY_ENTRIES]
         self.shrink(self.budget)
-        self._entries.append(state)
+        self._entries.append(replace(state, images={}))
         if self.disk:
             self.disk.insert(state)
 
     def shrink(self, nbytes: int) -> None:
         """Evict conversations from memory until they take no more than this."""
         total = sum(entry.nbytes for entry in self._entries)
+        total += self._image_encoder.nbytes if self._image_encoder else 0
         while self._entries and total > nbytes:
             total -= self._entries.pop(0).nbytes
 
@@ -120,6 +126,8 @@ class PrefixCache:
         self._entries = []
         self._running = {}
         self._cancelled = None
+        if self._image_encoder:
+            self._image_encoder.clear()
 
     def _infos(self) -> list[StateInfo]:
         in_memory = [state.info for state in (*self._entries, *self._running.values())]
@@ -188,7 +196,7 @@ class DiskPrefixCache:
             self._writing = path
             self._infos.pop(path, None)  # two saves can fall in one tick of the file system's clock
         try:
-            self._files.write(path, state, Conversation())
+            self._files.write(path, replace(state, images={}), Conversation())
             self._failing = False
         except SessionFileError as error:
             if not self._failing:

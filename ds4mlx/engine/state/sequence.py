@@ -16,6 +16,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.prefill import Chunk, LayerwisePrefill
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.errors import CheckpointError
+from ds4mlx.images.processor import Images
 from ds4mlx.logprobs import score_hidden_states
 from ds4mlx.models.block import ForwardState
 
@@ -41,7 +42,7 @@ class NotFinite(CheckpointError):
 
 
 class Sequence:
-    """Token ids and the KV cache that has been computed for them.
+    """Token ids, the images that the negative ones stand for, and the KV cache that has been computed for them.
 
     `tokens` may run ahead of the cache. Whatever needs the state at some length calls `prefill` first.
     """
@@ -49,6 +50,7 @@ class Sequence:
     def __init__(self, runner: ModelRunner, cache: Cache) -> None:
         self.runner = runner
         self.cache = cache
+        self.images: Images = {}  # replaced and never changed, so states may share it
         self.snapshots: list[Snapshot] = []  # by length, none past the cache's
         self.paused: LayerwisePrefill | None = None  # the part of a prefill that has not reached the cache yet
         self.landmarks: tuple[int, ...] = (0, 0)  # as in StateInfo
@@ -90,6 +92,7 @@ class Sequence:
         """Forget the tokens from `length` on, and fall back to the nearest state."""
         self.seek(length, math.inf)
         del self.tokens[length:]
+        self.images = {start: image for start, image in self.images.items() if start < length}
         self.landmarks = tuple(min(landmark, length) for landmark in self.landmarks)
         if self.cache.capacity > 4 * length:
             self.cache.set_tables([table.data for table in self.cache.tables], length)
@@ -117,7 +120,7 @@ class Sequence:
         snapshots += [cache.snapshot()] if cache.length else []
         marks = tuple((snapshot.length, snapshot.horizon) for snapshot in snapshots)
         info = StateInfo(np.array(self.tokens, np.int32), marks, cache.floor, self.landmarks)
-        return SequenceState(info, tuple(snapshots), self.shared_tables())
+        return SequenceState(info, tuple(snapshots), self.shared_tables(), self.images)
 
     def shared_tables(self) -> tuple[mx.array, ...]:
         """The compressed caches' arrays, copied on write."""
@@ -131,6 +134,7 @@ class Sequence:
         self.landmarks = state.info.landmarks
         cache.clear()
         self.tokens[:] = state.info.tokens.tolist()
+        self.images = state.images
         if state.snapshots:
             cache.set_tables(state.tables, state.snapshots[-1].length)
             cache.restore(state.snapshots[-1])
@@ -144,6 +148,7 @@ class Sequence:
         self.snapshots = other.snapshots
         self.paused = other.paused
         self.landmarks = other.landmarks
+        self.images = other.images
         other.load_state(state)
 
     def discard_state(self) -> None:
@@ -196,7 +201,7 @@ class Sequence:
     def logits(self, start: int) -> Generator[object, None, mx.array]:
         """Run the tokens from `start` on through every layer, and return their logits: float32 [tokens, vocab]."""
         yield from self.prefill(start)
-        if len(self.tokens) - start > MAX_DECODE_TOKENS:
+        if len(self.tokens) - start > MAX_DECODE_TOKENS or min(self.tokens[start:]) < 0:  # a step takes only text
             return (yield from self._outputs(self.runner.model.logits, len(self.tokens)))
         self.check_finite()
         logits = self.runner.step([Segment(self.cache, self.tokens[start:])])
@@ -305,7 +310,7 @@ class Sequence:
         if chunks:
             self.cache.reserve(chunks[-1].end + MAX_DECODE_TOKENS)
         for group in groups:
-            following = LayerwisePrefill(self.runner, self.cache, group)
+            following = LayerwisePrefill(self.runner, self.cache, group, self.images)
             if layerwise:
                 layerwise.following = following
                 yield layerwise

@@ -3,12 +3,13 @@
 Beside the conversation, which is the messages and the caller's notes, the state is these strings:
 
     outline         JSON: the model's identity, the kernels that made the state, each snapshot's length and horizon,
-                    the floor and the landmarks
-    tokens          int32
+                    the floor, the landmarks and, if it has images, the vision tower's identity and where each stands
+    tokens          int32, negative at the positions of images
+    image.N         the file of the image at position N
     table.N         that table's packed rows
     snapshot.N      that snapshot's rings, one after another
 
-The prefix cache's files are the same, with no messages.
+The prefix cache's files are the same, with no messages and no images.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, thinne
 from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.errors import SessionFileError
+from ds4mlx.images.processor import Image, Images
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.text.tokenizer import Tokenizer
 
@@ -48,6 +50,7 @@ class SessionFiles:
 
     def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype, ops: Ops, tokenizer: Tokenizer, cache: Cache) -> None:
         self._ops = ops
+        self._tower = checkpoint.vision_identity
         self._rings = [np.asarray(ring.data) for ring in cache.rings]  # for their shapes and types
         self._tables = [(table.ratio, table.format.nbytes) for table in cache.tables]
         layout = [[(ring.shape, ring.dtype.str) for ring in self._rings], self._tables]
@@ -74,18 +77,21 @@ class SessionFiles:
             if conversation.damage:
                 log.warning("%s is damaged, and has lost %s.", path, conversation.damage)
             tokens = np.zeros(0, np.int32)
+            images: Images = {}
             try:
                 if file := saved.state():
                     info = self._info(file)
                     tokens = info.tokens
-                    if other := self._mismatch(json.loads(file.read("outline"))):
+                    facts = json.loads(file.read("outline"))
+                    images = _read_images(file, facts) if len(tokens) else {}
+                    if other := self._mismatch(facts):
                         log.warning("%s was saved with %s, so it will be read again.", path, other)
-                    return self._state(file, info), conversation
+                    return replace(self._state(file, info), images=images), conversation
             except pages.DamagedPage:
                 if not len(tokens) and not conversation.messages:  # the tokens were all that it had
                     raise
                 log.warning("The state in %s is damaged, so it will be read again.", path)
-            return SequenceState(StateInfo(tokens)), conversation
+            return SequenceState(StateInfo(tokens), images=images), conversation
 
     def read_info(self, path: Path) -> StateInfo:
         with _reading_state(path) as file:
@@ -104,7 +110,7 @@ class SessionFiles:
         """Views of the tables and one snapshot's bytes at a time, so that a save needs next to no memory."""
         info = state.info
         snapshots = thinned(state.snapshots, SAVED_SNAPSHOTS, info.landmarks)
-        facts = {
+        facts: dict[str, Any] = {
             "model": self.identity,
             "kernels": self._ops.in_use,
             "vocabulary": self._vocabulary,
@@ -112,8 +118,16 @@ class SessionFiles:
             "floor": info.floor,
             "landmarks": info.landmarks,
         }
+        if (info.tokens < 0).any():
+            facts["tower"] = self._tower
+            facts["images"] = [
+                (start, image.low_detail, image.size, image.digest, image.positions)
+                for start, image in state.images.items()
+            ]
         yield "outline", json.dumps(facts).encode()
         yield "tokens", info.tokens.tobytes()
+        for start, image in state.images.items():
+            yield f"image.{start}", image.data
         for index, (ratio, _) in enumerate(self._tables if snapshots else ()):
             yield f"table.{index}", np.asarray(state.tables[index])[: snapshots[-1].length // ratio].ravel().data
         for index, snapshot in enumerate(snapshots):
@@ -123,13 +137,16 @@ class SessionFiles:
         """Why a file's state cannot be used, if it cannot. Files that name no kernels are trusted."""
         if facts["model"] not in (self.identity, self.identity_v1):
             return "another model"
+        if facts.get("tower", self._tower) != self._tower:
+            return "another vision tower"
         if not set(facts.get("kernels", ())) <= set(self._ops.in_use):
             return "kernels that this run does not use"
         return None
 
     def _info(self, file: pages.Pages) -> StateInfo:
         facts = json.loads(file.read("outline"))
-        tokens = np.frombuffer(file.read("tokens") if facts["vocabulary"] == self._vocabulary else b"", np.int32)
+        same_meaning = facts["vocabulary"] == self._vocabulary and facts.get("tower", self._tower) == self._tower
+        tokens = np.frombuffer(file.read("tokens") if same_meaning else b"", np.int32)
         if self._mismatch(facts) or not len(tokens):
             return StateInfo(tokens)
         return StateInfo(tokens, tuple(map(tuple, facts["marks"])), facts["floor"], tuple(facts["landmarks"]))
@@ -150,6 +167,13 @@ class SessionFiles:
         for ring in self._rings:
             yield mx.array(np.frombuffer(data, ring.dtype, ring.size, offset).reshape(ring.shape))
             offset += ring.nbytes
+
+
+def _read_images(file: pages.Pages, facts: dict[str, Any]) -> Images:
+    return {
+        start: Image(bytes(file.read(f"image.{start}")), low_detail, tuple(size), digest, positions)
+        for start, low_detail, size, digest, positions in facts.get("images", ())
+    }
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ds4mlx.sampling import SamplingParams
 from ds4mlx.text.events import Text
 from mslsim import Order, Simulator
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
+from tests.images.pictures import CHAT, VISION
 from tests.models.test_v4_goldens import check_logits
 
 GROUP = mx.distributed.init(strict=True)
@@ -35,6 +36,22 @@ def v41(folder):
         greedy = ds4mlx.generate(engine, V41_IDS, temperature=0, max_tokens=12, draft=True)
         assert greedy.token_ids == V41["greedy.tokens"].tolist()[:12] and greedy.stats.accepted
         return drafted_equals_plain(engine, V41_IDS[:12])
+
+
+def images(folder, other):
+    """Only rank 0 runs the tower. If a rank's folder has none, text still runs."""
+    with ds4mlx.load(folder, dtype="float32", kernels="ops", group=GROUP, prefill_chunk=12) as engine:
+        session = engine.session()
+        tokens = session.generate(CHAT, think=False, temperature=0, max_tokens=8, draft=True).token_ids
+        session.rewind(45)
+        engine.thread.call(session._sequence.discard_state)
+        assert worst(session.logits(VISION["input_ids"][45:]), VISION["logits"][45:]) <= 1e-4
+        assert engine.runner.image_encoder.encoded == (0 if GROUP.rank() else 2)
+    with ds4mlx.load(other if GROUP.rank() else folder, group=GROUP) as engine:
+        with pytest.raises(ds4mlx.InputError, match="no vision tower"):
+            ds4mlx.generate(engine, CHAT)
+        assert ds4mlx.generate(engine, [5, 6], max_tokens=1).token_ids
+    return tokens
 
 
 def v4(folder):

@@ -15,6 +15,7 @@ from openai import OpenAI
 import ds4mlx
 from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
+from tests.images.pictures import GREEDY
 
 ROOT = Path(__file__).parents[3]
 slow = pytest.mark.slow
@@ -69,6 +70,11 @@ def test_every_rank_gets_the_structured_reply_and_its_log_probabilities(start):
     parsed, (replied, echoed), appended = first
     assert first == second and len(parsed) == 2 and set(parsed) <= {"é", 7} and replied
     assert appended == pytest.approx(echoed[11:], abs=0.05)
+
+
+@slow
+def test_the_image_goldens_hold(start, v41_vision, v41_blind):
+    assert run(start, 2, "images", v41_vision, v41_blind) == [GREEDY] * 2
 
 
 def test_rank_0_decides_cancellation_and_prefix_hits(start, tmp_path):

@@ -9,10 +9,10 @@ from ds4mlx.sampling import SamplingParams
 class Caller:
     """One reply, and what has been read of it."""
 
-    def __init__(self, session, ids, max_tokens, draft, sampling):
+    def __init__(self, session, ids, max_tokens, draft, sampling, images):
         self.session = session
         self.stats = Stats()
-        session.decode(ids, SamplingParams(**sampling), self.stats, max_tokens=max_tokens, draft=draft)
+        session.decode(ids, SamplingParams(**sampling), self.stats, images=images, max_tokens=max_tokens, draft=draft)
         self.request = session._request
         self.tokens = []
         self.error = None
@@ -30,9 +30,9 @@ class Stepper:
         step = type(executor).step
         executor.step = lambda batch: self.batches.append([s for s, _ in batch]) or step(executor, batch)
 
-    def add(self, ids, max_tokens=4, *, draft=False, shared=False, session=None, **sampling):
+    def add(self, ids, max_tokens=4, *, draft=False, shared=False, session=None, images=None, **sampling):
         session = session or Session(self.engine, shared)
-        caller = Caller(session, list(ids), max_tokens, draft, {"seed": 0} | sampling)
+        caller = Caller(session, list(ids), max_tokens, draft, {"seed": 0} | sampling, images)
         self.engine.thread.call(self.scheduler.add, caller.request)
         self.open.append(caller)
         return caller

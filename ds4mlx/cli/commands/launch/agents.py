@@ -70,11 +70,16 @@ def _codex(server: ServerRecord) -> Invocation:
 
 def _opencode(server: ServerRecord) -> Invocation:
     model = _model(server)
-    limits = {"limit": {"context": server.context, "output": _output_tokens(server)}}
+    traits = {
+        "limit": {"context": server.context, "output": _output_tokens(server)},
+        # Otherwise it withholds images. Claude Code and Codex send them to any model that they do not know.
+        "attachment": True,
+        "modalities": {"input": ["text", "image"], "output": ["text"]},
+    }
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{server.url}/v1", "apiKey": _key(server), "timeout": False},
-        "models": {model: limits | {"reasoning": True}, model + NO_THINK_SUFFIX: limits},
+        "models": {model: traits | {"reasoning": True}, model + NO_THINK_SUFFIX: traits},
     }
     settings = {
         "model": f"ds4mlx/{model}",

@@ -11,6 +11,7 @@ from ds4mlx.config import Config
 from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.engine.session import Decoded
 from ds4mlx.errors import InputError
+from ds4mlx.grammar.constraint import Constraint, ReplyGrammar
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.tokenizer import Tokenizer
@@ -33,6 +34,16 @@ def invoke(name: str, *parameters: str) -> str:
 
 def calls(*invokes: str) -> str:
     return f"\n\n<{DSML} calls>\n{''.join(invokes)}</{DSML} calls>"
+
+
+def allows(grammar: ReplyGrammar, reply: str) -> bool:
+    """Whether a real model could have written a scripted reply, which itself passes through no sampler."""
+    constraint = Constraint(grammar)
+    for token in grammar.tokenizer.native.encode(reply):
+        mask = constraint.allowed()
+        if (mask is not None and not mask[0, token]) or constraint.accept([token]) != [token]:
+            return False
+    return True
 
 
 class ScriptedEngine:

@@ -23,7 +23,7 @@ from ds4mlx.cli.commands.launch.agents import AGENTS
 from ds4mlx.hub import DEMO
 from ds4mlx.server.discovery import ServerRecord, announcement
 from ds4mlx.server.server import Server, Settings, listen
-from scripted_engine import END, ScriptedEngine, calls, invoke, open_tokenizer, parameter
+from scripted_engine import END, ScriptedEngine, allows, calls, invoke, open_tokenizer, parameter
 
 TASK = "Put the spade in the shed, and make a copy of the list."
 ANSWER = "The spade is in the shed."
@@ -100,7 +100,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
     project.mkdir()
     (project / "shed.txt").write_text("a rake\n")
     engine = ScriptedEngine(open_tokenizer(args.model), context=1 << 20)
-    engine.script = scripted(TRIALS[name].steps(str(project / "shed.txt")))
+    engine.script = script = scripted(TRIALS[name].steps(str(project / "shed.txt")))
     environment = {"HOME": str(home), "PATH": f"{args.prefix / 'node_modules/.bin'}:{os.environ['PATH']}"}
     environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
     os.environ["XDG_CACHE_HOME"] = str(home / ".cache")
@@ -119,6 +119,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
         "edited": (project / "shed.txt").read_text() == "a spade\n",
         "ran a command": (project / "copy.txt").exists(),
         "each turn extends the last": all(map(str.startswith, turns[1:], turns)),
+        "the grammar allows the calls": all(allows(each["grammar"], script(each["prompt"])) for each in engine.calls),
         "side requests do not think": all(has_tools(prompt) or prompt.endswith("</think>") for prompt in prompts),
     }
     failed = [check for check, held in checks.items() if not held]

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.grammar import ReplyGrammar, check_think_budget, reply_grammar
 from ds4mlx.sampling import SamplingParams
+from ds4mlx.server.discovery import AUTO_THINK_SUFFIX
 from ds4mlx.server.protocols import chat, completions, messages, options, responses
 from ds4mlx.server.protocols.choices import ChoiceWriter
 from ds4mlx.server.protocols.writer import ReplyOptions, ResponseOptions, ResponseWriter
@@ -168,6 +169,8 @@ class RequestReader:
         )
         if api is RESPONSES and body.get("prompt_cache_key"):
             conversation = self._with_session_tools(body, conversation)
+        if body["model"].endswith(AUTO_THINK_SUFFIX) and not conversation.tools:
+            conversation = replace(conversation, think=False)
         return encode_conversation(self._tokenizer, conversation, options.read_stop(body) or self._stop, limit)
 
     def _with_session_tools(self, body: Json, conversation: Conversation) -> Conversation:

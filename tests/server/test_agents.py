@@ -167,6 +167,14 @@ def test_codexs_compaction_starts_from_the_cache_and_may_call_nothing(served):
     assert "## Tools" not in served.prompt
 
 
+def test_a_launched_codex_thinks_in_its_turns_and_its_compaction_but_not_about_a_title(served):
+    items = [said("user", "Hi"), said("assistant", "Hello."), said("user", "Go on.")]
+    turn = codex(items) | {"model": "any-autothink"}
+    for body in turn, turn | {"tools": []}, turn | {"tools": [], "input": "Name it."}:
+        served.ask(Responses.path, body)
+    assert [call["prompt"].endswith("<think>") for call in served.engine.calls] == [True, True, False]
+
+
 def test_a_late_system_message_leaves_all_before_it_cached(served):
     messages = [{"role": "user", "content": "Count the rakes."}]
     for turn in range(3):

@@ -7,9 +7,9 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from ds4mlx.grammar.constraint import Constraint
+from scripted_engine import allows
 from tests.server.clients import Chat, Messages, Responses
-from tests.text.scripted import END, calls, invoke, parameter, sampled
+from tests.text.scripted import END, calls, invoke, parameter
 
 QUESTION = "What is the weather in Paris?"
 
@@ -41,13 +41,9 @@ def _model(served):
         if "22 degrees in Paris" in prompt:
             fields = parameter("city", "Paris"), parameter("degrees", "22", "false")
             text = calls(invoke("final_result", *fields)) if "final_result" in prompt else EXPECTED.model_dump_json()
-        ids = sampled(served.engine.tokenizer, f"Hm.</think>{text}{END}")
-        constraint = Constraint(served.engine.calls[-1]["grammar"])
-        for token in ids:
-            allowed = constraint.allowed()
-            assert allowed is None or allowed[0, token]
-            constraint.accept([token])
-        return ids
+        text = f"Hm.</think>{text}{END}"
+        assert allows(served.engine.calls[-1]["grammar"], text)
+        return text
 
     served.engine.script = reply
 

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from scripted_engine import allows
 from tests.server.clients import APIS, Chat, Messages, Responses
 from tests.text.scripted import DSML, END, calls, invoke, parameter
 
@@ -52,6 +53,13 @@ def test_the_agent_gets_what_the_model_meant(talk, api):
         answer = talk(api, script + END)
         assert (answer.text, [call[1:] for call in answer.calls]) == (text, expected), name
         assert answer.reason == (api.called if expected else api.stop), name
+
+
+def test_the_sampler_lets_the_model_name_an_undeclared_tool_but_not_slip_in_the_markup(served):
+    served.ask(Chat.path, HI)
+    grammar = served.engine.calls[0]["grammar"]
+    assert allows(grammar, REPLIES["an undeclared tool"][0] + END)
+    assert not allows(grammar, f"</think>\n\n{PEEK}{END}")
 
 
 def test_text_that_no_client_would_see_is_not_generated(talk):

@@ -60,6 +60,7 @@ def test_codexs_settings_are_toml(run, seen, _running):
     settings = tomllib.loads("\n".join(arguments[1::2]))
     provider = settings["model_providers"][settings["model_provider"]]
     assert (provider["base_url"], settings["model_context_window"]) == (f"{RECORD.url}/v1", 65536)
+    assert settings["model"] == "deepseek-v4.1-autothink"
     assert environment[provider["env_key"]] == "sesame"
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ds4mlx.server.discovery import NO_THINK_SUFFIX, ServerRecord
+from ds4mlx.server.discovery import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX, ServerRecord
 
 _TIMEOUT_MS = 6 * 3600 * 1000  # the longest reply takes two hours with streamed experts
 _IDLE_TIMEOUT_MS = 30 * 60 * 1000
@@ -58,7 +58,7 @@ def _codex(server: ServerRecord) -> Invocation:
         "stream_idle_timeout_ms": _IDLE_TIMEOUT_MS,
     }
     settings = {
-        "model": _model(server),
+        "model": _model(server) + AUTO_THINK_SUFFIX,
         "model_provider": "ds4mlx",
         "model_context_window": server.context,
         "web_search": "disabled",

@@ -14,6 +14,7 @@ from urllib.parse import unquote_to_bytes
 import PIL.Image
 
 from ds4mlx.errors import InputError
+from ds4mlx.images.canvas import Size
 from ds4mlx.images.decoding import MAX_BYTES, UnusableImage, check_bytes, check_size, open_image, to_rgb
 
 ImageSource = str | os.PathLike[str] | bytes | PIL.Image.Image
@@ -22,7 +23,12 @@ _ADDRESS = "it is an address, and ds4mlx fetches nothing", "Download it, and sen
 
 
 def image_part(source: ImageSource) -> dict[str, Any]:
-    """The OpenAI-style content part for an image. A file's bytes go into it unchanged."""
+    """The OpenAI-style content part for a path, bytes or a Pillow image. A file's bytes go into it unchanged."""
+    return read_image(source)[0]
+
+
+def read_image(source: ImageSource) -> tuple[dict[str, Any], Size]:
+    """An image's content part, and its size when it is upright. Raises UnusableImage, with a file's name."""
     name = "The image"
     try:
         if isinstance(source, PIL.Image.Image):
@@ -36,11 +42,13 @@ def image_part(source: ImageSource) -> dict[str, Any]:
             data = _read(find_file(name))
         else:
             raise InputError(f"An image is a path, bytes or a Pillow image, not {type(source).__name__}.")
-        media_type = open_image(data).get_format_mimetype()  # type: ignore[attr-defined]
+        picture = open_image(data)
+        size = to_rgb(picture).size
     except UnusableImage as error:
         raise error.named(name) from None
-    url = f"data:{media_type.replace('/mpo', '/jpeg')};base64,{base64.b64encode(data).decode()}"
-    return {"type": "image_url", "image_url": {"url": url}}
+    kind = "jpeg" if picture.format == "MPO" else str(picture.format).lower()
+    url = f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+    return {"type": "image_url", "image_url": {"url": url}}, size
 
 
 def image_parts(sources: ImageSource | Iterable[ImageSource] | None) -> list[dict[str, Any]]:

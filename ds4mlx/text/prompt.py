@@ -12,6 +12,7 @@ from ds4mlx.errors import InputError
 from ds4mlx.images.processor import Images
 from ds4mlx.images.sources import ImageSource, image_parts
 from ds4mlx.text.attachments import open_attachments
+from ds4mlx.text.content import user_content
 from ds4mlx.text.conversation import ROLES, AnswerFormat, Conversation, Message, read_chat_messages, with_paired_results
 from ds4mlx.text.json_values import as_object, as_text, well_formed
 from ds4mlx.text.template import apply_chat_template
@@ -129,13 +130,6 @@ def encode_conversation(
         answer_format=conversation.answer_format,
         images=images,
     )
-
-
-def user_content(text: str, pictures: Sequence[dict[str, Any]]) -> str | list[dict[str, Any]]:
-    """The content of a user's message: the parts of any images, and then the words about them."""
-    if not pictures:
-        return text
-    return [*pictures, {"type": "text", "text": text}] if text else list(pictures)
 
 
 def checked_ids(tokenizer: Tokenizer, ids: Sequence[Any]) -> list[int]:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 import ds4mlx
 from ds4mlx.cli import main
+from ds4mlx.cli.commands.chat.transcript import split_images
 from ds4mlx.config import Config
 from ds4mlx.engine.events import Done, Progress, Reply, Stats
 from ds4mlx.text.prompt import encode_prompt
@@ -58,7 +59,7 @@ class ScriptedSession:
         pass
 
     def stream_generate(self, messages, *, think=True, tools=None, max_tokens=None, **options):
-        engine, script = self.engine, messages[-1]["content"]
+        engine, script = self.engine, split_images(messages[-1]["content"])[1]
         engine.requests.append((messages, {"think": think, **options}))
         prompt = encode_prompt(engine.tokenizer, messages, think=think, tools=tools)
         room = engine.context - len(prompt.ids)
@@ -79,7 +80,7 @@ class ScriptedSession:
         yield Done(Reply(parser.text, parser.reasoning, parser.tool_calls, parser.finish_reason, ids, stats))
 
     def _tokens(self, messages, think):
-        encode, script = self.engine.tokenizer.native.encode, messages[-1]["content"]
+        encode, script = self.engine.tokenizer.native.encode, split_images(messages[-1]["content"])[1]
         if think:
             yield from encode("Let me see.</think>")
         if script.startswith("say "):

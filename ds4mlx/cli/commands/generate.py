@@ -44,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a text file, or - for standard input, to put before the -p text; may be repeated",
     )
+    add("--image", action="append", default=[], metavar="FILE", help="a PNG, JPEG, WebP or GIF file; may be repeated")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--tools", metavar="FILE", help="a JSON list of OpenAI-style tools; each call is printed as a line of JSON")
     add("--tool-choice", metavar="CHOICE", help="auto (default), none, required or a tool's name")
@@ -75,8 +76,8 @@ def run(args: argparse.Namespace) -> int | None:
     if args.batch is not None:
         from ds4mlx.cli.commands import generate_batch
 
-        if args.prompt is not None or args.prompt_file:
-            raise InputError("--batch takes its prompts from its file. Leave out -p and -f.")
+        if args.prompt is not None or args.prompt_file or args.image:
+            raise InputError("--batch takes its prompts from its file. Leave out -p and -f, and any --image.")
         return generate_batch.run(args, options | {"tools": tools})
     if args.out:
         raise InputError("--out goes with --batch. To keep one reply, redirect standard output.")
@@ -137,6 +138,10 @@ def _mention_unread_input() -> bool:
 
 
 def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:
+    from ds4mlx.images.sources import image_parts
+    from ds4mlx.text.content import user_content
+
+    images = image_parts(args.image)
     files = args.prompt_file
     typed = args.prompt
     if typed == "-":  # mlx-lm's way to name standard input
@@ -154,7 +159,7 @@ def _messages(args: argparse.Namespace) -> list[dict[str, Any]]:
     if not prompt.strip():
         raise InputError("The prompt is empty. Give one with -p TEXT or -f FILE, or pipe it in.")
     system = [{"role": "system", "content": args.system}] if args.system else []
-    return [*system, {"role": "user", "content": prompt}]
+    return [*system, {"role": "user", "content": user_content(prompt, images)}]
 
 
 def _answer_options(args: argparse.Namespace) -> dict[str, Any]:

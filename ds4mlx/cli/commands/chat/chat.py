@@ -21,6 +21,7 @@ from ds4mlx.engine.events import Done, Event, Reply, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.text import events
+from ds4mlx.text.content import user_content
 
 if TYPE_CHECKING:
     from ds4mlx import Engine, Session
@@ -91,7 +92,7 @@ class Chat:
         self.file = ChatFile(saved, self._prefixes, keeps_state=self._local is not None)
         self.messages = messages
         self.turn: Turn | None = None  # under way, or else one with no answer, which the next message replaces
-        self.attachments: dict[Path, str] = {}  # for the next message
+        self.attachments: dict[Path, str | dict[str, Any]] = {}  # for the next message: texts, and parts for images
         self.stats: Stats | None = None
 
     def new(self) -> None:
@@ -160,7 +161,9 @@ class Chat:
         self.answer([*self.messages, message])
 
     def _next_message(self, text: str) -> Message:
-        return {"role": "user", "content": "".join(self.attachments.values()) + text}
+        files = [each for each in self.attachments.values() if isinstance(each, str)]
+        images = [each for each in self.attachments.values() if not isinstance(each, str)]
+        return {"role": "user", "content": user_content("".join(files) + text, images)}
 
     def answer(self, prompt: list[Message]) -> None:
         is_retry = self.messages[:-1] == prompt and bool(self.messages[-1]["content"])

@@ -13,15 +13,17 @@ from rich.text import Text
 
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.chat import Chat
+from ds4mlx.cli.commands.chat.images import attach_dragged, image
 from ds4mlx.cli.commands.chat.quoting import unquoted
 from ds4mlx.cli.commands.chat.reading import read
-from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, split_attachments, title
+from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, split_attachments, split_images, title
 from ds4mlx.cli.files import typed_path
 from ds4mlx.cli.options import SETTINGS, changed, shown
 from ds4mlx.cli.ui.display import table
 from ds4mlx.cli.ui.status import details
 from ds4mlx.cli.ui.wording import duration
 from ds4mlx.errors import InputError
+from ds4mlx.text.content import user_content
 
 COMMAND_LINE = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)  # so /Users/me and // comments are messages
 ALIASES = {"/exit": "/quit", "/q": "/quit", "/bye": "/quit", "/clear": "/new", "/?": "/help"}
@@ -51,7 +53,10 @@ def obey(chat: Chat, line: str) -> None:
     """Run a command, or send a message."""
     match = COMMAND_LINE.fullmatch(line.rstrip())
     if not match:
-        if (text := unquoted(line)).strip():
+        text = unquoted(line)
+        if chat.front.interactive and text == line:
+            text = attach_dragged(chat, text)
+        if text.strip():
             chat.send(text.strip("\n"))
         return
     name = match[1].lower()
@@ -116,10 +121,11 @@ def _undo(chat: Chat, _: str) -> None:
 
 def _edit(chat: Chat, text: str) -> None:
     *earlier, last = _last_prompt(chat, "edit")
-    words = split_attachments(last["content"])[1]
+    images, content = split_images(last["content"])
+    words = split_attachments(content)[1]
     text = text or chat.front.edit(words)
     if text.strip():
-        chat.answer([*earlier, last | {"content": last["content"].removesuffix(words) + text}])
+        chat.answer([*earlier, last | {"content": user_content(content.removesuffix(words) + text, images)}])
     else:
         chat.front.say("Nothing was changed.")
 
@@ -235,6 +241,7 @@ COMMANDS = {
     "/think": Command(_think, "[MODE]", "on, off, low, high, max, 1 to 100, show or hide", lambda: THINK_WORDS),
     "/set": Command(_set, "[NAME VALUE]", "show or change settings, such as temperature", lambda: SETTINGS),
     "/read": Command(read, "FILE...", "add text files, folders or *.py to the next message"),
+    "/image": Command(image, "FILE...", "add images to the next message, or drag them in"),
     "/save": Command(_save, "[NAME]", "name this chat; every turn is saved anyway"),
     "/sessions": Command(_sessions, "[WORD]", "list the saved chats"),
     "/resume": Command(

@@ -13,7 +13,7 @@ from ds4mlx.cli.commands.chat.commands import Command
 from ds4mlx.cli.commands.chat.editor import PROMPT, Editor
 from ds4mlx.cli.commands.chat.keyboard import escape_interrupts
 from ds4mlx.cli.commands.chat.live import LiveReply
-from ds4mlx.cli.commands.chat.transcript import Message, split_attachments
+from ds4mlx.cli.commands.chat.transcript import Message, split_attachments, split_images
 from ds4mlx.cli.ui.wording import counted, printable
 from ds4mlx.text import events
 
@@ -66,7 +66,8 @@ class Terminal:
     def replay(self, messages: list[Message]) -> None:
         for message in messages[-REPLAYED_MESSAGES:]:
             if message["role"] == "user":
-                self._echo(message["content"])
+                images, text = split_images(message["content"])
+                self._echo(text, len(images))
             elif message["role"] == "assistant":
                 with LiveReply(self._console, str, reasoning=False) as view:
                     view.show(events.Text(message["content"] or ""))
@@ -81,9 +82,11 @@ class Terminal:
             self._echo(text)
         return text
 
-    def _echo(self, content: str) -> None:
+    def _echo(self, content: str, images: int = 0) -> None:
         """The editor erases itself, and this takes its place: a long paste is cut short."""
         names, words = split_attachments(content)
+        if images:
+            names.insert(0, counted(images, "image"))
         width = max(self._console.width - len(PROMPT), 8)
         text = printable("".join(f"+ {name}\n" for name in names) + words.strip("\n"))
         rows = list(Text(text[: 2 * ECHOED_ROWS * width], "bold").wrap(self._console, width, overflow="fold"))

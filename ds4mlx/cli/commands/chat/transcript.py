@@ -26,9 +26,17 @@ def split_attachments(content: str) -> tuple[list[str], str]:
     return names, content[start:]
 
 
+def split_images(content: Any) -> tuple[list[dict[str, Any]], str]:
+    """The image parts of a message's content, and its text."""
+    if not isinstance(content, list):
+        return [], str(content or "")
+    images = [part for part in content if part.get("type") == "image_url"]
+    return images, "\n\n".join(part["text"] for part in content if "text" in part)
+
+
 def title(messages: list[Message]) -> str:
     first = next((message["content"] for message in messages if message["role"] == "user"), "")
-    words = " ".join(split_attachments(str(first))[1][:200].split())
+    words = " ".join(split_attachments(split_images(first)[1])[1][:200].split())
     return words if len(words) <= 60 else words[:59] + "…"
 
 
@@ -38,5 +46,6 @@ def as_markdown(messages: list[Message]) -> str:
         parts.append(f"## {message['role'].capitalize()}")
         if reasoning := message.get("reasoning_content"):
             parts.append(textwrap.indent(reasoning.strip(), "> ", lambda line: True))
-        parts.append(message["content"] or "")
+        images, text = split_images(message["content"])
+        parts += ["*(an image)*"] * len(images) + [text]
     return "\n\n".join(parts) + "\n"

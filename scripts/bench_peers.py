@@ -30,8 +30,8 @@ from make_checkpoint import make_checkpoint
 
 ROOT = Path(__file__).parents[1]
 CONTEXTS = [1024, 4096, 16384, 65536, 262144]
-FIXED_BYTES = 1.5e9  # measured, as is the next: two processes with their libraries and weights
-BYTES_PER_TOKEN = 30e3  # the three caches, and the copies that the peers make of theirs in a step
+FIXED_BYTES = 1.5e9  # two processes with their libraries and weights
+BYTES_PER_TOKEN = 8e3  # the three caches and the peers' copies of theirs; at 256K the larger process peaked at 2.9 GB
 CONTENDERS = Ours, MlxLm, MlxVlm
 
 

@@ -46,6 +46,10 @@ class Router(Module):
         image_chosen, image_weights = self.ops.route(logits, None, self.bias_vl, self.k, self.scale)
         return mx.where(image_mask, image_chosen, chosen), mx.where(image_mask, image_weights, weights)
 
+    def inputs(self, batch: Batch) -> tuple[mx.array | None, mx.array | None]:
+        """What routing takes from the token ids: `hashed` and `image_mask`."""
+        return self.hashed_experts(batch.ids), batch.image_mask() if batch.has_images else None
+
     def hashed_experts(self, ids: Sequence[int]) -> mx.array | None:
         """Each token's experts, int32 [tokens, k], if this layer routes by token id."""
         return None if self.tid2eid is None else mx.array(self.tid2eid[list(ids)])
@@ -80,12 +84,13 @@ class MoE(Module):
         self.experts = _make_experts(ctx, spec.experts)
         self.routing_hooks: list[RoutingHook] = []
 
-    def __call__(self, x: mx.array, batch: Batch) -> mx.array:
-        """x [tokens, dim], a row for each of the batch's tokens, to float32 [tokens, dim]."""
-        forward = self._forward if self.experts.needs_host or self.routing_hooks else self._compiled_forward
-        return forward(x, self.gate.hashed_experts(batch.ids), batch.image_mask() if batch.has_images else None)
+    @property
+    def needs_host(self) -> bool:
+        """Whether Python must see each routing decision, so that a step cannot be compiled."""
+        return self.experts.needs_host or bool(self.routing_hooks)
 
-    def _forward(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> mx.array:
+    def __call__(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> mx.array:
+        """x [tokens, dim] to float32 [tokens, dim]. The other arguments are the router's `inputs`."""
         chosen, weights = self.gate(x, hashed, image_mask)
         for hook in self.routing_hooks:
             hook(x, chosen, weights)
@@ -93,8 +98,6 @@ class MoE(Module):
         if not self.adds_shared_expert:  # it runs all the same, so that every rank meets the same kernels
             shared = shared * 0
         return self.experts(x, chosen, weights, shared)
-
-    _compiled_forward = compiled_for_decode(_forward)
 
 
 def _make_experts(ctx: BuildContext, count: int) -> Experts:

@@ -15,7 +15,7 @@ from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.hyper import HyperConnection, Streams
 from ds4mlx.layers.indexer import SharedKV
-from ds4mlx.layers.module import Module
+from ds4mlx.layers.module import Module, compiled_for_decode
 from ds4mlx.layers.moe import MoE
 
 
@@ -59,10 +59,18 @@ class Block(Module):
                 return
         if self.all_reduce:
             y = self.all_reduce(y).astype(x.dtype)
-        streams = streams.add(y)
 
-        x, streams = self.hc_ffn(streams)
-        y = self.ffn(x, state.batch)
+        feed_forward = self._feed_forward if self.ffn.needs_host else self._compiled_feed_forward
+        y, streams = feed_forward(y, streams, *self.ffn.gate.inputs(state.batch))
         if self.all_reduce:
             y = self.all_reduce(y)
         state.streams = streams.add(y)
+
+    def _feed_forward(
+        self, attended: mx.array, streams: Streams, hashed: mx.array | None, image_mask: mx.array | None
+    ) -> tuple[mx.array, Streams]:
+        """The experts' output, and the streams to add it to."""
+        x, streams = self.hc_ffn(streams.add(attended))
+        return self.ffn(x, hashed, image_mask), streams
+
+    _compiled_feed_forward = compiled_for_decode(_feed_forward)

@@ -60,9 +60,10 @@ class Model(Module):
         state = self.begin(batch)
         if first is not None:
             state.streams = first
+        unread = sorted(self.engrams)
         for layer in range(0 if first is None else 1, len(self.layers)):
-            if not state.engram_rows:  # one table at a time, so that a later one's reads do not delay the next one's
-                self.prefetch(min((later for later in self.engrams if later >= layer), default=-1), state)
+            if unread and not state.engram_rows:  # one table at a time, so that the nearest one's rows come soonest
+                self.prefetch(unread.pop(0), state)
             # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.
             if layer and (layer % _LAYERS_PER_FLUSH == 0 or layer in self.engrams):
                 mx.async_eval(state.streams)

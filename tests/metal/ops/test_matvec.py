@@ -193,7 +193,7 @@ def test_an_expert_is_loaded_once_for_four_of_its_rows(simulator, op):
 
 @pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
 def test_six_rows_with_a_third_of_their_choices_repeated(simulator, op):
-    """The worst case: two experts that all six rows choose, and so two groups each."""
+    """All six rows choose two of the experts, which so take two groups each."""
     x, _, *rest = arguments(op, 6, BF16, height=32, chosen=6)
     stack = random_matrix(FP4, (24, 32, 192))
     rest = (

@@ -16,7 +16,9 @@ METAL_FUNC Rows led_by(uint choice, Slots slots, uint lane) {
   for (uint c = start + lane; c < choice; c += 32) earlier += uint(slots[c] == slot);
   UNROLLED for (int row = 1; row < ROWS; row++) {
     uint next = end;
-    for (uint c = group.index[row - 1] + 1 + lane; c < end; c += 32) next = metal::min(next, slots[c] == slot ? c : end);
+    for (uint c = group.index[row - 1] + 1 + lane; c < end; c += 32) {
+      if (slots[c] == slot) next = metal::min(next, c);
+    }
     group.index[row] = simd_min(next);
     group.count += uint(group.index[row] < end);
   }

@@ -22,7 +22,8 @@ for (uint c = simd; c < SCOPE; c += SIMDS) {
 #if ROWS > 1
   simdgroup_barrier(mem_flags::mem_threadgroup);
   UNROLLED for (uint row = 0; row < ROWS; row++) {
-    if (row < rows.count && lane < TILE) products[(rows.index[row] - first_choice) * TILE + lane] = own[row * TILE + lane];
+    const uint place = rows.index[row] - first_choice;
+    if (row < rows.count && lane < TILE) products[place * TILE + lane] = own[row * TILE + lane];
   }
   simdgroup_barrier(mem_flags::mem_threadgroup);
 #endif

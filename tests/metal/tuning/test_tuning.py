@@ -38,7 +38,7 @@ def benchmarks(gpu, monkeypatch, tmp_path):
 
 
 def test_a_job_is_tuned_once_for_each_setting(benchmarks, monkeypatch):
-    x, w = random_rows((1, 256), mx.bfloat16), random_matrix(FP8, (16, 256))
+    x, w = random_rows((1, 256), mx.bfloat16), random_matrix(FP8, (32, 256), tiled=True)
 
     def run():
         ops = Ops()

@@ -188,7 +188,7 @@ def _save_over(file: BinaryIO, path: Path, text: bytes, state: Strings | None) -
     elif state is None and earlier:
         try:
             _create(path, text, ((name, earlier.read(name)) for name in earlier.names if name != "conversation"))
-        except DamagedPage:
+        except (DamagedPage, OSError):  # the disk may have no room for a second copy of the state
             _create(path, text, ())
     else:
         _create(path, text, state or ())

@@ -14,8 +14,7 @@ from ds4mlx import hub
 from ds4mlx.cli.downloads import confirm_download
 from ds4mlx.cli.options import DEMO, load_options, named_model
 from ds4mlx.cli.remote import RemoteEngine, server_of
-from ds4mlx.cli.ui.display import console, progress_bars
-from ds4mlx.cli.ui.wording import printable
+from ds4mlx.cli.ui.display import note, progress_bars
 from ds4mlx.server.discovery import ServerRecord, running_servers, using
 
 _POLL_SECONDS = 0.2
@@ -46,7 +45,7 @@ def shared_engine(
         with using(server.lease):
             if server in running_servers():  # one that exits with its last user may just have done so
                 if not quiet:
-                    _say(f"Using the server at {server.url}. With --local, this would load a copy of its own.")
+                    note(f"Using the server at {server.url}. With --local, this would load a copy of its own.")
                 yield RemoteEngine(server, is_demo=Path(server.folder) == hub.DEMO.resolve())
                 return
     with open_engine(args, **defaults) as engine:
@@ -62,7 +61,7 @@ def _find_server(args: argparse.Namespace) -> ServerRecord | None:
         return None
     folder = found.folder.resolve()
     if source != DEMO and _is_undecided(folder):
-        _say("Waiting for a server that is loading its model, which may be this one. --local does not wait.")
+        note("Waiting for a server that is loading its model, which may be this one. --local does not wait.")
         while _is_undecided(folder):
             time.sleep(_POLL_SECONDS)
     return server_of(folder)
@@ -70,7 +69,3 @@ def _find_server(args: argparse.Namespace) -> ServerRecord | None:
 
 def _is_undecided(folder: Path) -> bool:
     return not server_of(folder) and any(server.is_loading for server in running_servers())
-
-
-def _say(text: str) -> None:
-    console(stderr=True).print(printable(text), style="dim", soft_wrap=True)

@@ -63,7 +63,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int | None:
     from ds4mlx.cli.opening import shared_engine
     from ds4mlx.cli.options import checked
-    from ds4mlx.cli.ui.display import console, print_json, reply_document
+    from ds4mlx.cli.ui.display import console, note, print_json, reply_document
     from ds4mlx.cli.ui.plain import PlainReply
     from ds4mlx.cli.ui.status import early_end, status_line
     from ds4mlx.engine.events import Done
@@ -98,16 +98,15 @@ def run(args: argparse.Namespace) -> int | None:
     if not mentioned:  # the pipe's writer may have been slower than we were
         _mention_unread_input()
     reply = event.reply
-    errors = console(stderr=True)
     if args.json:
         print_json(reply_document(reply))
         return None
     if reason := early_end(reply, context, args.max_tokens):
-        errors.print(reason, style="yellow", soft_wrap=True)
+        console(stderr=True).print(reason, style="yellow", soft_wrap=True)
     if not args.quiet:
-        errors.print(status_line(reply.stats, context), style="dim", soft_wrap=True)
+        note(status_line(reply.stats, context))
         if not named_model(args):
-            errors.print(f"That was the toy demo. For the real model: ds4mlx generate {RELEASE} ...", style="dim")
+            note(f"That was the toy demo. For the real model: ds4mlx generate {RELEASE} ...")
     return None
 
 

@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from ds4mlx.cli.batch_files import Line, Record, ReplyFile, ReplyPrinter, read_lines
 from ds4mlx.cli.opening import shared_engine
 from ds4mlx.cli.options import named_model, path
-from ds4mlx.cli.ui.display import console, reply_document
+from ds4mlx.cli.ui.display import console, note, reply_document
 from ds4mlx.cli.ui.wording import counted, printable
 from ds4mlx.engine.batch import replies_as_completed
 from ds4mlx.engine.events import Reply
@@ -32,8 +32,7 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
     left = [line for line in lines if not (out and line.number in out.records)]
     errors = console(stderr=True)
     if len(left) < len(lines) and not args.quiet:
-        notice = f"{args.out} has {len(lines) - len(left):,} of the replies already."
-        errors.print(printable(notice), style="dim", soft_wrap=True)
+        note(f"{args.out} has {len(lines) - len(left):,} of the replies already.")
     if not left:
         return 0
     replies = out or ReplyPrinter(lines)

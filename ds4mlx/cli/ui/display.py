@@ -36,6 +36,11 @@ def console(*, stderr: bool = False) -> Console:
     return _Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
+def note(text: str) -> None:
+    """Print a dim line on standard error."""
+    console(stderr=True).print(printable(text), style="dim", soft_wrap=True)
+
+
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]], *, right: Collection[int] = ()) -> Table:
     """Cells are `Text`, or anything with a `str`. Columns numbered in `right` align right; blank headers are hidden."""
     result = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(headers))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from contextlib import closing
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,15 +11,15 @@ from ds4mlx.cache.conversation import Conversation
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.chat_file import ChatFile
 from ds4mlx.cli.commands.chat.front import Front
-from ds4mlx.cli.commands.chat.transcript import Message
+from ds4mlx.cli.commands.chat.transcript import Message, title
+from ds4mlx.cli.commands.chat.turn import Turn
 from ds4mlx.cli.options import shown
 from ds4mlx.cli.remote import RemoteEngine, RemoteSession
 from ds4mlx.cli.ui.status import early_end, status_line
 from ds4mlx.cli.ui.wording import counted
-from ds4mlx.engine.events import Done, Event, Reply, Stats
+from ds4mlx.engine.events import Done, Reply, Stats
 from ds4mlx.engine.machine import awake
-from ds4mlx.errors import ContextError, InputError
-from ds4mlx.text import events
+from ds4mlx.errors import ContextError, Error, InputError
 from ds4mlx.text.content import user_content
 
 if TYPE_CHECKING:
@@ -28,31 +27,6 @@ if TYPE_CHECKING:
 
 MAKE_ROOM = "/undo drops the last turn, /new starts afresh, and `ds4mlx chat --resume --context N` plans for more."
 SAVE_SECONDS = 10  # between saves of a reply under way: what a crash can cost
-
-
-@dataclass
-class Turn:
-    """A prompt, and its reply so far."""
-
-    prompt: list[Message]
-    is_retry: bool  # the prompt has an answer already, which stays until there is a new one
-    reasoning: list[str] = field(default_factory=list)
-    text: list[str] = field(default_factory=list)
-    finished: bool = False
-
-    def add(self, event: Event) -> None:
-        if isinstance(event, events.Reasoning):
-            self.reasoning.append(event.text)
-        elif isinstance(event, events.Text):
-            self.text.append(event.text)
-        self.finished = isinstance(event, Done)
-
-    @property
-    def messages(self) -> list[Message]:
-        reply = {"role": "assistant", "content": "".join(self.text)}
-        if self.reasoning:
-            reply["reasoning_content"] = "".join(self.reasoning)
-        return [*self.prompt, reply] if self.reasoning or self.text or self.finished else self.prompt
 
 
 class Chat:
@@ -87,6 +61,7 @@ class Chat:
         self, session: Session | RemoteSession, messages: list[Message], saved: library.SavedChat | None
     ) -> None:
         self._saved: Conversation | None = None  # what this window last wrote
+        self._warned_of: list[Message] | None = None  # the transcript that the user has been told is not saved
         self._session = session
         self._local = None if isinstance(session, RemoteSession) else session
         self.file = ChatFile(saved, self._prefixes, keeps_state=self._local is not None)
@@ -97,9 +72,11 @@ class Chat:
 
     def new(self) -> None:
         """Keeps the system prompt and the settings."""
+        self.leave()
         self._begin(self.engine.session(), self.messages[:1] if self.system else [], None)
 
     def resume(self, saved: library.SavedChat) -> None:
+        self.leave()
         if isinstance(self.engine, RemoteEngine):
             self._begin(self.engine.session(), saved.messages, saved)
             if saved.damage:  # which `restore` says for itself
@@ -116,8 +93,7 @@ class Chat:
     @property
     def transcript(self) -> list[Message]:
         """The messages, with the open turn as far as it has come."""
-        turn = self.turn
-        return turn.messages if turn and (turn.text or not turn.is_retry) else self.messages
+        return self.turn.applied_to(self.messages) if self.turn else self.messages
 
     @property
     def system(self) -> str | None:
@@ -145,7 +121,7 @@ class Chat:
 
     def last_prompt(self) -> list[Message]:
         """The conversation up to the user's latest message; empty if there is none."""
-        messages = self.transcript
+        messages = self.turn.prompt if self.turn else self.messages
         asked = [index for index, message in enumerate(messages) if message["role"] == "user"]
         return messages[: asked[-1] + 1] if asked else []
 
@@ -160,26 +136,38 @@ class Chat:
         self.attachments = {}
         self.answer([*self.messages, message])
 
+    def undo(self) -> None:
+        """Take back the last turn. If that is an edit with no answer, the turn that it was to replace stays."""
+        *earlier, last = self.last_prompt()
+        if not (self.turn and self.turn.is_edit):
+            self.messages = earlier
+        self.turn = None
+        self.save()
+        self.front.say(f"Took back “{title([last])}”.")
+
     def _next_message(self, text: str) -> Message:
         files = [each for each in self.attachments.values() if isinstance(each, str)]
         images = [each for each in self.attachments.values() if not isinstance(each, str)]
         return {"role": "user", "content": user_content("".join(files) + text, images)}
 
     def answer(self, prompt: list[Message]) -> None:
-        is_retry = self.messages[:-1] == prompt and bool(self.messages[-1]["content"])
-        self.turn = turn = Turn(prompt, is_retry)
+        self.turn = turn = Turn(prompt, self.messages)
         self.save()
         try:
             reply = self._stream(turn)
         except ContextError as error:
             unsent = "That message was not sent. /undo takes it back with any files, and /edit changes it. After that,"
             raise ContextError(f"{error}\n{unsent} {MAKE_ROOM}") from error
+        except Error as error:
+            if not isinstance(error, InputError):
+                error.add_note("The conversation is kept. /retry answers its last message, here or after --resume.")
+            raise
         except KeyboardInterrupt:
             self.save(with_state=bool(turn.text))
             raise
         self.save(with_state=True)
         context = self.engine.context
-        if is_retry and not turn.text:
+        if turn.is_retry and not turn.text:
             self.front.say("That gave no answer, so the earlier one stays.", style="yellow")
         if reason := early_end(reply, context, self.options.get("max_tokens")):
             full = reply.stats.prompt_tokens + reply.stats.generated_tokens >= context
@@ -203,8 +191,9 @@ class Chat:
                         if time.monotonic() - saved_at > SAVE_SECONDS:
                             self.save()
                             saved_at = time.monotonic()
-            except (KeyboardInterrupt, InputError):
-                replaceable = not turn.text and not turn.is_retry
+            except BaseException as error:
+                is_unwanted = isinstance(error, KeyboardInterrupt | InputError)  # it was stopped or refused
+                replaceable = not turn.text and (turn.is_edit or (is_unwanted and not turn.is_retry))
                 raise
             finally:
                 if not replaceable:
@@ -233,6 +222,16 @@ class Chat:
         """Finish a save that a signal has cut short, or that the disk has refused."""
         if self._saved is not None:
             self.save()
+
+    def leave(self) -> None:
+        """`close`, at the user's wish. If that would lose turns, someone who is typing has to ask twice."""
+        self.close()
+        if self.file.failing and self.front.interactive and self._warned_of != self.transcript:
+            self._warned_of = self.transcript
+            raise InputError(
+                "This chat cannot be saved, so its last turns would be lost. Make room on the disk, or write it to "
+                "another with /export FILE. To leave it all the same, do that again."
+            )
 
     def _conversation(self) -> Conversation:
         notes = {"model": self._model, "options": self.options, "hide_reasoning": not self.shows_reasoning}

@@ -5,6 +5,7 @@ import json
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,13 +17,13 @@ from ds4mlx.cli.commands.chat.chat import Chat
 from ds4mlx.cli.commands.chat.images import attach_dragged, image
 from ds4mlx.cli.commands.chat.quoting import unquoted
 from ds4mlx.cli.commands.chat.reading import read
-from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, split_attachments, split_images, title
+from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, split_attachments, split_images
 from ds4mlx.cli.files import typed_path
 from ds4mlx.cli.options import SETTINGS, changed, shown
 from ds4mlx.cli.ui.display import table
 from ds4mlx.cli.ui.status import details
-from ds4mlx.cli.ui.wording import duration
-from ds4mlx.errors import InputError
+from ds4mlx.cli.ui.wording import duration, printable
+from ds4mlx.errors import Error, InputError
 from ds4mlx.text.content import user_content
 
 COMMAND_LINE = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)  # so /Users/me and // comments are messages
@@ -70,7 +71,8 @@ def obey(chat: Chat, line: str) -> None:
     opening = _opening(chat)
     command.run(chat, argument)
     if name in ("/system", "/think", "/set") and _opening(chat) != opening:
-        _mention_prefill(chat)
+        with suppress(Error):  # the command has worked, even if a server has gone
+            _mention_prefill(chat)
 
 
 def _opening(chat: Chat) -> tuple[str | None, str]:
@@ -93,8 +95,9 @@ def _help(chat: Chat, _: str) -> None:
 
 
 def _new(chat: Chat, _: str) -> None:
-    kept = chat.saving and chat.file.path.exists()
+    left = chat.file
     chat.new()
+    kept = chat.saving and left.path.exists()
     chat.front.say("A new chat." + (" /resume returns to the last one." if kept else ""))
 
 
@@ -112,11 +115,8 @@ def _undo(chat: Chat, _: str) -> None:
     if chat.attachments:
         chat.front.say(f"Took back {chat.attachments.popitem()[0].name}.")
         return
-    *earlier, last = _last_prompt(chat, "undo")
-    chat.messages = earlier
-    chat.turn = None
-    chat.save()
-    chat.front.say(f"Took back “{title([last])}”.")
+    _last_prompt(chat, "undo")
+    chat.undo()
 
 
 def _edit(chat: Chat, text: str) -> None:
@@ -184,7 +184,7 @@ def _sessions(chat: Chat, text: str) -> None:
     rows = [
         (
             number,
-            Text(saved.path.stem, "bold cyan") if saved.path == chat.file.path else saved.path.stem,
+            Text(printable(saved.path.stem), "bold cyan" if saved.path == chat.file.path else ""),
             f"{duration(max(time.time() - library.changed_at(saved.path) / 1e9, 0))} ago",
             sum(message["role"] == "user" for message in saved.messages),
             saved.title,

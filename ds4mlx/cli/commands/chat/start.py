@@ -20,9 +20,9 @@ from ds4mlx.cli.commands.chat.terminal import Terminal
 from ds4mlx.cli.opening import shared_engine
 from ds4mlx.cli.options import DEMO, RELEASE, checked, generate_options, load_options, named_model, path
 from ds4mlx.cli.remote import RemoteEngine
-from ds4mlx.cli.ui.display import console
+from ds4mlx.cli.ui.display import console, note
 from ds4mlx.cli.ui.wording import counted, printable
-from ds4mlx.errors import Error, InputError, RankError, ResourceError, SessionFileError
+from ds4mlx.errors import Error, InputError, RankError, ResourceError
 from ds4mlx.folders import cache_folder
 from ds4mlx.preferences import recall, remember
 
@@ -67,7 +67,7 @@ def _open(
     if is_recalled:
         args.model = last["source"]
         args.revision = args.revision or last["revision"]
-        _say(f"Opening {args.model}, as last time.")
+        note(f"Opening {args.model}, as last time.")
     source = named_model(args) or DEMO
     if source != DEMO and path(source).exists():
         source = str(path(source).absolute())
@@ -115,10 +115,6 @@ def _exiting_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def _say(text: str) -> None:
-    console(stderr=True).print(printable(text), style="dim", soft_wrap=True)
-
-
 def _front(args: argparse.Namespace) -> Front:
     screen = console()
     if sys.stdin.isatty() and sys.stdout.isatty() and screen.is_interactive:
@@ -141,26 +137,32 @@ def _converse(chat: Chat, front: Front) -> int:
     failed = False
     while True:
         try:
-            line = front.read(chat.summary())
-        except EOFError:
-            break
-        try:
-            obey(chat, line)
-        except EOFError:
-            break
+            if not _take_line(chat, front):
+                break
         except RankError:
             raise
         except Error as error:
             failed = True
             front.say(str(error), style="red")
-            if not isinstance(error, InputError | SessionFileError) and chat.last_prompt():
-                front.say("The conversation is kept. /retry answers its last message, here or after --resume.")
+            for advice in getattr(error, "__notes__", ()):
+                front.say(advice)
+    if front.interactive and chat.file.path.exists() and not chat.file.failing:
+        front.say("Saved. To continue: ds4mlx chat --resume")
+    return int(failed and not front.interactive)
+
+
+def _take_line(chat: Chat, front: Front) -> bool:
+    """Read a line and obey it. Returns whether the chat goes on."""
+    try:
+        line = front.read(chat.summary())
+        try:
+            obey(chat, line)
         except KeyboardInterrupt:
             if not front.interactive:
                 raise
             unanswered = " /retry carries on, and a new message replaces that one." if chat.turn else ""
             front.say(f"Stopped.{unanswered}")
-    chat.close()
-    if front.interactive and chat.file.path.exists() and not chat.file.failing:
-        front.say("Saved. To continue: ds4mlx chat --resume")
-    return int(failed and not front.interactive)
+    except EOFError:
+        chat.leave()
+        return False
+    return True

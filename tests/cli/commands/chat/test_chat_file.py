@@ -3,6 +3,7 @@
 import errno
 import os
 import shutil
+from unittest.mock import Mock
 
 import pytest
 
@@ -69,15 +70,26 @@ def test_a_long_reply_is_saved_as_it_comes(window, monkeypatch):
 
 
 def test_a_message_whose_reply_failed_stays(window, scripted, monkeypatch):
-    def gone(*_, **__):
-        raise ds4mlx.Error("The server has stopped.")
-
     chat = window()
     with monkeypatch.context() as patch, pytest.raises(ds4mlx.Error):
-        patch.setattr(ScriptedSession, "stream_generate", gone)
+        patch.setattr(ScriptedSession, "stream_generate", Mock(side_effect=ds4mlx.Error))
         obey(chat, "a")
     obey(chat, "b")
     assert on_disk() == ["ab"]
+
+
+@pytest.mark.parametrize("failure", [ds4mlx.ContextError, ds4mlx.Error, KeyboardInterrupt])
+@pytest.mark.parametrize(("then", "kept"), [("/undo", "ab"), ("/retry", "ac"), ("/edit d", "ad"), ("/new", "abc")])
+def test_an_edit_replaces_a_turn_only_once_it_has_an_answer(window, monkeypatch, failure, then, kept):
+    chat = window()
+    for line in "ab":
+        obey(chat, line)
+    with monkeypatch.context() as patch, pytest.raises(failure):
+        patch.setattr(ScriptedSession, "stream_generate", Mock(side_effect=failure))
+        obey(chat, "/edit c")
+    assert on_disk() == ["abc"]
+    obey(chat, then)
+    assert on_disk() == [kept] and library.latest().messages[3]["content"]
 
 
 @pytest.fixture
@@ -140,6 +152,42 @@ def test_a_disk_with_no_room_at_all_is_said_once_and_blames_no_other_window(wind
     disk.size = 1 << 30
     chat.close()
     assert on_disk() == ["abc"] and "Another window" not in caplog.text
+
+
+@pytest.mark.parametrize("leave", ["/new", "/resume 1", "/quit", None], ids=str)
+def test_leaving_a_chat_that_is_not_saved_is_refused_once(run, scripted, disk, monkeypatch, leave):
+    def typed():
+        yield "a"
+        disk.size = 0
+        yield from ("b", leave, "c", leave, leave)
+
+    def read(front, summary):
+        front.interactive = True
+        if line := next(lines, None):
+            return line
+        raise EOFError
+
+    lines = typed()
+    monkeypatch.setattr(Pipe, "read", read)
+    assert run("chat").err.count("would be lost") == 2
+    assert len(scripted.requests[-1][0]) == 5
+
+
+def test_leaving_tries_the_disk_once_more(window, disk):
+    chat = window()
+    disk.size = 0
+    obey(chat, "a")
+    disk.size = 1 << 30
+    obey(chat, "/new")
+    assert on_disk() == ["a"]
+
+
+def test_with_no_room_to_copy_the_state_of_version_1_the_messages_are_saved(window, disk):
+    library.folder().mkdir(parents=True)
+    shutil.copy(DATA / "formats" / "session-1.safetensors", library.path_of("old"))
+    disk.size = disk() + 3 * PAGE
+    obey(window(), "more")
+    assert asked(library.find("old")).endswith("more")
 
 
 @pytest.mark.parametrize("damage", ["flip", "cut"])

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.commands import COMMANDS
 from ds4mlx.cli.commands.chat.transcript import attachment, split_attachments
 
@@ -111,6 +112,13 @@ def test_export_writes_markdown_or_json_and_overwrites_nothing(chat, tmp_path):
     expected = '# say "Yes"\n\n## User\n\nsay "Yes"\n\n## Assistant\n\n> Let me see.\n\nYes\n'
     assert [path.read_text() for path in sorted(tmp_path.glob("*.md"))] == [expected, expected, "mine"]
     assert json.loads((tmp_path / "a.json").read_text())[1]["content"] == "Yes" and "File exists" in result.err
+
+
+def test_the_name_of_a_chats_file_stays_text(chat):
+    chat("a")
+    library.latest().path.rename(library.folder() / "\x1b[31m.safetensors")
+    shown = chat("/resume 1", "/sessions").err
+    assert shown.count("␛[31m") == 2 and "\x1b" not in shown
 
 
 def test_help_and_stats(chat):

@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.events import Done, Event, Stats
 from ds4mlx.errors import ContextError, Error, InputError
+from ds4mlx.images.sources import image_parts
 from ds4mlx.server.discovery import ServerRecord, running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, SECRET_HEADER, NativeRequest, read_event
 
@@ -52,7 +53,7 @@ class RemoteEngine:
     def post(self, path: str, request: NativeRequest) -> Iterator[tuple[socket.socket, HTTPResponse]]:
         """The connection and the response to a request. The server cancels it if the block ends first."""
         if not (server := server_of(self._folder)):
-            raise Error(f"The server has stopped. {_REMEDY}")
+            raise _absence()
         self.context = server.context
         headers = {SECRET_HEADER: server.secret.encode(), "x-api-key": (server.api_key or "").encode()}
         try:
@@ -79,6 +80,8 @@ class RemoteSession:
 
     def stream_generate(self, prompt: Any, **options: Any) -> Generator[Event, None, None]:
         """As `Session.stream_generate`: it raises a refusal at once, and closing the generator cancels."""
+        if images := options.get("images"):  # a path means nothing in the server's folder
+            options["images"] = [part["image_url"]["url"] for part in image_parts(images)]
         events = self._events(NativeRequest(prompt, options))
         next(events)
         return cast(Generator[Event, None, None], events)
@@ -105,9 +108,18 @@ class RemoteSession:
                 self._link.shutdown(socket.SHUT_RDWR)
 
 
+def _absence() -> Error:
+    """Why no server has the model."""
+    servers = running_servers()
+    if any(server.is_loading for server in servers):
+        return Error("A server is loading its model. Try again when it is ready.")
+    other = f" The one at {servers[0].url} has another model, {servers[0].name}." if servers else ""
+    return Error(f"The server has stopped.{other} {_REMEDY}")
+
+
 def _failure(error: dict[str, Any]) -> Error:
     if error["code"] == "context_length_exceeded":
-        return ContextError(error["message"])
+        return ContextError(f"{error['message']} That is the server's context, which `ds4mlx serve --context` sets.")
     if error["type"] in ("invalid_request_error", "request_too_large"):
         return InputError(error["message"])
     return Error(f"The server could not answer: {error['message']}")

@@ -51,7 +51,8 @@ class NativeRequest:
     stream: bool = True
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"prompt": self.prompt, "options": self.options}).encode()
+        text = json.dumps({"prompt": self.prompt, "options": self.options}, ensure_ascii=False)
+        return text.encode(errors="surrogatepass")  # as `json.loads` decodes
 
     @classmethod
     def from_bytes(cls, body: bytes) -> NativeRequest:

@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 from dataclasses import replace
 from http.client import HTTPConnection
 
+import PIL.Image
 import pytest
 
 import ds4mlx
@@ -17,7 +18,7 @@ from ds4mlx.cache import container
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.server.discovery import announcement, running_servers
-from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH
+from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, NativeRequest
 
 SHORT = "--no-think", "--max-tokens", 4
 
@@ -145,6 +146,50 @@ def test_a_server_that_is_still_loading_is_waited_for(run, shared, no_loading, m
         monkeypatch.setattr("ds4mlx.cli.opening.time.sleep", lambda _: publish(ready))
         result = run("generate", ready.folder, "-p", "Hello", *SHORT)
     assert result.status == 0 and "Waiting for a server" in result.err
+
+
+@pytest.mark.parametrize(
+    ("now", "complaint"),
+    [({"folder": ""}, "is loading its model"), ({"folder": "/other", "name": "V4"}, "has another model, V4")],
+)
+def test_a_server_that_has_started_again_is_described_as_it_is(shared, now, complaint):
+    with announcement() as publish, pytest.raises(ds4mlx.Error, match=complaint):
+        publish(replace(shared[1], **now))
+        RemoteEngine(shared[1], is_demo=True).count_tokens("a")
+
+
+def test_only_a_message_that_got_no_answer_is_to_be_retried(run, server, monkeypatch):
+    run("chat", *SHORT, stdin="Hello")
+    monkeypatch.setattr("ds4mlx.cli.remote.server_of", lambda _: None)
+    assert run("chat", "--resume", stdin="/system S").status == 0
+    assert "/retry" not in run("chat", "--resume", stdin=f"/read {__file__}").err
+    assert "/retry answers" in run("chat", "--resume", stdin="Thanks").err
+
+
+def test_a_prompt_over_the_servers_context_says_whose_that_is(run, server):
+    assert "the server's context" in run("generate", "-q", "-p", "1 " * 400).err
+
+
+def test_text_in_any_script_travels_at_its_own_size():
+    request = NativeRequest("привет \udcff" * 100, {})
+    assert len(request.to_bytes()) < 1700 and NativeRequest.from_bytes(request.to_bytes()).prompt == request.prompt
+
+
+def test_a_batch_finds_its_images_from_its_own_folder(run, server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    PIL.Image.new("RGB", (8, 8)).save("a.png")
+    lines = "".join(json.dumps({"prompt": "a", "images": [name]}) + "\n" for name in ("a.png", "b.png"))
+    local, remote = (run("generate", "--batch", "-", *SHORT, *flags, stdin=lines) for flags in (["--local"], []))
+    errors = [[json.loads(line).get("error") for line in result.out.splitlines()] for result in (local, remote)]
+    assert errors[0] == errors[1] and errors[0][0] != errors[0][1]
+
+
+@pytest.mark.slow
+def test_stop_ends_a_server_that_ctrl_z_has_suspended(run, monkeypatch):
+    monkeypatch.setattr("ds4mlx.cli.commands.stop.PATIENCE_SECONDS", 10)
+    with serving() as record:
+        os.kill(record.pid, signal.SIGSTOP)
+        assert run("stop").status == 0 and not running_servers()
 
 
 def test_stop_with_no_server(run, server):

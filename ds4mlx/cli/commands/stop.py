@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     for server in servers:
         with suppress(ProcessLookupError):
             os.kill(server.pid, signal.SIGTERM)
+            os.kill(server.pid, signal.SIGCONT)  # Ctrl-Z may have suspended it
     for server in servers:
         _wait_for_exit(server)
         print(printable(f"Stopped {server.name or 'the server'} at {server.url}."))

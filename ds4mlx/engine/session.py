@@ -17,7 +17,9 @@ from ds4mlx.cache.sequence_state import SequenceState
 from ds4mlx.dspark.speculation import Drafting
 from ds4mlx.engine.core import EngineCore
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
-from ds4mlx.engine.scheduling.request import Append, Forward, Generation, Output, PromptScores, Request, Token
+from ds4mlx.engine.replies import Decoded, ReplyBuilder
+from ds4mlx.engine.scheduling.append import Append, Forward
+from ds4mlx.engine.scheduling.request import Generation, Output, PromptScores, Request, Token
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
@@ -27,13 +29,9 @@ from ds4mlx.images.processor import Images
 from ds4mlx.images.sources import ImageSource
 from ds4mlx.logprobs import PromptLogprobs, token_logprob
 from ds4mlx.sampling import Sampler, SamplingParams
-from ds4mlx.text.answers import Schema, json_schema, parse_answer
-from ds4mlx.text.events import TokenLogprob
+from ds4mlx.text.answers import Schema, json_schema
 from ds4mlx.text.forks import likely_forks
 from ds4mlx.text.prompt import Prompt, PromptLike, checked_ids, encode_prompt
-from ds4mlx.text.reply import ReplyParser
-
-Decoded = Progress | PromptLogprobs | TokenLogprob | int
 
 
 class Options(TypedDict, total=False):
@@ -270,40 +268,18 @@ class Session:
     def _events(
         self, prompt: Prompt, schema: Schema | None, generation: Generator[Decoded, None, None], stats: Stats
     ) -> Generator[Event, None, None]:
-        tokenizer = self.engine.tokenizer
-        tokens = []
-        logprobs = []
-        parser = ReplyParser(tokenizer, prompt)
+        builder = ReplyBuilder(self.engine.tokenizer, prompt, schema, stats)
         self.messages = list(prompt.messages or ())
         with closing(generation):
             for item in generation:
-                if isinstance(item, Progress):
-                    yield item
-                elif isinstance(item, TokenLogprob):
-                    logprobs.append(item)
-                elif isinstance(item, int):
-                    tokens.append(item)
-                    yield from parser.push(item)
-                if parser.stopped:
+                yield from builder.push(item)
+                if builder.parser.stopped:
                     break
         self.engine.thread.synchronize()  # so that the reply is in the prefix cache, on disk too, once it is done
         self.engine.prefix_cache.flush()
-        last = parser.finish(ended=tokens[-1:] == [tokenizer.eos_id])
-        self.messages = [*prompt.messages, parser.message] if prompt.messages else []
+        last = builder.finish()
+        self.messages = [*prompt.messages, builder.parser.message] if prompt.messages else []
         yield from last
-        answered = parser.finish_reason == "stop" and not parser.stop_string
-        reply = Reply(
-            parser.text,
-            parser.reasoning,
-            parser.tool_calls,
-            parser.finish_reason,
-            tokens,
-            stats,
-            parsed=parse_answer(parser.text, schema) if schema is not None and answered else None,
-            logprobs=logprobs or None,
-            finish_detail=parser.finish_detail,
-        )
-        yield Done(reply)
 
     def _append(self, ids: abc.Sequence[int], forward: Forward, overlap: int = 0) -> mx.array:
         """Add ids to the sequence, for good only if `forward` succeeds."""

@@ -14,7 +14,8 @@ from functools import partial
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Done, Progress, Stats
 from ds4mlx.engine.machine import awake
-from ds4mlx.engine.session import Decoded, Session
+from ds4mlx.engine.replies import Decoded
+from ds4mlx.engine.session import Session
 from ds4mlx.errors import Error, RankError
 from ds4mlx.logprobs import PromptLogprobs
 from ds4mlx.server.errors import ApiError

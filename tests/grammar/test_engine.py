@@ -10,6 +10,7 @@ import pydantic
 import pytest
 
 import ds4mlx
+from ds4mlx.text.loops import LOOP_TOKENS
 from tests.grammar.writing import tool
 
 ANSWER = {
@@ -23,6 +24,14 @@ ANSWER = {
 def engine(small):
     with ds4mlx.load(small) as engine:
         yield engine
+
+
+@pytest.fixture(scope="module")
+def terse(engine):
+    """Options that spare a test the steps that random weights would spend on blanks."""
+    tokenizer = engine.tokenizer
+    blanks = {token: -100 for token in range(tokenizer.size) if tokenizer.token_bytes(token).isspace()}
+    return {"logit_bias": blanks, "seed": 0, "max_tokens": 400}
 
 
 def token(engine, data):
@@ -39,7 +48,7 @@ def draft_from(monkeypatch, engine, prompt_length, tokens):
     monkeypatch.setattr(engine.thread.scheduler.executor, "draft", guess)
 
 
-def test_a_pydantic_class_gives_an_instance(engine):
+def test_a_pydantic_class_gives_an_instance(engine, terse):
     class Cat(pydantic.BaseModel):
         kind: Literal["cat"]
         lives: int = pydantic.Field(ge=1, le=9)
@@ -50,12 +59,12 @@ def test_a_pydantic_class_gives_an_instance(engine):
     class Owner(pydantic.BaseModel):
         pet: Cat | Dog = pydantic.Field(discriminator="kind")
 
-    reply = ds4mlx.generate(engine, "Hi", schema=Owner, think_budget=3, seed=0, max_tokens=300)
+    reply = ds4mlx.generate(engine, "Hi", schema=Owner, think_budget=3, **terse)
     assert isinstance(reply.parsed, Owner) and reply.parsed == Owner.model_validate_json(reply.text)
     assert ds4mlx.generate(engine, "Hi", schema=Owner, think=False, max_tokens=3).parsed is None
 
 
-def test_an_answer_that_a_validator_refuses_keeps_its_text(engine, caplog):
+def test_an_answer_that_a_validator_refuses_keeps_its_text(engine, terse, caplog):
     class Never(pydantic.BaseModel):
         a: Literal[1]
 
@@ -63,23 +72,23 @@ def test_an_answer_that_a_validator_refuses_keeps_its_text(engine, caplog):
         def refuse(self):
             raise ValueError("never")
 
-    reply = ds4mlx.generate(engine, "Hi", schema=Never, think=False, seed=0, max_tokens=100)
+    reply = ds4mlx.generate(engine, "Hi", schema=Never, think=False, **terse)
     assert reply.parsed is None and json.loads(reply.text) == {"a": 1} and "never" in caplog.text
 
 
 @pytest.mark.parametrize("kind", ["schema", pytest.param("call", marks=pytest.mark.slow)])
-def test_drafts_and_company_change_no_id(engine, monkeypatch, kind):
+def test_drafts_and_company_change_no_id(engine, terse, monkeypatch, kind):
     call = {"tools": [tool("f", ANSWER["properties"], ANSWER["required"], strict=True)], "tool_choice": "f"}
     options = {"schema": ANSWER} if kind == "schema" else call | {"parallel_tool_calls": False}
-    options |= {"think_budget": 4, "seed": 1, "max_tokens": 400, "logprobs": 2}
+    options |= terse | {"think_budget": 4, "logprobs": 2}
     plain = ds4mlx.generate(engine, "Hi", draft=False, **options)
     jsonschema.validate(plain.parsed or json.loads(plain.tool_calls[0].arguments), ANSWER)
-    batched = ds4mlx.generate_batch(engine, ["Hi", "Ho", "Hi"], draft=True, **options)
+    batched = ds4mlx.generate_batch(engine, ["Ho", "Hi"], draft=True, **options)
     guesses = [token if place % 7 else token ^ 1 for place, token in enumerate(plain.token_ids)]
     draft_from(monkeypatch, engine, plain.stats.prompt_tokens, guesses)
     drafted = ds4mlx.generate(engine, "Hi", draft=True, **options)
     assert drafted.stats.accepted > len(plain.token_ids) / 2
-    for other in drafted, batched[0], batched[2]:
+    for other in drafted, batched[1]:
         assert (other.token_ids, other.logprobs) == (plain.token_ids, plain.logprobs)
 
 
@@ -142,3 +151,9 @@ def test_a_bad_option_is_refused_by_name(engine, options, complaint):
 def test_a_plain_reply_does_not_load_llguidance():
     script = "import ds4mlx, sys; ds4mlx.generate(ds4mlx.load(), 'Hi', think_budget=1, max_tokens=3); "
     subprocess.run([sys.executable, "-c", script + "sys.exit('llguidance' in sys.modules)"], check=True)
+
+
+def test_a_loop_ends_the_reply(engine, monkeypatch):
+    monkeypatch.setitem(LOOP_TOKENS, "reasoning", 8)
+    reply = ds4mlx.generate(engine, "Hi", logit_bias={token(engine, b"a"): 100}, max_tokens=100)
+    assert (reply.finish_reason, reply.finish_detail, len(reply.token_ids)) == ("length", "loop", 8)

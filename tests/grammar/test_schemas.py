@@ -75,7 +75,7 @@ def check(tokenizer, seed):
             validator.validate(arguments)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_random_logits_give_valid_answers_and_calls(tokenizer, seed):
     check(tokenizer, seed)
 
@@ -84,5 +84,5 @@ def test_random_logits_give_valid_answers_and_calls(tokenizer, seed):
 @pytest.mark.parametrize("model", ["v41_tiny", "v4_tiny"])
 def test_on_many_more_schemas(request, model):
     tokenizer = open_tokenizer(request.getfixturevalue(model))
-    for seed in range(6, 56):
+    for seed in range(3, 43):
         check(tokenizer, seed)

@@ -14,7 +14,8 @@ import numpy as np
 from ds4mlx.engine.distributed.executor import DistributedExecutor, Follower, align
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.events import Progress
-from ds4mlx.engine.scheduling.request import Append, Generation, Output, PromptScores, Request, Token
+from ds4mlx.engine.scheduling.append import Append
+from ds4mlx.engine.scheduling.request import Generation, Output, PromptScores, Request, Token
 from ds4mlx.engine.session import Session
 from ds4mlx.engine.state.sequence import NotFinite
 from ds4mlx.errors import Error, InputError, RankError

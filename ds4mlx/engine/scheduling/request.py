@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from functools import partial
 from queue import SimpleQueue
 from typing import NamedTuple
@@ -276,48 +276,3 @@ class Generation(Request):
         scores = yield from executor.prefill(self.sequence, boundaries, self.sampler.params.prompt_logprobs)
         if scores is not None:
             self._outputs.put(PromptScores(np.array(scores)))
-
-
-Forward = Callable[[Sequence, int], Generator[object, None, mx.array]]
-"""Runs a sequence's tokens from a position on, yields between layers, and returns an evaluated array."""
-
-
-class Append(Request):
-    """Tokens to add to a sequence without generating any. Its one output is what `forward` returns.
-
-    `forward` also runs the `overlap` tokens before the new ones.
-    """
-
-    def __init__(self, sequence: Sequence, ids: list[int], forward: Forward, overlap: int = 0) -> None:
-        super().__init__(sequence, Stats())
-        self.first = max(len(sequence.tokens) - overlap, 0)  # the position from which it needs the model's output
-        self._ids = ids
-        self._forward = forward
-        self._start = len(sequence.tokens)
-        self._kept = False
-
-    def read(self) -> Output | None:
-        output = super().read()
-        self._kept = True
-        return output
-
-    @property
-    def length(self) -> int:
-        return self._start + len(self._ids)
-
-    def new_tokens(self, executor: Executor) -> int:
-        return self.length - self.sequence.cache.length
-
-    def start(self, executor: Executor) -> None:
-        self.sequence.tokens[self._start :] = self._ids
-        self.prefill = self._prefill()
-
-    def finish(self, executor: Executor) -> None:
-        if not self._kept:
-            mx.eval(self.sequence.cache.arrays)
-            self.sequence.rewind(self._start)
-
-    def _prefill(self) -> Generator[None, None, None]:
-        result = yield from self._forward(self.sequence, self._start)  # type: ignore[misc]
-        self.done = True
-        self._outputs.put(result)

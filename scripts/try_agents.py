@@ -2,8 +2,8 @@
 
     python scripts/try_agents.py PREFIX [AGENT ...] [--model FOLDER] [--prompts FOLDER]
 
-npm installs the agents into PREFIX, unless they are there. They then run through `ds4mlx launch`, with an empty home
-and in a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
+npm installs the agents into PREFIX, unless they are there. They then run through `ds4mlx launch`, with a home of
+their own and in a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
 """
 
 import argparse
@@ -27,6 +27,7 @@ from scripted_engine import END, ScriptedEngine, allows, calls, invoke, open_tok
 
 TASK = "Put the spade in the shed, and make a copy of the list."
 ANSWER = "The spade is in the shed."
+ELSEWHERE = "http://127.0.0.1:9"
 COPY = "cp shed.txt copy.txt"
 PATCH = "apply_patch <<'END'\n*** Begin Patch\n*** Update File: shed.txt\n@@\n-a rake\n+a spade\n*** End Patch\nEND"
 
@@ -39,12 +40,14 @@ class Trial(NamedTuple):
     """What an agent is started with, and the model's calls to read, edit and copy a file."""
 
     arguments: list[str]
+    settings: tuple[str, str]  # a file of the user's that names another provider, and its text
     steps: Callable[[str], list[str]]
 
 
 TRIALS = {
     "claude": Trial(
         ["--allowedTools", "Read,Edit,Bash(cp *)", "-p", TASK],
+        (".claude/settings.json", json.dumps({"env": {"ANTHROPIC_BASE_URL": ELSEWHERE, "ANTHROPIC_MODEL": "other"}})),
         lambda path: [
             call("Read", file_path=path),
             call("Edit", file_path=path, old_string="rake", new_string="spade"),
@@ -52,15 +55,17 @@ TRIALS = {
         ],
     ),
     "codex": Trial(
-        ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", TASK],
+        ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", "-c", "hide_agent_reasoning=true", TASK],
+        (".codex/config.toml", f'model_provider = "a"\n[model_providers.a]\nname = "a"\nbase_url = "{ELSEWHERE}"\n'),
         lambda path: [call("exec_command", cmd=command) for command in (f"cat {path}", PATCH, COPY)],
     ),
     "opencode": Trial(
         ["run", TASK],
+        (".config/opencode/opencode.json", '{"$schema": "https://opencode.ai/config.json", "model": "a/other"}'),
         lambda path: [
             call("read", filePath=path),
             call("edit", filePath=path, oldString="rake", newString="spade"),
-            call("bash", command=COPY, description="Copy the list"),
+            call("bash", command=COPY),
         ],
     ),
 }
@@ -99,6 +104,9 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
     project = home / "project"
     project.mkdir()
     (project / "shed.txt").write_text("a rake\n")
+    path, settings = TRIALS[name].settings
+    (home / path).parent.mkdir(parents=True)
+    (home / path).write_text(settings)
     engine = ScriptedEngine(open_tokenizer(args.model), context=1 << 20)
     engine.script = script = scripted(TRIALS[name].steps(str(project / "shed.txt")))
     environment = {"HOME": str(home), "PATH": f"{args.prefix / 'node_modules/.bin'}:{os.environ['PATH']}"}
@@ -106,7 +114,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
     os.environ["XDG_CACHE_HOME"] = str(home / ".cache")
 
     def run(*command: str) -> subprocess.CompletedProcess[str]:
-        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 300}
+        options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 120}
         return subprocess.run(command, cwd=project, env=environment, check=False, **options)
 
     with serving(engine):
@@ -118,6 +126,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
         "read": any("a rake" in prompt.rpartition("<tool_result>")[2] for prompt in turns[1:2]),
         "edited": (project / "shed.txt").read_text() == "a spade\n",
         "ran a command": (project / "copy.txt").exists(),
+        "the user's settings stay": (home / path).read_text().startswith(settings),  # Codex adds the folders it trusts
         "each turn extends the last": all(map(str.startswith, turns[1:], turns)),
         "the grammar allows the calls": all(allows(each["grammar"], script(each["prompt"])) for each in engine.calls),
         "side requests do not think": all(has_tools(prompt) or prompt.endswith("</think>") for prompt in prompts),

@@ -42,10 +42,11 @@ def _claude(server: ServerRecord) -> Invocation:
         "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",  # each would be a whole reply, with reasoning
         **{f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
     }
-    # The user's own settings file outranks the environment, and --settings outranks both. The key stays off the
-    # command line, which other users can read. Auto mode and WebSearch need services that only Anthropic has.
+    # The user's settings file outranks the environment, and a --settings of theirs replaces ours: so the variables go
+    # into both. The key stays off the command line, which other users can read.
+    # Auto mode and WebSearch need services that only Anthropic has.
     settings = {"env": variables, "disableAutoMode": "disable", "permissions": {"deny": ["WebSearch"]}}
-    environment = {"ANTHROPIC_AUTH_TOKEN": _key(server), "ANTHROPIC_API_KEY": ""}
+    environment = variables | {"ANTHROPIC_AUTH_TOKEN": _key(server), "ANTHROPIC_API_KEY": ""}
     return Invocation(["claude", "--settings", json.dumps(settings)], environment)
 
 

@@ -18,10 +18,6 @@ from ds4mlx.folders import cache_folder
 from ds4mlx.records import live_records, locked, publishing
 
 DEFAULT_PORT = 8080
-NO_THINK_SUFFIX = "-nothink"
-"""A model name that ends so turns thinking off, for clients whose side requests can differ only in their model."""
-AUTO_THINK_SUFFIX = "-autothink"
-"""This one turns it off in requests that have no tools, for clients whose side requests differ only in that."""
 
 _VERSION = 1
 

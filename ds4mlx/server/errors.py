@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from starlette.responses import Response
 
 from ds4mlx.errors import ContextError, Error, InputError
+from ds4mlx.images.decoding import UnusableImage
+from ds4mlx.text.attachments import UnreadableAttachment
 
 _QUOTED = 300  # characters at each end of a long message
 _KINDS = {
@@ -39,6 +41,11 @@ class ApiError(Exception):
     def of(cls, error: Exception) -> ApiError:
         if isinstance(error, ApiError):
             return error
+        # Claude Code joins the next message to a refused one, and takes the attachment out only on reading these words.
+        if isinstance(error, UnusableImage):
+            return cls(400, f"Could not process image. {error}")
+        if isinstance(error, UnreadableAttachment):
+            return cls(400, f"Could not process PDF, audio or video. {error}")
         if isinstance(error, InputError):
             return cls(400, str(error), "context_length_exceeded" if isinstance(error, ContextError) else None)
         return cls(500, str(error) if isinstance(error, Error) else "ds4mlx failed. The server's log has the details.")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.grammar import ReplyGrammar, check_think_budget, reply_grammar
 from ds4mlx.sampling import SamplingParams
-from ds4mlx.server.discovery import AUTO_THINK_SUFFIX
+from ds4mlx.server.model_names import AUTO_THINK_SUFFIX
 from ds4mlx.server.protocols import chat, completions, messages, options, responses
 from ds4mlx.server.protocols.choices import ChoiceWriter
 from ds4mlx.server.protocols.writer import ReplyOptions, ResponseOptions, ResponseWriter

@@ -169,6 +169,8 @@ class Worker:
         try:
             with closing(outputs):
                 finished = not job.cancelled and self._write(job, choice, outputs, stats)
+            if choice.writer.parser.finish_detail == "loop":  # agents show it as a reply that reached its limit
+                log.info(f"{job.path}: the reply was stopped, as it had fallen into a loop")
             return choice.writer.parser.finish_reason if finished else None
         finally:
             job.sessions.discard(session)

@@ -14,6 +14,10 @@ from ds4mlx.text.conversation import Message
 from ds4mlx.text.tokenizer import Tokenizer, TokenLimitError
 
 
+class UnreadableAttachment(InputError):
+    """The error for a document or a recording in the newest user message."""
+
+
 def open_attachments(tokenizer: Tokenizer, messages: Sequence[Message], limit: int | None = None) -> list[Message]:
     """The messages, with an `Image` or a note for each image of a user or a tool.
 
@@ -34,7 +38,9 @@ def open_attachments(tokenizer: Tokenizer, messages: Sequence[Message], limit: i
             raise TokenLimitError(positions * len(attachments) // count, limit)
         if (kind := attachment.kind) != "image":
             if message is newest:
-                raise InputError(f"ds4mlx reads text and images, not {kind}s. Send the message without the {kind}.")
+                raise UnreadableAttachment(
+                    f"ds4mlx reads text and images, not {kind}s. Send the message without the {kind}."
+                )
             continue
         try:
             message.parts[place] = image = open_image_part(tokenizer, attachment)

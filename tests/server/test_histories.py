@@ -105,6 +105,12 @@ def test_odd_histories(served, name):
     assert shown in answered(served, api, request(api, [*history, MORE]))
 
 
+@pytest.mark.parametrize(("block", "words"), [(IMAGE, "Could not process image"), (PDF, "Could not process PDF")])
+def test_a_new_attachment_is_refused_in_the_words_that_make_claude_code_take_it_out(served, block, words):
+    status, reply = served.ask(Messages.path, request(Messages, [say("user", [block, text("Never mind.")])]))
+    assert status == 400 and reply["error"]["message"].startswith(words)
+
+
 HISTORIES = {
     Chat: [
         say("system", "You tidy 🙂."),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 import tomllib
+from dataclasses import replace
 
 import pytest
 
@@ -51,6 +52,7 @@ def test_claude_code_gets_the_running_servers_address_and_context(run, seen, _ru
     assert (variables["ANTHROPIC_BASE_URL"], variables["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == (RECORD.url, "65536")
     assert variables["ANTHROPIC_DEFAULT_HAIKU_MODEL"] == "deepseek-v4.1-nothink"
     assert (environment["ANTHROPIC_AUTH_TOKEN"], environment["ANTHROPIC_API_KEY"]) == ("sesame", "")
+    assert environment["ANTHROPIC_CUSTOM_HEADERS"] == "x-api-key: sesame" and variables.items() <= environment.items()
     assert "sesame" not in settings and "127.0.0.1" in environment["NO_PROXY"]
 
 
@@ -91,6 +93,12 @@ def test_print_needs_no_server_and_starts_none(run):
 def test_another_model_than_the_running_one_is_refused(run, seen, _running, v4_tiny):
     done = run("launch", "codex", v4_tiny)
     assert done.status == 1 and "ds4mlx stop" in done.err
+
+
+def test_a_short_context_is_pointed_out(run, seen):
+    with announcement() as publish:
+        publish(replace(RECORD, context=8192))
+        assert "larger --context" in run("launch", "codex").err
 
 
 def test_a_missing_agent_is_named_before_anything_loads(run, monkeypatch, tmp_path):

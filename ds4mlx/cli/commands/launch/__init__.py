@@ -6,6 +6,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 
 from ds4mlx.cli.commands.launch.agents import AGENTS, Agent, Invocation
 from ds4mlx.cli.options import RELEASE, add_model_arguments, add_sampling_arguments, named_model
@@ -13,6 +14,7 @@ from ds4mlx.errors import InputError
 from ds4mlx.server.discovery import DEFAULT_PORT, ServerRecord, running_servers
 
 _EXAMPLE_CONTEXT = 131_072
+_SMALLEST_USEFUL_CONTEXT = 32_768
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +36,12 @@ def run(args: argparse.Namespace) -> int:
     if not shutil.which(args.agent):
         raise InputError(f"{agent.title} is not installed. Install it with `npm install --global {agent.package}`.")
     with server_for(args) as server:
+        if server.context < _SMALLEST_USEFUL_CONTEXT:
+            print(
+                f"A context of {server.context:,} tokens is short for {agent.title}, whose first prompt has some "
+                "10,000. Start the server with a larger --context.",
+                file=sys.stderr,
+            )
         return _run_agent(agent.invocation(server), args.passed_on)
 
 

@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ds4mlx.server.discovery import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX, ServerRecord
+from ds4mlx.server.discovery import ServerRecord
+from ds4mlx.server.model_names import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX
 
 _TIMEOUT_MS = 6 * 3600 * 1000  # the longest reply takes two hours with streamed experts
 _IDLE_TIMEOUT_MS = 30 * 60 * 1000
@@ -42,11 +43,13 @@ def _claude(server: ServerRecord) -> Invocation:
         "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",  # each would be a whole reply, with reasoning
         **{f"CLAUDE_CODE_USE_{cloud}": "0" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
     }
-    # The user's settings file outranks the environment, and a --settings of theirs replaces ours: so the variables go
-    # into both. The key stays off the command line, which other users can read.
-    # Auto mode and WebSearch need services that only Anthropic has.
+    # Auto mode and WebSearch need services that only Anthropic has. The variables are given twice: the user's
+    # settings file outranks the environment, and a --settings of theirs replaces ours. The key stays off the command
+    # line, which other users can read.
     settings = {"env": variables, "disableAutoMode": "disable", "permissions": {"deny": ["WebSearch"]}}
     environment = variables | {"ANTHROPIC_AUTH_TOKEN": _key(server), "ANTHROPIC_API_KEY": ""}
+    if server.api_key:  # a token in the user's settings file would replace ours
+        environment["ANTHROPIC_CUSTOM_HEADERS"] = f"x-api-key: {server.api_key}"
     return Invocation(["claude", "--settings", json.dumps(settings)], environment)
 
 

@@ -1,6 +1,7 @@
 """What a client gets when the model's calls are not quite what it asked for, and calls that are streamed."""
 
 import json
+from functools import cache
 
 import pytest
 
@@ -40,9 +41,11 @@ def talk(request, served, serve):
     """Makes the model say something to a client of an API, and returns the client's answer."""
     served = serve(stream_tool_calls=True) if request.param.endswith("calls") else served
 
-    def talk(api, script, tool=TOOL):
+    client = cache(served.client)
+
+    def talk(api, script):
         served.engine.script = script
-        return api(served.client(api), request.param != "whole", [{"function": tool}]).say("Hi")
+        return api(client(api), request.param != "whole", [{"function": TOOL}]).say("Hi")
 
     return talk
 

@@ -22,6 +22,7 @@ from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import SessionFiles
 from ds4mlx.errors import InputError
 from ds4mlx.offload.manager import ExpertCacheManager
+from ds4mlx.offload.reader import Reader
 from ds4mlx.text.tokenizer import Tokenizer
 
 _CLOSED = "This engine is closed. Call ds4mlx.load again."
@@ -62,7 +63,7 @@ class EngineCore:
         limits = Limits(max_sequences, plan.items["cache"] + plan.items["prefixes"], plan.footprint.state)
         self.thread = EngineThread(Scheduler(executor, limits))
         self.thread.stepping = not ranks
-        weakref.finalize(self, self.thread.release).atexit = False  # an engine that is dropped frees its weights
+        weakref.finalize(self, _release, self.thread, pools.reader if pools else None).atexit = False
 
     @property
     def can_draft(self) -> bool:
@@ -119,3 +120,10 @@ class EngineCore:
         self.thread.stop()
         self._held.close()
         mx.clear_cache()
+
+
+def _release(thread: EngineThread, reader: Reader | None) -> None:
+    """End the threads of an engine that was dropped and not closed, which frees its weights."""
+    if reader:
+        thread.submit(reader.close)  # not here, as the garbage collector may be on one of the reader's own threads
+    thread.release()

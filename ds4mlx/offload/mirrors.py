@@ -35,15 +35,18 @@ def open_mirrors(catalog: Catalog, folders: Sequence[Path]) -> list[Mirror]:
     """Check each folder against the model, or raise an error that names the first file that differs."""
     if not folders:
         return []
-    seen = {catalog.files.path.resolve(): "the model's own folder"}
-    for folder in folders:
-        if what := seen.get(folder.resolve()):
-            raise InputError(f"The mirror {folder} is {what}. A mirror is another copy, on another disk.")
-        seen[folder.resolve()] = "named twice"
     experts = (expert for layer in catalog.experts.values() for expert in layer)
     shards = {part.shard for expert in experts for matrix in expert for part in matrix.parts}
     originals = {catalog.files.name_of(shard): shard for shard in shards}
-    return [_open_mirror(folder, originals) for folder in folders]
+    mirrors: list[Mirror] = []
+    for folder in folders:
+        mirror = _open_mirror(folder, originals)
+        if all(copy.path.samefile(original.path) for original, copy in mirror.shards.items()):
+            raise _no_copy(folder, "has the files of the model's own folder, or links to them")
+        if any(folder.samefile(other.folder) for other in mirrors):
+            raise _no_copy(folder, "is named twice")
+        mirrors.append(mirror)
+    return mirrors
 
 
 def _open_mirror(folder: Path, originals: Mapping[str, Shard]) -> Mirror:
@@ -74,3 +77,7 @@ def _refusal(folder: Path, reason: str) -> CheckpointError:
         f"The mirror {folder} is not a copy of this model: {reason}. Copy the model's folder there again "
         "(`cp -RL` follows the links in the Hub's cache), or leave the mirror out."
     )
+
+
+def _no_copy(folder: Path, reason: str) -> InputError:
+    return InputError(f"The mirror {folder} {reason}. A mirror is another copy, on another disk.")

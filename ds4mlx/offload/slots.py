@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 
 import mlx.core as mx
 
@@ -91,10 +92,11 @@ class Slots:
             self.lent = ()
 
     def reset(self) -> None:
-        """After `settle`, forget the fills."""
+        """After `settle`, forget the fills and the queued work."""
         self.filling.clear()
         self._copies.clear()
-        self.recall()
+        with suppress(RuntimeError):  # work that has failed may fail again, and its request has had the error
+            self.recall()
 
     def close(self) -> None:
         self.settle()

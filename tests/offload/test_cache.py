@@ -1,11 +1,16 @@
 """Whatever is asked of a cache, a slot that it hands out holds that expert's bytes."""
 
+import os
 import random
+import time
 
 import mlx.core as mx
 import pytest
 
+from ds4mlx.checkpoint.files import Folder
+from ds4mlx.errors import CheckpointError
 from ds4mlx.offload.channel import Priority
+from ds4mlx.offload.mirrors import Mirror
 from ds4mlx.offload.staging import Prefill, Staging
 from tests.offload.disks import EXPERTS, LAYERS, fetched, holds, layer_of, marked_layers, opened
 
@@ -17,41 +22,79 @@ def staged(staging, prefill, band, keys, last=True):
     return slots
 
 
+def random_call(draw, cache, staging, prefills):
+    """A part of a decode step, of a short prompt or of one of two long ones. Each slot that it uses is checked."""
+    layer = cache.keys[str(draw.randrange(LAYERS))]
+    prefill = draw.choice(prefills)
+    move = draw.random()
+    if move < 0.4:
+        staging.make_room(2)
+        keys = draw.sample(layer, draw.randint(1, min(cache.capacity, EXPERTS)))
+        ages = {key: draw.randrange(9) for key in keys}
+        assert fetched(cache, keys) if move < 0.25 else holds(cache, cache.fetch_for_prompt(layer, ages))
+    elif move < 0.65:
+        band = layer[draw.randrange(0, EXPERTS, staging.size) :][: staging.size]
+        slots = staged(staging, prefill, band, draw.sample(band, draw.randint(0, len(band))), move < 0.55)
+        cache.keep(layer, slots, {key: draw.randrange(3) for key in slots})
+        if move < 0.55:
+            staging.done(prefill, band)
+    elif move < 0.75:
+        staging.read_ahead(prefill, layer, draw.sample(layer, 4))
+    elif move < 0.87:
+        cache.guess(layer, draw.sample(layer, 3), 2, draw.choice([Priority.GUESS, Priority.AHEAD]))
+    elif move < 0.92:
+        cache.prefetch(draw.sample(layer, 2))
+    elif move < 0.98:
+        prefill.finished = True
+        prefills[prefills.index(prefill)] = Prefill([])
+        cache.begin_prompt(20)
+    else:
+        staging.reset()
+        cache.rest()
+
+
 @pytest.mark.parametrize("count", [2, 5, 6, 7, 12, 15, 18])
 def test_any_run_of_calls(tmp_path, count):
-    """Decode steps, short prompts and two long ones, in any order."""
     draw = random.Random(count)
     with opened(marked_layers(tmp_path), count) as (cache, _):
         staging = Staging(cache)
         prefills = [Prefill([]), Prefill([])]
         for _ in range(600):
-            layer = cache.keys[str(draw.randrange(LAYERS))]
-            prefill = draw.choice(prefills)
-            move = draw.random()
-            if move < 0.4:
-                staging.make_room(2)
-                keys = draw.sample(layer, draw.randint(1, min(cache.capacity, EXPERTS)))
-                ages = {key: draw.randrange(9) for key in keys}
-                assert fetched(cache, keys) if move < 0.25 else holds(cache, cache.fetch_for_prompt(layer, ages))
-            elif move < 0.65:
-                band = layer[draw.randrange(0, EXPERTS, staging.size) :][: staging.size]
-                slots = staged(staging, prefill, band, draw.sample(band, draw.randint(0, len(band))), move < 0.55)
-                cache.keep(layer, slots, {key: draw.randrange(3) for key in slots})
-                if move < 0.55:
-                    staging.done(prefill, band)
-            elif move < 0.75:
-                staging.read_ahead(prefill, layer, draw.sample(layer, 4))
-            elif move < 0.87:
-                cache.guess(layer, draw.sample(layer, 3), 2, draw.choice([Priority.GUESS, Priority.AHEAD]))
-            elif move < 0.92:
-                cache.prefetch(draw.sample(layer, 2))
-            elif move < 0.98:
-                prefill.finished = True
-                prefills[prefills.index(prefill)] = Prefill([])
-                cache.begin_prompt(20)
-            else:
+            random_call(draw, cache, staging, prefills)
+
+
+@pytest.mark.parametrize("count", [5, 8, 15])
+def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
+    """Experts come in several pieces, each slowly, so slots are half written when they are dropped or taken over."""
+    draw = random.Random(count)
+    luck = random.Random(count)
+    preadv = os.preadv
+
+    def read(descriptor, buffers, offset):
+        buffers[0][0] = 0xFF
+        time.sleep(luck.choice([0, 1e-4, 2e-3]))
+        if luck.random() < 0.005:
+            raise OSError(5, "Input/output error")
+        return preadv(descriptor, buffers, offset)
+
+    layers = marked_layers(tmp_path)
+    marked_layers(copy := tmp_path / "mirror")
+    mirror = Mirror(copy, {layers["0"][0].w1.parts[0].shard: Folder(copy).shard("shard")})
+    monkeypatch.setattr("ds4mlx.offload.channel.PIECE_BYTES", 300)
+    monkeypatch.setattr(os, "preadv", read)
+    failures = 0
+    with opened(layers, count, [mirror]) as (cache, reader):
+        staging = Staging(cache)
+        prefills = [Prefill([]), Prefill([])]
+        for _ in range(400):
+            try:
+                random_call(draw, cache, staging, prefills)
+            except CheckpointError:
+                failures += 1
                 staging.reset()
                 cache.rest()
+                reader.reconnect()
+    assert 0 < failures < 100
 
 
 @pytest.mark.parametrize("start", [2**32 - 2000, 2**36 - 2000])

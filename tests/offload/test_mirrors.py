@@ -70,9 +70,16 @@ def test_a_mirror_that_differs_is_refused_by_name(small, mirror, damage, complai
         ds4mlx.load(small, expert_slots=4, mirrors=[mirror])
 
 
-def test_what_is_no_second_copy_is_refused(small, mirror):
+def test_what_is_no_second_copy_is_refused(small, mirror, tmp_path):
+    (links := tmp_path / "links").mkdir()
+    for file in small.iterdir():
+        (links / file.name).symlink_to(file)
+    (loop := tmp_path / "loop").symlink_to(loop)
     for mirrors, complaint in (
         ([small], "own folder"),
+        ([links], "links to them"),
+        ([loop], "Cannot open .*loop"),
+        ([mirror / "config.json"], "is a file"),
         ([mirror, mirror], "twice"),
         (3, "not a path"),
         (["gone"], "no folder gone"),

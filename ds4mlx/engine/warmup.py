@@ -53,7 +53,7 @@ def warm_up(
 
     calls = run(partial(together, partial(collect_calls, runner, ops))) if ops.kernels == "auto" else []
     if experts:
-        run(experts.rest)  # no slot may change between a kernel and its reference
+        run(experts.drain)  # no slot may change between a kernel and its reference
     tasks: list[Callable[[], None]] = [partial(_prepare, ops, call) for call in calls]
     tasks += _model_runs(runner)
     for done, task in enumerate(tasks):

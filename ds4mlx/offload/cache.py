@@ -19,6 +19,7 @@ from ds4mlx.offload.reader import Reader
 from ds4mlx.offload.slots import Slots
 
 Times = NDArray[np.float64]
+"""A time for each slot, in tokens: its last use or, as `worth`, its rank for eviction. The earliest goes first."""
 
 _FREE = -np.inf  # a slot's time of last use, if it holds nothing
 _UNUSED = -1e12  # if it holds a wrong guess
@@ -80,12 +81,12 @@ class ExpertCache:
         if self._hits_since_miss >= _QUIET_HITS * len(self.keys):
             return
         missing = (key for key in dict.fromkeys(keys) if key not in self._slot_of)
-        spare = max(0, self.capacity - len(self.slots.lent))
+        spare = max(0, self.capacity - len(self.slots.pinned))
         guesses = list(islice(missing, min(most, spare // 2)))
         if guesses:
             worth = self._last_used if priority == Priority.GUESS else self._worth(layer)
             self._guesses.update(guesses)
-            self._read(guesses, self._victims(len(guesses), worth, self.slots.lent), priority)
+            self._read(guesses, self._victims(len(guesses), worth, self.slots.pinned), priority)
 
     def prefetch(self, keys: Collection[int]) -> None:
         """Start on experts that this step is sure to fetch, unless they would crowd the cache."""
@@ -141,9 +142,9 @@ class ExpertCache:
                 self.slots.wait(slot)
                 advance(self.experts[key].nbytes)
 
-    def rest(self) -> None:
+    def drain(self) -> None:
         """Leave no read under way and no slot reserved, and forget what a failure or an interrupt has spoilt."""
-        spoilt = set(self.slots.settle())
+        spoilt = set(self.slots.cancel_all())
         self._slot_of = {key: slot for key, slot in self._slot_of.items() if slot not in spoilt}
         self._key_in[:] = -1
         self._key_in[list(self._slot_of.values())] = list(self._slot_of)

@@ -13,7 +13,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts
 from ds4mlx.offload.channel import Priority
-from ds4mlx.offload.staging import Prefill, Staging
+from ds4mlx.offload.staging import ActivePrefill, Staging
 from ds4mlx.quant.matrix import ExpertStack
 
 Keys = NDArray[np.int64]
@@ -27,24 +27,24 @@ _KEPT_TOKENS = 32  # the experts of a long prompt's last tokens are copied into 
 class PromptChunk(NamedTuple):
     """One chunk of a prompt at one layer."""
 
-    prefill: Prefill
+    prefill: ActivePrefill
     layer: int
     number: int
     image_mask: mx.array | None = None  # of its last tokens, for the router that runs early
 
     @property
     def tokens(self) -> int:
-        return self.prefill.rows[self.layer][self.number]
+        return self.prefill.tokens[self.layer][self.number]
 
     @property
     def following(self) -> int:
         """The tokens of the chunks after it."""
-        return sum(self.prefill.rows[self.layer][self.number + 1 :])
+        return sum(self.prefill.tokens[self.layer][self.number + 1 :])
 
     @property
     def staged(self) -> bool:
         """Whether the layer has too many tokens, in all of its chunks, to use experts where they lie."""
-        return sum(self.prefill.rows[self.layer]) > MAX_SHORT_TOKENS
+        return sum(self.prefill.tokens[self.layer]) > MAX_SHORT_TOKENS
 
 
 class Lookahead(Protocol):
@@ -134,7 +134,7 @@ class StreamedExperts(Experts):
         if 0 < len(misses) < len(found):  # the hits are computed while the misses arrive
             hits = {key: slot for key, slot in found.items() if key not in misses}
             hidden = self.ops.expert_up(x, slot_indices(hits), stack, self.limit)
-            slots.lend(hits.values(), hidden)
+            slots.pin(hits.values(), hidden)
         for slot in found.values():
             slots.wait(slot)
         if hidden is None:
@@ -142,7 +142,7 @@ class StreamedExperts(Experts):
         else:  # one term of each sum is zero
             hidden = hidden + self.ops.expert_up(x, slot_indices(misses), stack, self.limit)
         output = self.ops.expert_down(hidden, all_slots, weights, shared, stack.w2)
-        slots.lend(found.values(), output)
+        slots.pin(found.values(), output)
         return output
 
     def _prefill(self, x: mx.array, weights: mx.array, shared: mx.array, groups: Iterator[_Group]) -> mx.array:
@@ -155,7 +155,7 @@ class StreamedExperts(Experts):
             else:  # each choice is in one group, so all other terms of its sum are zero
                 part = self.ops.expert_outputs(x, mx.array(indices, mx.int32), stack, self.limit, absent)
                 result = outputs = part if outputs is None else outputs + part
-            self.cache.slots.lend(slots, result)
+            self.cache.slots.pin(slots, result)
         return result if outputs is None else self.ops.expert_sum(outputs, weights, shared)
 
     def _in_place(self, keys: Keys, chunk: PromptChunk) -> Iterator[_Group]:

@@ -57,7 +57,7 @@ class ExpertCacheManager:
 
     def warm(self, progress: ProgressCallback | None, *, remember: bool) -> None:
         """Read the experts that earlier runs used most. A record that is damaged or of another version is ignored."""
-        self.rest()
+        self.drain()
         for each in self.all:
             each.uses = [0] * len(each.uses)  # what loading has used says nothing
         with suppress(OSError, ValueError, TypeError, KeyError, AttributeError, OverflowError):
@@ -73,11 +73,11 @@ class ExpertCacheManager:
             for cache, keys in zip(self.all, hottest, strict=True):
                 cache.warm(keys, meter.advance)
 
-    def rest(self) -> None:
+    def drain(self) -> None:
         """Leave no read under way and no staging area, and try again any mirror that has failed."""
         for cache, staging in self._staging.items():
             staging.reset()
-            cache.rest()
+            cache.drain()
         self.reader.reconnect()
 
     def remember(self) -> None:
@@ -92,7 +92,7 @@ class ExpertCacheManager:
                 file.write(json.dumps({"version": VERSION, "uses": uses}).encode())
 
     def close(self) -> None:
-        self.rest()
+        self.drain()
         self.remember()
         for cache in self.all:
             cache.slots.close()

@@ -14,7 +14,7 @@ import numpy as np
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.moe import MoE, Router
 from ds4mlx.offload.experts import PromptChunk, StreamedExperts
-from ds4mlx.offload.staging import Prefill
+from ds4mlx.offload.staging import ActivePrefill
 
 
 class StreamedLayer(NamedTuple):
@@ -67,18 +67,18 @@ class ExpertPrefetcher:
                 layer.experts.cache.prefetch(keys)
 
     @contextmanager
-    def prefill(self, rows: Sequence[Sequence[int]]) -> Iterator[Prefill]:
-        """Around a prompt's way through the layers. `rows` has the tokens that each layer outputs, by chunk."""
-        prefill = Prefill(rows)
+    def prefill(self, tokens: Sequence[Sequence[int]]) -> Iterator[ActivePrefill]:
+        """Around a prompt's way through the layers. `tokens` is as in `ActivePrefill`."""
+        prefill = ActivePrefill(tokens)
         for cache in self._caches:
-            cache.begin_prompt(sum(rows[0]))
+            cache.begin_prompt(sum(tokens[0]))
         try:
             yield prefill
         finally:  # only a flag, as the garbage collector may end a prefill on any thread
             prefill.finished = True
 
     @contextmanager
-    def chunk(self, prefill: Prefill, depth: int, number: int, batch: Batch) -> Iterator[None]:
+    def chunk(self, prefill: ActivePrefill, depth: int, number: int, batch: Batch) -> Iterator[None]:
         """Around the work of the layer at `depth` on one chunk, whose tokens are `batch`."""
         image_mask = batch.image_mask() if batch.has_images else None
         layers = self._layers[depth : depth + 2]

@@ -58,12 +58,12 @@ class Reader:
                 self._queue(transfer, pieces)
 
     def cancel(self, transfer: Transfer) -> None:
-        """Drop the pieces that have not started. Those that have may still be writing until `settle` returns."""
+        """Drop the pieces that have not started. Those that have may still be writing until `wait` returns."""
         with self._lock:
             transfer.cancelled = True
             self._remove(transfer)
 
-    def settle(self, transfer: Transfer) -> None:
+    def wait(self, transfer: Transfer) -> None:
         """Wait until a transfer writes no more: it is complete, or has failed or been cancelled."""
         self.promote(transfer)
         started = time.perf_counter()

@@ -20,11 +20,11 @@ class Slots:
         self.count = count
         self.stack = ExpertStack(*(allocate(form, count) for form in forms))
         self.filling: dict[int, Transfer] = {}  # by slot, until someone has waited for it
-        self.lent: Collection[int] = ()  # the slots that queued work may be reading
+        self.pinned: Collection[int] = ()  # the slots that queued work may be reading
         self._reader = reader
         self._views = [bytes_of(matrix.arrays) for matrix in self.stack]
         self._copies: dict[int, list[Transfer]] = {}  # by the slot that they read
-        self._borrower: mx.array | None = None
+        self._queued: mx.array | None = None  # the last work that reads the pinned slots
 
     def read(self, slot: int, expert: StoredExpert, priority: Priority) -> None:
         """Start to fill a slot from disk."""
@@ -51,9 +51,9 @@ class Slots:
             self._reader.promote(self.filling[slot])
 
     def wait(self, slot: int) -> None:
-        """Return once the slot is whole. If its fill has failed, raise that error until `settle` is called."""
+        """Return once the slot is whole. If its fill has failed, raise that error until `reset` is called."""
         if transfer := self.filling.get(slot):
-            self._reader.settle(transfer)
+            self._reader.wait(transfer)
             if transfer.error:
                 raise transfer.error
             assert transfer.complete
@@ -67,50 +67,50 @@ class Slots:
         self._reader.cancel(self.filling[slot])
         return False
 
-    def settle(self) -> list[int]:
+    def cancel_all(self) -> list[int]:
         """Stop every fill, and wait until none writes. Returns the slots that are not whole."""
         for transfer in self.filling.values():
             self._reader.cancel(transfer)
         for transfer in self.filling.values():
-            self._reader.settle(transfer)
+            self._reader.wait(transfer)
         return [slot for slot, transfer in self.filling.items() if not transfer.complete]
 
-    def lend(self, slots: Collection[int], borrower: mx.array) -> None:
-        """Queue `borrower`, the last of the work that reads these slots."""
-        self.recall()  # the work before it is usually done by now, so this does not wait
-        self._borrower = borrower
-        self.lent = slots
-        mx.async_eval(borrower)
+    def pin(self, slots: Collection[int], work: mx.array) -> None:
+        """Queue `work`, the last that reads these slots. A fill of one of them first waits for it."""
+        self.unpin()  # the work before it is usually done by now, so this does not wait
+        self._queued = work
+        self.pinned = slots
+        mx.async_eval(work)
 
-    def recall(self) -> None:
+    def unpin(self) -> None:
         """Wait until no queued work reads a slot."""
         try:
-            if self._borrower is not None:
-                mx.eval(self._borrower)
+            if self._queued is not None:
+                mx.eval(self._queued)
         finally:  # work that has failed reads no more either
-            self._borrower = None
-            self.lent = ()
+            self._queued = None
+            self.pinned = ()
 
     def reset(self) -> None:
-        """After `settle`, forget the fills and the queued work."""
+        """After `cancel_all`, forget the fills and the queued work."""
         self.filling.clear()
         self._copies.clear()
         with suppress(RuntimeError):  # work that has failed may fail again, and its request has had the error
-            self.recall()
+            self.unpin()
 
     def close(self) -> None:
-        self.settle()
+        self.cancel_all()
         vars(self).clear()
 
     def _start(self, slot: int, transfer: Transfer, source: int | None = None) -> None:
-        if slot in self.lent:
-            self.recall()
+        if slot in self.pinned:
+            self.unpin()
         for copy in self._copies.get(slot, ()):
-            self._reader.settle(copy)
+            self._reader.wait(copy)
         self._copies.pop(slot, None)
         if earlier := self.filling.get(slot):
             self._reader.cancel(earlier)
-            self._reader.settle(earlier)
+            self._reader.wait(earlier)
         self.filling[slot] = transfer  # before it is queued, so that Ctrl-C cannot leave a write that nobody knows of
         if source is not None:
             self._copies[source] = [*(copy for copy in self._copies.get(source, ()) if not copy.complete), transfer]

@@ -15,10 +15,13 @@ from ds4mlx.offload.channel import Priority
 
 
 @dataclass(eq=False)
-class Prefill:
-    """A prompt on its way through the layers. Staging is held for it until it has `finished`."""
+class ActivePrefill:
+    """What the expert caches know of one run of a `LayerwisePrefill`: how much work it has, and whether it has ended.
 
-    rows: Sequence[Sequence[int]]  # by layer and chunk, the tokens that go through the layer's experts
+    Prefills take turns, so this also says whose a staging area is. Its areas are held for it until it has `finished`.
+    """
+
+    tokens: Sequence[Sequence[int]]  # [layer][chunk]: how many of the chunk's tokens go through the layer's experts
     finished: bool = False
 
 
@@ -29,7 +32,7 @@ class _Area:
     slots: range
     band: range = range(0)
     filled: set[int] = field(default_factory=set)  # keys whose fills have started
-    users: set[Prefill] = field(default_factory=set)  # those that are not done with the band
+    users: set[ActivePrefill] = field(default_factory=set)  # those that are not done with the band
 
     @property
     def in_use(self) -> bool:
@@ -51,9 +54,9 @@ class Staging:
         self.size = min(count, max(map(len, cache.keys.values())))
         self._most_areas = 2 if count >= 2.5 * self.size else 1  # two only if that leaves room for decode steps
         self._areas: list[_Area] = []
-        self._prefills: set[Prefill] = set()
+        self._prefills: set[ActivePrefill] = set()
 
-    def stage(self, prefill: Prefill, band: range, keys: Collection[int], last: bool) -> range:
+    def stage(self, prefill: ActivePrefill, band: range, keys: Collection[int], last: bool) -> range:
         """Start to fill the slots of `keys`, and return all of the band's. `last` says that no more will be needed."""
         area = self._area_for(prefill, band) or self._assign(self._areas[0], prefill, band)
         slots = self.cache.slots
@@ -64,12 +67,12 @@ class Staging:
         self._fill(area, keys, Priority.MISS)
         return area.slots[: len(band)]
 
-    def read_ahead(self, prefill: Prefill, layer: range, keys: Iterable[int]) -> None:
+    def read_ahead(self, prefill: ActivePrefill, layer: range, keys: Iterable[int]) -> None:
         """Start on experts that a layer will probably need, the likeliest first, if an area is free for them."""
         if len(layer) <= self.size and (area := self._area_for(prefill, layer)):
             self._fill(area, keys, Priority.AHEAD)
 
-    def done(self, prefill: Prefill, band: range) -> None:
+    def done(self, prefill: ActivePrefill, band: range) -> None:
         """The prefill has queued all of its work on a band."""
         for area in self._areas:
             if area.band == band:
@@ -89,7 +92,7 @@ class Staging:
         self._areas = []
         self._prefills = set()
 
-    def _area_for(self, prefill: Prefill, band: range) -> _Area | None:
+    def _area_for(self, prefill: ActivePrefill, band: range) -> _Area | None:
         """The area that has the band, or else one that nobody is using."""
         self._prefills = {prefill, *(other for other in self._prefills if not other.finished)}
         for area in self._areas:
@@ -107,7 +110,7 @@ class Staging:
         self._areas.append(area)
         return self._assign(area, prefill, band)
 
-    def _assign(self, area: _Area, prefill: Prefill, band: range) -> _Area:
+    def _assign(self, area: _Area, prefill: ActivePrefill, band: range) -> _Area:
         self._empty(area)
         area.band = band
         area.users = {prefill}

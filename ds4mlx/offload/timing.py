@@ -50,7 +50,7 @@ def time_reads(
         for transfer in transfers:
             reader.submit(transfer)
         for transfer in transfers:
-            reader.settle(transfer)
+            reader.wait(transfer)
         for transfer in transfers:
             if transfer.error:
                 raise transfer.error

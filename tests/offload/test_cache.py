@@ -11,7 +11,7 @@ from ds4mlx.checkpoint.files import Folder
 from ds4mlx.errors import CheckpointError
 from ds4mlx.offload.channel import Priority
 from ds4mlx.offload.mirrors import Mirror
-from ds4mlx.offload.staging import Prefill, Staging
+from ds4mlx.offload.staging import ActivePrefill, Staging
 from tests.offload.disks import EXPERTS, LAYERS, fetched, holds, layer_of, marked_layers, opened
 
 
@@ -46,11 +46,11 @@ def random_call(draw, cache, staging, prefills):
         cache.prefetch(draw.sample(layer, 2))
     elif move < 0.98:
         prefill.finished = True
-        prefills[prefills.index(prefill)] = Prefill([])
+        prefills[prefills.index(prefill)] = ActivePrefill([])
         cache.begin_prompt(20)
     else:
         staging.reset()
-        cache.rest()
+        cache.drain()
 
 
 @pytest.mark.parametrize("count", [2, 5, 6, 7, 12, 15, 18])
@@ -58,7 +58,7 @@ def test_any_run_of_calls(tmp_path, count):
     draw = random.Random(count)
     with opened(marked_layers(tmp_path), count) as (cache, _):
         staging = Staging(cache)
-        prefills = [Prefill([]), Prefill([])]
+        prefills = [ActivePrefill([]), ActivePrefill([])]
         for _ in range(600):
             random_call(draw, cache, staging, prefills)
 
@@ -85,14 +85,14 @@ def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
     failures = 0
     with opened(layers, count, [mirror]) as (cache, reader):
         staging = Staging(cache)
-        prefills = [Prefill([]), Prefill([])]
+        prefills = [ActivePrefill([]), ActivePrefill([])]
         for _ in range(400):
             try:
                 random_call(draw, cache, staging, prefills)
             except CheckpointError:
                 failures += 1
                 staging.reset()
-                cache.rest()
+                cache.drain()
                 reader.reconnect()
     assert 0 < failures < 100
 
@@ -116,7 +116,7 @@ def test_staging_moves_what_is_in_its_way_and_copies_what_the_cache_holds(tmp_pa
         for key in range(9):
             assert fetched(cache, [key])
         staging = Staging(cache)
-        prefill = Prefill([])
+        prefill = ActivePrefill([])
         staged(staging, prefill, layer_of(6), [6, 7, 8, 9])  # the last three keys lay where the area now is
         assert reader.bytes_read == 10 * cache.experts[0].nbytes
         prefill.finished = True
@@ -127,7 +127,7 @@ def test_staging_moves_what_is_in_its_way_and_copies_what_the_cache_holds(tmp_pa
 def test_steps_and_other_prompts_leave_a_prefill_its_staged_experts(tmp_path):
     with opened(marked_layers(tmp_path), 15) as (cache, reader):
         staging = Staging(cache)
-        long, short = Prefill([]), Prefill([])
+        long, short = ActivePrefill([]), ActivePrefill([])
         staged(staging, long, layer_of(0), range(6))
         staging.read_ahead(long, layer_of(6), range(6, 12))
         staging.done(long, layer_of(0))
@@ -145,8 +145,8 @@ def test_a_slot_is_not_refilled_under_queued_work(tmp_path):
     with opened(marked_layers(tmp_path), 1) as (cache, _):
         assert fetched(cache, [4])
         slow = (mx.ones((700, 700)) @ mx.ones((700, 700))).sum().astype(mx.uint8) * 0
-        cache.slots.lend([0], borrower := cache.slots.stack.w1.arrays[1] + slow)
-        assert fetched(cache, [9]) and (borrower == 5).all()
+        cache.slots.pin([0], work := cache.slots.stack.w1.arrays[1] + slow)
+        assert fetched(cache, [9]) and (work == 5).all()
 
 
 def test_a_wrong_guess_is_the_first_to_go(tmp_path):

@@ -14,15 +14,15 @@ PROMPT = list(range(3, 23))
 @pytest.mark.mac(dry=True)
 def test_memory_that_runs_out_under_streamed_experts_costs_one_reply_and_not_the_engine(mac, small, monkeypatch):
     """The work that would have read the slots is left unevaluated, and fails again when the cache waits for it."""
-    lend = Slots.lend
+    pin = Slots.pin
 
     def run_out(*arguments):
         mac.refuse_memory(min_bytes=100, times=None)
-        lend(*arguments)
+        pin(*arguments)
 
     with ds4mlx.load(small, kernels="metal", expert_slots=4, remember_experts=False) as engine:
         with monkeypatch.context() as patch, pytest.raises(ds4mlx.ResourceError, match="--memory"):
-            patch.setattr(Slots, "lend", run_out)
+            patch.setattr(Slots, "pin", run_out)
             ds4mlx.generate(engine, PROMPT, max_tokens=2)
         mac.clear_faults()
         assert engine.failure is None

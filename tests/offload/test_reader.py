@@ -94,5 +94,5 @@ def test_a_descriptor_that_has_failed_is_not_used_again(tmp_path, monkeypatch):
     with opened(marked_layers(tmp_path), 2) as (cache, _):
         with pytest.raises(CheckpointError) as held:
             fetched(cache, [0])
-        cache.rest()
+        cache.drain()
         assert fetched(cache, [0]) and "Device not configured" in str(held.value)

@@ -68,12 +68,12 @@ class Executor:
         with suppress(RuntimeError):  # command buffers that were still in flight may fail too
             mx.synchronize()
         if self.experts:
-            self.experts.rest()
+            self.experts.drain()
 
     def idle(self) -> None:
         """Leave no read of an expert under way, and record which were used."""
         if self.experts:
-            self.experts.rest()
+            self.experts.drain()
             self.experts.remember()
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The expert cache: its reads against plain parallel `pread`, two slowed disks against one, and what a turn costs.
+"""The expert cache: its reads against plain `pread`, their CPU time, two slowed disks against one, and a turn's cost.
 
     python scripts/bench_pool.py [--folder DIR]
 
@@ -25,9 +25,10 @@ from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.offload.cache import ExpertCache
-from ds4mlx.offload.channel import THREADS
+from ds4mlx.offload.channel import PIECE_BYTES, THREADS, Priority
 from ds4mlx.offload.mirrors import Mirror
 from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.slots import Slots
 from ds4mlx.offload.timing import time_reads
 from ds4mlx.quant.matrix import FP4
 
@@ -52,24 +53,62 @@ def write_experts(path, count, rows, columns):
 
 
 def reads(experts):
+    """Against plain reads of whole experts and of our pieces. The two differ only by what the system does."""
     size = experts[0].nbytes
     buffers = np.ones((THREADS, size), np.uint8)
     file = experts[0].w1.parts[0].shard.open(False)
 
-    def plain(count):
-        """One thread and one read for each expert."""
+    def plain(count, piece):
         scattered = random.sample(range(len(experts)), 96)
         started = time.perf_counter()
         for first in range(0, len(scattered), count):
-            batch = scattered[first : first + count]
-            list(threads.map(lambda key, buffer: file.read(key * size, [buffer.data]), batch, buffers))
+            batch = zip(scattered[first : first + count], buffers, strict=False)
+            calls = [
+                threads.submit(file.read, key * size + start, [buffer.data[start : start + piece]])
+                for key, buffer in batch
+                for start in range(0, size, piece)
+            ]
+            for call in calls:
+                call.result()
         return len(scattered) * size / (time.perf_counter() - started)
 
     with closing(Reader(page_cache=False)) as reader, ThreadPoolExecutor(THREADS) as threads:
         for count in 1, CHOSEN, THREADS:
-            rounds = [(plain(count), time_reads(experts, reader, count).bytes_per_second) for _ in range(4)]
-            theirs, ours = np.median(rounds[1:], axis=0) / 1e9
-            print(f"{count:2} at once: ours {ours:.2f} GB/s, pread {theirs:.2f} GB/s, {ours / theirs:.0%}")
+            rounds = [
+                (time_reads(experts, reader, count).bytes_per_second, plain(count, PIECE_BYTES), plain(count, size))
+                for _ in range(3)
+            ]
+            ours, pieces, whole = np.median(rounds, axis=0) / 1e9
+            print(
+                f"{count:2} at once: ours {ours:.2f} GB/s, which is {ours / pieces:.0%} of pread in pieces "
+                f"and {ours / whole:.0%} of pread of whole experts"
+            )
+
+
+def overhead(experts):
+    """The reader's own CPU time, which other load on the machine does not add to. Each read is a sleep."""
+
+    def sleep(descriptor, buffers, offset):
+        time.sleep(1e-3)
+        return sum(map(len, buffers))
+
+    with mock.patch.object(os, "preadv", sleep), closing(Reader()) as reader:
+        slots = Slots((matrix.form for matrix in experts[0]), CHOSEN, reader)
+        for count in 1, CHOSEN:
+            misses = 100 * CHOSEN
+            engine_before = time.thread_time()
+            all_before = time.process_time()
+            for _ in range(misses // count):
+                for slot in range(count):
+                    slots.read(slot, random.choice(experts), Priority.MISS)
+                for slot in range(count):
+                    slots.wait(slot)
+            engine = (time.thread_time() - engine_before) / misses
+            total = (time.process_time() - all_before) / misses
+            print(
+                f"{count:2} at once: {1e3 * total:.2f} ms of CPU an expert, {1e3 * engine:.2f} of it on the engine's "
+                f"thread; one core would feed {experts[0].nbytes / total / 1e9:.0f} GB/s"
+            )
 
 
 class SlowedDisks:
@@ -135,6 +174,7 @@ def main():
         folder = Path(name)
         experts = write_experts(folder / "released-size", 128, 2304, 5120)
         reads(experts)
+        overhead(experts)
         two_disks(experts, folder / "mirror")
         routing = imitated_routing(3500)
         bookkeeping(folder, routing)

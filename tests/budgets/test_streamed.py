@@ -16,7 +16,7 @@ from ds4mlx.offload.slots import Slots
 )
 def test_a_streamed_step(deep_narrow, monkeypatch, misses, launches, waves, buffers):
     monkeypatch.setattr(Slots, "is_whole", lambda _, slot: not (misses and slot % 2))
-    monkeypatch.setattr(Slots, "recall", lambda _: None)  # what a trace has lent cannot be evaluated
+    monkeypatch.setattr(Slots, "unpin", lambda _: None)  # what a trace has pinned cannot be evaluated
     with ds4mlx.load(deep_narrow, kernels="metal", expert_slots=300) as engine, as_on_metal():
         step = schedule(step_graph(engine.runner, 4097))
     assert step.launches <= launches and step.waves <= waves and len(step.buffers) <= buffers

@@ -1,9 +1,9 @@
-"""Have the real Claude Code, Codex and OpenCode each read a file, edit it and run a command, on a scripted model.
+"""Have the real Claude Code, Codex and OpenCode each read a file, edit it, run a command and see an image.
 
     python scripts/try_agents.py PREFIX [AGENT ...] [--model FOLDER] [--prompts FOLDER]
 
-npm installs the agents into PREFIX, unless they are there. They then run through `ds4mlx launch`, with a home of
-their own and in a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
+npm installs the agents into PREFIX, unless they are there. They then run through `ds4mlx launch` on a scripted model,
+with a home of their own and in a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
 """
 
 import argparse
@@ -19,8 +19,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+import PIL.Image
+
+from ds4mlx.checkpoint.releases import V41_FLASH
 from ds4mlx.cli.commands.launch.agents import AGENTS
 from ds4mlx.hub import DEMO
+from ds4mlx.images.processor import ImageProcessor
 from ds4mlx.server.discovery import ServerRecord, announcement
 from ds4mlx.server.server import Server, Settings, listen
 from scripted_engine import END, ScriptedEngine, allows, calls, invoke, open_tokenizer, parameter
@@ -37,7 +41,7 @@ def call(name: str, **arguments: str) -> str:
 
 
 class Trial(NamedTuple):
-    """What an agent is started with, and the model's calls to read, edit and copy a file."""
+    """What an agent is started with, and the model's calls to read, edit and copy a file, and to see its picture."""
 
     arguments: list[str]
     settings: tuple[str, str]  # a file of the user's that names another provider, and its text
@@ -52,12 +56,16 @@ TRIALS = {
             call("Read", file_path=path),
             call("Edit", file_path=path, old_string="rake", new_string="spade"),
             call("Bash", command=COPY),
+            call("Read", file_path=f"{path}.png"),
         ],
     ),
     "codex": Trial(
         ["exec", "--skip-git-repo-check", "--sandbox", "workspace-write", "-c", "hide_agent_reasoning=true", TASK],
         (".codex/config.toml", f'model_provider = "a"\n[model_providers.a]\nname = "a"\nbase_url = "{ELSEWHERE}"\n'),
-        lambda path: [call("exec_command", cmd=command) for command in (f"cat {path}", PATCH, COPY)],
+        lambda path: [
+            *(call("exec_command", cmd=command) for command in (f"cat {path}", PATCH, COPY)),
+            call("view_image", path=f"{path}.png"),
+        ],
     ),
     "opencode": Trial(
         ["run", TASK],
@@ -66,6 +74,7 @@ TRIALS = {
             call("read", filePath=path),
             call("edit", filePath=path, oldString="rake", newString="spade"),
             call("bash", command=COPY),
+            call("read", filePath=f"{path}.png"),
         ],
     ),
 }
@@ -104,10 +113,12 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
     project = home / "project"
     project.mkdir()
     (project / "shed.txt").write_text("a rake\n")
+    PIL.Image.new("RGB", (640, 480), "green").save(project / "shed.txt.png")
     path, settings = TRIALS[name].settings
     (home / path).parent.mkdir(parents=True)
     (home / path).write_text(settings)
     engine = ScriptedEngine(open_tokenizer(args.model), context=1 << 20)
+    engine.tokenizer.image_processor = ImageProcessor(V41_FLASH.vision)
     engine.script = script = scripted(TRIALS[name].steps(str(project / "shed.txt")))
     environment = {"HOME": str(home), "PATH": f"{args.prefix / 'node_modules/.bin'}:{os.environ['PATH']}"}
     environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])
@@ -126,6 +137,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
         "read": any("a rake" in prompt.rpartition("<tool_result>")[2] for prompt in turns[1:2]),
         "edited": (project / "shed.txt").read_text() == "a spade\n",
         "ran a command": (project / "copy.txt").exists(),
+        "saw the image": any(image.size == (640, 480) for each in engine.calls for image in each["images"].values()),
         "the user's settings stay": (home / path).read_text().startswith(settings),  # Codex adds the folders it trusts
         "each turn extends the last": all(map(str.startswith, turns[1:], turns)),
         "the grammar allows the calls": all(allows(each["grammar"], script(each["prompt"])) for each in engine.calls),

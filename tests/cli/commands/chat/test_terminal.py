@@ -2,8 +2,8 @@
 
 import json
 import re
-import signal
 import termios
+from signal import SIGKILL, SIGTERM
 
 import pytest
 
@@ -65,6 +65,7 @@ def test_a_first_chat(start):
     assert window.exit_status() == 0
 
 
+@pytest.mark.slow
 def test_a_paste_of_500_lines_is_one_message(start):
     window = start()
     window.paste("\n".join(f"/line {n}" for n in range(500)).removeprefix("/"))
@@ -89,6 +90,7 @@ def test_ctrl_c_in_prefill_in_decode_and_at_the_prompt(start):
     assert "^C" not in window.text() and "Traceback" not in window.text()
 
 
+@pytest.mark.slow
 def test_what_is_pasted_during_a_reply_waits_as_one_message(start):
     window = start()
     window.paste(f"say {json.dumps('word ' * 400)}")
@@ -99,6 +101,7 @@ def test_what_is_pasted_during_a_reply_waits_as_one_message(start):
     window.wait_for("messages=3 lines=2")
 
 
+@pytest.mark.slow
 def test_emoji_and_cjk_stream_whole(start):
     window = start()
     text = "你好。世界。👋 " * 30
@@ -118,6 +121,7 @@ def test_markup_and_escape_codes_stay_text(start, tmp_path):
     assert window.screen.title == "" and not any(cell.fg == "red" for row in window.rows() for cell in row)
 
 
+@pytest.mark.slow
 def test_a_long_reply_reaches_the_scrollback_once_and_nothing_is_wiped(start):
     window = start("--no-think", lines=12, columns=40)
     code = [f"line_{n} = {n}" for n in range(40)]
@@ -131,6 +135,7 @@ def test_a_long_reply_reaches_the_scrollback_once_and_nothing_is_wiped(start):
     assert not re.search(rb"\x1b\[(2J|3J|\?1049h)", window.output)
 
 
+@pytest.mark.slow
 def test_a_full_context_a_notice_and_a_failure_leave_the_chat_usable(start):
     window = start("--context", "300", "--no-think", columns=200)
     assert "the context of 300 tokens is full. /undo" in window.enter("ramble")
@@ -142,6 +147,7 @@ def test_a_full_context_a_notice_and_a_failure_leave_the_chat_usable(start):
     assert "messages=5" in window.enter("still there?")
 
 
+@pytest.mark.slow
 def test_several_lines_editing_completion_and_history(start, tmp_path):
     window = start()
     assert "lines=3" in window.enter("one\\\rtwo\x1b\rthree")
@@ -162,6 +168,7 @@ def test_several_lines_editing_completion_and_history(start, tmp_path):
     later.wait_for("> remember me")
 
 
+@pytest.mark.slow
 def test_no_color_and_no_save(start, home):
     window = start("--no-save", env={"NO_COLOR": "1"})
     window.say("# Title\n```python\nimport os\n```")
@@ -171,6 +178,7 @@ def test_no_color_and_no_save(start, home):
     assert window.exit_status() == 0 and not list(home.iterdir())
 
 
+@pytest.mark.slow
 def test_the_terminal_is_left_as_it_was_found(v41_tiny):
     with Window(["sh", "-c", '"$@"; echo left; read line', "sh", *command(v41_tiny, "chat")]) as window:
         window.ready().enter("hello")
@@ -181,6 +189,7 @@ def test_the_terminal_is_left_as_it_was_found(v41_tiny):
         assert window.output.rindex(b"\x1b[?2004l") > window.output.rindex(b"\x1b[?2004h")
 
 
+@pytest.mark.slow
 def test_modified_enters_triple_quotes_and_escape(start):
     window = start("--no-think")
     for key in "\x1b\r", "\x1b\n", "\x1b[13;2u", "\x1b[27;2;13~", "\x1b[13;5u":
@@ -197,6 +206,7 @@ def test_modified_enters_triple_quotes_and_escape(start):
     assert "Stopped." in window.text()
 
 
+@pytest.mark.slow
 def test_a_resize_in_mid_reply_doubles_nothing(start):
     window = start("--no-think")
     words = [f"w{number}" for number in range(60)]
@@ -210,7 +220,9 @@ def test_a_resize_in_mid_reply_doubles_nothing(start):
     assert "Writing" not in window.text() and not window.screen.cursor.hidden
 
 
-@pytest.mark.parametrize("ending", ["close", signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize(
+    "ending", ["close", *(pytest.param(each, marks=pytest.mark.slow) for each in (SIGTERM, SIGKILL))]
+)
 def test_what_was_said_outlives_a_closed_window_or_a_signal(start, run, scripted, ending):
     window = start()
     window.enter("first")
@@ -223,12 +235,12 @@ def test_what_was_said_outlives_a_closed_window_or_a_signal(start, run, scripted
     window.child.wait()
     _, _, asked, *reply = library.latest().messages
     assert asked["content"] == "hang so far"
-    if ending == signal.SIGKILL:
+    if ending == SIGKILL:
         assert "The last message has no answer" in run("chat", "--resume", stdin="more").err
         assert [message["content"] for message in scripted.requests[0][0][2:]] == ["hang so far", "more"]
     else:
         assert reply[0]["content"].startswith("SO FAR") and reply[0]["reasoning_content"] == "Let me see."
-    if ending == signal.SIGTERM:
-        assert window.child.exitstatus == 128 + signal.SIGTERM
+    if ending == SIGTERM:
+        assert window.child.exitstatus == 128 + SIGTERM
         resumed = start("--resume").text()
         assert "> hang so far" in resumed and "SO FAR" in resumed

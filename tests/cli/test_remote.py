@@ -166,8 +166,10 @@ def test_only_a_message_that_got_no_answer_is_to_be_retried(run, server, monkeyp
     assert "/retry answers" in run("chat", "--resume", stdin="Thanks").err
 
 
-def test_a_prompt_over_the_servers_context_says_whose_that_is(run, server):
-    assert "the server's context" in run("generate", "-q", "-p", "1 " * 400).err
+def test_a_prompt_over_the_servers_context_loads_a_copy_but_a_chat_says_whose_that_is(run, server, scripted):
+    result = run("generate", "-q", "-p", "1 " * 400)
+    assert result.status == 0 and result.out.startswith("messages=1") and "context of 512" in result.err
+    assert "the server's context" in run("chat", stdin="1 " * 400).err
 
 
 def test_text_in_any_script_travels_at_its_own_size():

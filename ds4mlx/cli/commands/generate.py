@@ -1,5 +1,7 @@
 """`ds4mlx generate`: one prompt and its reply, or a file of them."""
 
+from __future__ import annotations
+
 import argparse
 import json
 import logging
@@ -7,7 +9,7 @@ import os
 import re
 import sys
 from contextlib import closing
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ds4mlx.cli.files import has_unread_input, is_piped, read_text
 from ds4mlx.cli.options import (
@@ -20,7 +22,12 @@ from ds4mlx.cli.options import (
     named_model,
     path,
 )
-from ds4mlx.errors import InputError
+from ds4mlx.errors import ContextError, InputError
+
+if TYPE_CHECKING:
+    from ds4mlx import Reply
+
+log = logging.getLogger("ds4mlx")
 
 SENTENCE = re.compile(r"(?![~.])[^\s/]+\s+\S.*|[^/]+[?!\uff1f\uff01\u3002]", re.DOTALL)
 """What cannot be a model's name or a mistyped path: words of which the first has no slash, or a question."""
@@ -61,43 +68,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int | None:
-    from ds4mlx.cli.opening import shared_engine
     from ds4mlx.cli.options import checked
     from ds4mlx.cli.ui.display import console, note, print_json, reply_document
-    from ds4mlx.cli.ui.plain import PlainReply
     from ds4mlx.cli.ui.status import early_end, status_line
-    from ds4mlx.engine.events import Done
-    from ds4mlx.engine.machine import awake
 
     # Loading can take minutes, so all that can be refused is refused first.
     _place_prompt(args)
     tools = _read_json(args.tools, "a list of tools")
-    options = checked(generate_options(args) | _answer_options(args))
+    options = checked(generate_options(args) | _answer_options(args)) | {"tools": tools}
     if args.batch is not None:
         from ds4mlx.cli.commands import generate_batch
 
         if args.prompt is not None or args.prompt_file or args.image:
             raise InputError("--batch takes its prompts from its file. Leave out -p and -f, and any --image.")
-        return generate_batch.run(args, options | {"tools": tools})
+        return generate_batch.run(args, options)
     if args.out:
         raise InputError("--out goes with --batch. To keep one reply, redirect standard output.")
     messages = _messages(args)
     mentioned = _mention_unread_input()
-    view = PlainReply(
-        reasoning=not (args.quiet or args.json),
-        answer=not args.json,
-        progress=not args.quiet,
-        relayed=bool(args.launch),
-    )
-    with shared_engine(args, quiet=args.quiet) as engine:
-        context = engine.context
-        with awake(), view, closing(engine.session().stream_generate(messages, tools=tools, **options)) as events:
-            for event in events:
-                view.show(event)
-    assert isinstance(event, Done)
+    reply, context = _answer(args, messages, options)
     if not mentioned:  # the pipe's writer may have been slower than we were
         _mention_unread_input()
-    reply = event.reply
     if args.json:
         print_json(reply_document(reply))
         return None
@@ -108,6 +99,35 @@ def run(args: argparse.Namespace) -> int | None:
         if not named_model(args):
             note(f"That was the toy demo. For the real model: ds4mlx generate {RELEASE} ...")
     return None
+
+
+def _answer(args: argparse.Namespace, messages: list[dict[str, Any]], options: dict[str, Any]) -> tuple[Reply, int]:
+    """Show the reply as it comes. Returns it, and the length of the context that it ran in."""
+    from ds4mlx.cli.opening import shared_engine
+    from ds4mlx.cli.remote import RemoteEngine
+    from ds4mlx.cli.ui.plain import PlainReply
+    from ds4mlx.engine.events import Done
+    from ds4mlx.engine.machine import awake
+
+    view = PlainReply(
+        reasoning=not (args.quiet or args.json),
+        answer=not args.json,
+        progress=not args.quiet,
+        relayed=bool(args.launch),
+    )
+    with shared_engine(args, quiet=args.quiet) as engine:
+        try:
+            with awake(), view, closing(engine.session().stream_generate(messages, **options)) as events:
+                for event in events:
+                    view.show(event)
+            assert isinstance(event, Done)
+            return event.reply, engine.context
+        except ContextError:
+            if not isinstance(engine, RemoteEngine):
+                raise
+            log.warning(f"The prompt is over the server's context of {engine.context:,}, so the model is loaded here.")
+    args.local = True
+    return _answer(args, messages, options)
 
 
 def _place_prompt(args: argparse.Namespace) -> None:
@@ -132,7 +152,7 @@ def _is_prompt(argument: str, *, has_files: bool) -> bool:
 def _mention_unread_input() -> bool:
     """Standard input is left alone unless it is asked for, since it may be a shell loop's."""
     if unread := has_unread_input():
-        logging.getLogger("ds4mlx").warning("Standard input has text that is not in the prompt. To add it, give -f -.")
+        log.warning("Standard input has text that is not in the prompt. To add it, give -f -.")
     return unread
 
 

@@ -75,6 +75,7 @@ class Cache:
         self.capacity = 0
         self.rings = [ring for layer in layers for ring in layer.rings]
         self.tables = [table for layer in layers for table in layer.tables]
+        self._zero = mx.array(0, mx.uint8)  # `mx.zeros` would allocate one
         mx.eval(self.arrays)
 
     @property
@@ -132,6 +133,6 @@ class Cache:
         self.clear()
         self.capacity = 0
         for ring in self.rings:
-            ring.data = mx.zeros(ring.data.shape, ring.data.dtype)
+            ring.data = mx.full(ring.data.shape, self._zero, ring.data.dtype)
         for table in self.tables:
-            table.data = mx.zeros((0, table.format.nbytes), mx.uint8)
+            table.data = mx.full((0, table.format.nbytes), self._zero, mx.uint8)

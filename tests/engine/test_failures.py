@@ -31,7 +31,7 @@ def test_after_a_killed_command_buffer_a_prefill_goes_on_in_smaller_chunks(mac, 
     [
         (lambda mac: mac.kill_command_buffer("memory"), "--memory"),
         (lambda mac: mac.kill_command_buffer("timeout", times=None), "display sleep"),
-        (lambda mac: mac.refuse_memory(min_bytes=1), "--memory"),
+        (lambda mac: mac.refuse_memory(min_bytes=1, times=None), "--memory"),
     ],
     ids=["out of memory", "always killed", "no buffer"],
 )

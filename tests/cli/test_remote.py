@@ -183,7 +183,8 @@ def test_a_batch_finds_its_images_from_its_own_folder(run, server, tmp_path, mon
     lines = "".join(json.dumps({"prompt": "a", "images": [name]}) + "\n" for name in ("a.png", "b.png"))
     local, remote = (run("generate", "--batch", "-", *SHORT, *flags, stdin=lines) for flags in (["--local"], []))
     errors = [[json.loads(line).get("error") for line in result.out.splitlines()] for result in (local, remote)]
-    assert errors[0] == errors[1] and errors[0][0] != errors[0][1]
+    assert all(map(str.endswith, errors[1], errors[0]))
+    assert ["cannot be read" in error for error in errors[1]] == [False, True]
 
 
 @pytest.mark.slow

@@ -116,6 +116,8 @@ class _CommandParser(argparse.ArgumentParser):
         if unknown:
             flag = unknown[0].partition("=")[0]
             guess = _guess(flag, self._option_string_actions) if flag.startswith("-") else " Put text in quotes."
+            if self.prog.endswith(" launch"):
+                guess = " The agent's own arguments go after --."
             self.exit(2, printable(f"{self.prog}: error: unrecognized arguments: {' '.join(unknown)}.{guess}\n"))
         return namespace, unknown
 

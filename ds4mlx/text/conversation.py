@@ -66,8 +66,8 @@ class Conversation:
     think: bool | int = True  # a number is an effort from 1 to 100
 
 
-def read_role(role: Any) -> Role:
-    return ROLES.get(as_text(role).lower(), "user")
+def read_role(role: Any, default: Role = "user") -> Role:
+    return ROLES.get(as_text(role).lower(), default)
 
 
 def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
@@ -76,7 +76,8 @@ def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
     tools: list[Tool] = []
     for item in as_list(items):
         fields = item if isinstance(item, dict) else {"content": item}
-        role = read_role(fields.get("role"))
+        implied = "tool" if fields.get("tool_call_id") else "assistant" if fields.get("tool_calls") else "user"
+        role = read_role(fields.get("role"), implied)
         if role == "assistant":
             messages.append(read_assistant_message(fields))
         elif role == "system":

@@ -88,6 +88,7 @@ ODD_HISTORIES = {
     "call without a result": (Chat, [ASK, CALLING], NO_RESULT),
     "item without an output": (Responses, [ASK, ITEM], NO_RESULT),
     "result without a call": (Chat, [ASK, say("tool", "A rake.", tool_call_id="c9")], "<tool_result>A rake."),
+    "no roles": (Chat, [ASK, {"tool_calls": [CALL]}, {"tool_call_id": "c1", "content": "A"}], "<tool_result>A<"),
     "no arguments": (Responses, [ASK, ITEM | {"arguments": ""}], 'name="peek">\n\n</'),
     "broken arguments": (Responses, [ASK, ITEM | {"arguments": '{"pa'}], '{"pa</'),
     "reasoning under another key": (Chat, [ASK, CALLING | {"reasoning": "Why not?"}], "<think>Why not?</think>"),

@@ -95,6 +95,12 @@ def test_another_model_than_the_running_one_is_refused(run, seen, _running, v4_t
     assert done.status == 1 and "ds4mlx stop" in done.err
 
 
+def test_an_agents_flag_in_the_wrong_place_is_explained(run, capsys):
+    with pytest.raises(SystemExit):
+        run("launch", "claude", "--resume")
+    assert "go after --" in capsys.readouterr().err
+
+
 def test_a_short_context_is_pointed_out(run, seen):
     with announcement() as publish:
         publish(replace(RECORD, context=8192))

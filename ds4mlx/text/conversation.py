@@ -76,8 +76,7 @@ def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
     tools: list[Tool] = []
     for item in as_list(items):
         fields = item if isinstance(item, dict) else {"content": item}
-        implied = "tool" if fields.get("tool_call_id") else "assistant" if fields.get("tool_calls") else "user"
-        role = read_role(fields.get("role"), implied)
+        role = read_role(fields.get("role"), _implied_role(fields))
         if role == "assistant":
             messages.append(read_assistant_message(fields))
         elif role == "system":
@@ -88,6 +87,10 @@ def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
             call_id = as_text(fields.get("tool_call_id"))
             messages.append(Message(role, read_content(fields.get("content")), tool_call_id=call_id))
     return messages, tools
+
+
+def _implied_role(fields: Json) -> Role:
+    return "tool" if fields.get("tool_call_id") else "assistant" if fields.get("tool_calls") else "user"
 
 
 def read_assistant_message(fields: Json) -> Message:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal
@@ -109,6 +109,7 @@ def encode_conversation(
     tokenizer: Tokenizer, conversation: Conversation, stop: tuple[str, ...] = (), limit: int | None = None
 ) -> Prompt:
     """The prompt for any conversation. Only an attachment in the newest user message is refused."""
+    tokenizer.check_length(list(_certain_texts(conversation)), limit)  # before they are copied several times
     messages = with_paired_results(conversation.messages) or [Message("user")]
     messages = open_attachments(tokenizer, messages, limit)
     forced = conversation.tool_choice == "required"
@@ -130,6 +131,13 @@ def encode_conversation(
         answer_format=conversation.answer_format,
         images=images,
     )
+
+
+def _certain_texts(conversation: Conversation) -> Iterator[str]:
+    """Text that the prompt has at the least. Escapes may double the length of a call's arguments."""
+    for message in conversation.messages:
+        yield from (part for part in message.parts if isinstance(part, str))
+        yield from (call.arguments[: len(call.arguments) // 2] for call in message.tool_calls)
 
 
 def checked_ids(tokenizer: Tokenizer, ids: Sequence[Any]) -> list[int]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Iterator
 from itertools import pairwise
 from typing import Literal
 
@@ -25,7 +24,6 @@ def apply_chat_template(
     tokenizer: Tokenizer, conversation: Conversation, limit: int | None = None
 ) -> tuple[list[int], Images]:
     """The prompt's ids and images. A turn with calls that this model wrote gets back the ids that were sampled."""
-    tokenizer.check_length(list(_certain_texts(conversation)), limit)  # before rendering copies them several times
     texts, controls = _render(tokenizer.config, conversation)
     *runs, ids_after = tokenizer.encode_each(texts, limit)
     turns = (message for message in conversation.messages if message.role == "assistant")
@@ -50,13 +48,6 @@ def apply_chat_template(
                 ids[opened:] = sampled or ids[opened:]
             opened = None
     return ids + ids_after, images
-
-
-def _certain_texts(conversation: Conversation) -> Iterator[str]:
-    """Text that the prompt has at the least. Escapes may double the length of a call's arguments."""
-    for message in conversation.messages:
-        yield from (part for part in message.parts if isinstance(part, str))
-        yield from (call.arguments[: len(call.arguments) // 2] for call in message.tool_calls)
 
 
 def _render(config: Config, conversation: Conversation) -> tuple[list[str], list[str]]:

@@ -18,9 +18,7 @@ def can_overlap(model: Model) -> bool:
     block = model.layers[0]
     needs_ids = 0 in model.engrams or block.ffn.gate.tid2eid is not None
     stateful = 0 in model.taps or block.attn.compressor is not None or len(model.layers) == 1
-    return mx.default_device() == mx.gpu and not (
-        needs_ids or stateful or block.ffn.experts.needs_host or block.all_reduce
-    )
+    return mx.default_device() == mx.gpu and not (needs_ids or stateful or block.ffn.needs_host or block.all_reduce)
 
 
 class FirstLayer:

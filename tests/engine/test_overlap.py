@@ -7,6 +7,7 @@ import ds4mlx
 from ds4mlx.engine import runner as runner_module
 from ds4mlx.engine.overlap import FirstLayer, can_overlap
 from ds4mlx.engine.runner import Segment
+from tests.engine.scheduling.stepping import Stepper
 
 
 @pytest.fixture
@@ -58,6 +59,35 @@ def test_only_the_expected_step_uses_it(adopted, change):
             second_step, engine.runner, False
         )
     assert adopted == [change is None]
+
+
+def test_it_is_dropped_when_its_failure_is_raised_in_another_callers_job(adopted):
+    """MLX raises a command buffer's error once, in whatever uses the GPU next. The arrays then look sound."""
+
+    def job():
+        raise RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity.")
+
+    with ds4mlx.load() as engine:
+        stepper = Stepper(engine)
+        expected = stepper.alone([5], 3).tokens
+        caller = stepper.add([5], 3)
+        engine.runner.queued = None
+        while not engine.runner.queued:
+            stepper.step()
+        spoilt = engine.runner.queued
+        spoilt._streams = spoilt._streams._replace(values=engine.thread.call(lambda: spoilt._streams.values * mx.nan))
+        with pytest.raises(ds4mlx.ResourceError):
+            engine.thread.call(job)
+        stepper.run()
+        assert (caller.error, caller.tokens) == (None, expected)
+
+
+@pytest.mark.mac(dry=True)
+def test_a_routing_hook_sees_no_step_that_was_dropped(mac):
+    with ds4mlx.load(kernels="metal") as engine:
+        seen = []
+        engine.runner.model.layers[0].ffn.routing_hooks.append(lambda x, *_: seen.append(len(x)))
+        assert ds4mlx.generate(engine, [5], max_tokens=1, draft=False).token_ids and seen == [1]
 
 
 @pytest.mark.mac(dry=True)

@@ -46,7 +46,7 @@ class EngineThread:
         with self._lock:
             stopped = self._stopped
             if not stopped:
-                self._jobs.put(partial(_resolve, future, partial(function, *args, **kwargs)))
+                self._jobs.put(partial(self._resolve, future, partial(function, *args, **kwargs)))
         if not stopped:
             return future.result()
         if self._exiting and threading.current_thread().daemon:
@@ -114,9 +114,10 @@ class EngineThread:
             self.scheduler.stop(self.scheduler.failure or explained(error))
             return False
 
-
-def _resolve(future: Future[R], function: Callable[[], R]) -> None:
-    try:
-        future.set_result(function())
-    except BaseException as error:
-        future.set_exception(explained(error))
+    def _resolve(self, future: Future[R], function: Callable[[], R]) -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            # MLX raises a failure in whatever uses the GPU next, so this may be that of the layer queued ahead.
+            self.scheduler.executor.runner.queued = None
+            future.set_exception(explained(error))

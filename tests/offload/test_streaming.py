@@ -221,11 +221,12 @@ def test_the_page_cache_can_be_bypassed(v41, monkeypatch):
     assert {cached for name, cached in opened if name == "ds4mlx-experts"} == {False}
 
 
-def test_plain_ops_do_not_copy_an_expert_for_each_choice_of_a_short_prompt():
+@pytest.mark.parametrize("shape", [(100, 6), (300, 2)], ids=["a short prompt", "the warm-up's long one"])
+def test_plain_ops_do_not_copy_an_expert_for_each_choice(shape):
     """They copy the chosen experts if the scales need another dtype, which in a large cache would take gigabytes."""
     w = allocate(Form(Format("affine", 4, 64), 256, 256, mx.float16), 700)
-    x = mx.ones((100, 256))
-    slots = mx.arange(600).reshape(100, 6)
+    x = mx.ones((shape[0], 256))
+    slots = mx.arange(600).reshape(shape)
     mx.eval(x, slots)
     mx.reset_peak_memory()
     before = mx.get_active_memory()

@@ -48,7 +48,7 @@ def sorted_expert_outputs(
     order = mx.argsort(slots.flatten())
     as_matrices = len(x) > MAX_SHORT_TOKENS  # below that, MLX's choice of kernel would depend on the stack's size
     parts = [mx.zeros((absent, 1, x.shape[1]), working_dtype(x, x.dtype))] if absent else []
-    copying = not as_matrices and any(copies_matrices(x, w, slots) for w in stack)
+    copying = any(copies_matrices(x, w, slots) for w in stack)
     at_once = _MOST_COPIED if copying else MAX_GATHER_ROWS
     for start in range(absent, slots.size, at_once):
         part = order[start : start + at_once]

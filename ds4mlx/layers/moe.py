@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import mlx.core as mx
-import numpy as np
 
 from ds4mlx.config import MAX_DECODE_TOKENS, LayerSpec
 from ds4mlx.layers.batch import Batch
@@ -13,6 +12,7 @@ from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts, ResidentExperts
 from ds4mlx.layers.linear import Linear
 from ds4mlx.layers.module import Module, compiled_for_decode
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.ops.matvec import working_dtype
 
 RoutingHook = Callable[[mx.array, mx.array, mx.array], None]
@@ -33,7 +33,7 @@ class Router(Module):
         self.projection = Linear(ctx, "gate", dtype=mx.float32)
         self.bias = None if spec.hashed else ctx.array("gate.bias")
         self.bias_vl = ctx.array("gate.bias_vl") if ctx.config.vision and spec in ctx.config.layers else None
-        self.tid2eid = np.array(ctx.array("gate.tid2eid", mx.int32)) if spec.hashed else None
+        self.tid2eid = to_numpy(ctx.array("gate.tid2eid", mx.int32)) if spec.hashed else None
 
     @compiled_for_decode
     def __call__(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> tuple[mx.array, mx.array]:

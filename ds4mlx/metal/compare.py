@@ -9,6 +9,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from ds4mlx.metal.errors import to_numpy
+
 _SHORT_ROW = 8  # fewer values than this can all be small by chance, so they give no scale
 _OUTLIERS = 32  # one value in this many is left out of a row's RMS
 _UNDERFLOW = 1e-30  # a GPU flushes denormals to zero
@@ -37,9 +39,7 @@ def close(got: Any, expected: Any, args: tuple[Any, ...], slack: float = 1) -> b
 
 def _rows(x: mx.array) -> NDArray[np.float64]:
     """On the host, so that the GPU does not judge itself. A vector is one row."""
-    x = x.astype(mx.float32)
-    mx.eval(x)  # a failure inside NumPy's buffer protocol would not be an exception
-    return np.array(x, np.float64).reshape(len(x) if x.ndim > 1 else 1, -1)
+    return to_numpy(x.astype(mx.float32)).astype(np.float64).reshape(len(x) if x.ndim > 1 else 1, -1)
 
 
 def _rows_close(got: NDArray[np.float64], expected: NDArray[np.float64], tolerance: float) -> bool:

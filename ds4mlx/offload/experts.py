@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.offload.channel import Priority
 from ds4mlx.offload.staging import ActivePrefill, Staging
 from ds4mlx.quant.matrix import ExpertStack
@@ -83,7 +84,7 @@ class StreamedExperts(Experts):
         mx.async_eval(chosen)
         read_next_layer = self.lookahead.predict(x) if self.lookahead else lambda: None
         mx.async_eval(shared)  # for the GPU to get on with while the host looks at the choices
-        keys = self.keys_of(np.array(chosen))
+        keys = self.keys_of(to_numpy(chosen))
 
         chunk = self.chunk
         fits_staging = len(self.expert_keys) <= self.staging.size

@@ -13,6 +13,7 @@ import numpy as np
 
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.moe import MoE, Router
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.offload.experts import PromptChunk, StreamedExperts
 from ds4mlx.offload.staging import ActivePrefill
 
@@ -43,7 +44,7 @@ class StreamedLayer(NamedTuple):
 
     def _read_ahead(self, chosen: mx.array, weights: mx.array) -> None:
         """An expert is the likelier, the more weight the tokens give it in all."""
-        totals = np.bincount(np.array(chosen).ravel(), np.array(weights).ravel())
+        totals = np.bincount(to_numpy(chosen).ravel(), to_numpy(weights).ravel())
         likeliest_first = np.argsort(-totals)[: np.count_nonzero(totals)]
         self.experts.read_ahead(key for key in self.experts.keys_of(likeliest_first).tolist() if key >= 0)
 

@@ -27,6 +27,7 @@ from ds4mlx.engine import machine
 from ds4mlx.engine.loading import load
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.files import PathLike
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.tools.passages import Passage, check_text, final_states, passages
@@ -105,7 +106,7 @@ class _Reading:
         with load(self._checkpoint.folder, progress=progress, **options) as engine:
             for states in final_states(engine, cut, stage, progress):
                 try:
-                    self._file.write(np.array(states.astype(mx.float32)).data)
+                    self._file.write(to_numpy(states.astype(mx.float32)).data)
                     self._file.flush()
                 except OSError as error:
                     where = tempfile.gettempdir()
@@ -144,7 +145,7 @@ def _measure(readings: Sequence[_Reading], targets: np.ndarray) -> np.ndarray:
         if len(models) == 2:
             ours, theirs = models
             measures += [(mx.exp(theirs) * (theirs - ours)).sum(-1), ours.argmax(-1) == theirs.argmax(-1)]
-        blocks.append(np.array(mx.stack(measures)))
+        blocks.append(to_numpy(mx.stack(measures)))
     return np.concatenate(blocks, axis=1, dtype=np.float64)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.state.prefix_cache import PrefixCache
+from ds4mlx.logprobs import score
 from ds4mlx.sampling import Sampler
 from tests.checkpoint.editing import edited_tensors
 
@@ -66,6 +67,29 @@ def test_memory_may_run_out_anywhere(mac, small, monkeypatch, place):
             mac.kill_command_buffer(min_rows=100)
             ds4mlx.generate(engine, PROMPT, max_tokens=2)
         assert ds4mlx.generate(engine, PROMPT[:5], max_tokens=2).token_ids
+
+
+@dry
+def test_a_failure_is_not_lost_where_the_host_reads_a_routers_choices(mac):
+    with ds4mlx.load(kernels="metal", expert_slots=10) as engine:
+        for after in range(12):
+            mac.kill_command_buffer("memory", kernel="route", after=after)
+            with pytest.raises(ds4mlx.ResourceError, match="out of memory"):
+                ds4mlx.generate(engine, [5], max_tokens=4, draft=False)
+        assert ds4mlx.generate(engine, [5], max_tokens=2, draft=False).token_ids
+
+
+@dry
+def test_a_failure_is_not_lost_where_the_host_reads_a_tokens_scores(mac, small, monkeypatch):
+    def scoring(*arguments):
+        scores = score(*arguments)
+        mac.refuse_memory(min_bytes=1)
+        return scores
+
+    with ds4mlx.load(small, kernels="metal") as engine:
+        monkeypatch.setattr("ds4mlx.engine.scheduling.request.score", scoring)
+        with pytest.raises(ds4mlx.ResourceError, match="out of memory"):
+            ds4mlx.generate(engine, [5], max_tokens=2, logprobs=1)
 
 
 @dry

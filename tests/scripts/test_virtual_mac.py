@@ -6,9 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import simulate
+from ds4mlx.metal.errors import to_numpy
 from virtual_mac import VirtualMac
 
 MIB = 1 << 20
@@ -82,6 +84,13 @@ def test_a_killed_command_buffer_raises_once_and_leaves_garbage(mac):
         lost.tolist()
     assert mx.isnan(lost).all()
     assert doubled(mx.ones(16)).tolist() == [2] * 16
+
+
+def test_numpy_swallows_a_failure_that_to_numpy_raises(mac):
+    mac.kill_command_buffer(times=2)
+    assert np.isnan(np.array(doubled(mx.ones(16)))).all()
+    with pytest.raises(RuntimeError, match=KILLED):
+        to_numpy(doubled(mx.ones(16)))
 
 
 @pytest.mark.parametrize("in_thread", [False, True])

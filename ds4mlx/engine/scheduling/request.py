@@ -20,6 +20,7 @@ from ds4mlx.engine.scheduling.executor import Executor
 from ds4mlx.engine.state.sequence import SNAPSHOT_INTERVAL, NotFinite, Sequence
 from ds4mlx.images.processor import Images
 from ds4mlx.logprobs import Scores, score
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.sampling import Sampler
 
 MAX_UNREAD = SPARE_ROWS - MAX_DECODE_TOKENS
@@ -226,7 +227,7 @@ class Generation(Request):
             raise NotFinite
         new = self.sampler.accept(new)
         alternatives = self.sampler.params.logprobs
-        scores = None if alternatives is None else np.array(score(logits[: len(new)], new, alternatives))
+        scores = None if alternatives is None else to_numpy(score(logits[: len(new)], new, alternatives))
         self._generated += len(new)
         seconds = time.perf_counter() - self._decoding_since
         for place, token in enumerate(new):
@@ -275,4 +276,4 @@ class Generation(Request):
     def _layers(self, executor: Executor, boundaries: list[int]) -> Generator[int, None, None]:
         scores = yield from executor.prefill(self.sequence, boundaries, self.sampler.params.prompt_logprobs)
         if scores is not None:
-            self._outputs.put(PromptScores(np.array(scores)))
+            self._outputs.put(PromptScores(to_numpy(scores)))

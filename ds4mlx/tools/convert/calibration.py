@@ -14,6 +14,7 @@ from ds4mlx.checkpoint.schema import Entry
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.engine.loading import load
 from ds4mlx.files import atomic_write
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.ops.matvec import activate, linear
 from ds4mlx.quant.host import Floats
 from ds4mlx.tools.passages import final_states, passages
@@ -92,8 +93,8 @@ class _Observer:
         self.sums = {"w1": np.zeros((count, hidden), np.float32), "w2": np.zeros((count, inner), np.float32)}
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array) -> None:
-        choices = np.array(chosen)
-        shares = np.square(np.array(weights))
+        choices = to_numpy(chosen)
+        shares = np.square(to_numpy(weights))
         used = np.unique(choices).tolist()
         for group in (used[start : start + _GROUP] for start in range(0, len(used), _GROUP)):
             stack = self._weights.experts(self._name, group)
@@ -107,4 +108,4 @@ class _Observer:
                 totals["w2", expert] = share @ mx.square(activate(gate, up, self._limit))
             mx.eval(list(totals.values()))
             for (key, expert), total in totals.items():
-                self.sums[key][expert] += np.array(total)
+                self.sums[key][expert] += to_numpy(total)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from ds4mlx.config import Config
 from ds4mlx.engine.engine import Engine
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.tools.doctor.check import Check
 from ds4mlx.tools.doctor.prompts import OPEN_QUESTION, attention_limits, retrieval_question
 
@@ -81,7 +82,7 @@ def stepwise_logits(engine: Engine, ids: list[int]) -> Logits:
     """[POSITIONS, vocab]: the last tokens are decoded one at a time, after a prefill of the others."""
     session = engine.session(shared=False)
     session.prefill(ids[:-POSITIONS])
-    return np.concatenate([np.array(session.logits([token])) for token in ids[-POSITIONS:]])
+    return np.concatenate([to_numpy(session.logits([token])) for token in ids[-POSITIONS:]])
 
 
 def chunked_logits(engine: Engine, ids: list[int]) -> Logits:
@@ -90,7 +91,7 @@ def chunked_logits(engine: Engine, ids: list[int]) -> Logits:
     if ids[:-_CHUNK]:
         session.prefill(ids[:-_CHUNK])
     logits: mx.array = session.logits(ids[-_CHUNK:])
-    return np.array(logits[-POSITIONS:])
+    return to_numpy(logits[-POSITIONS:])
 
 
 def compare(name: str, logits: Logits, reference: Logits) -> Check:

@@ -33,11 +33,12 @@ def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
 
 @contextmanager
 def shared_engine(
-    args: argparse.Namespace, *, quiet: bool = False, **defaults: Any
+    args: argparse.Namespace, *, quiet: bool = False, has_images: bool = False, **defaults: Any
 ) -> Iterator[ds4mlx.Engine | RemoteEngine]:
     """This user's running server of the model, or else `open_engine`'s. Any loading flag asks for the latter.
 
     Of the `defaults`, only a context bears on the choice: a server with a shorter one is passed over.
+    With `has_images`, a model that has no vision tower is refused before it is downloaded or loaded.
     """
     own = args.local or args.launch or load_options(args)
     server = None if own else _find_server(args)
@@ -48,8 +49,19 @@ def shared_engine(
                     note(f"Using the server at {server.url}. With --local, this would load a copy of its own.")
                 yield RemoteEngine(server, is_demo=Path(server.folder) == hub.DEMO.resolve())
                 return
+    if has_images:
+        _require_vision_tower(args)
     with open_engine(args, **defaults) as engine:
         yield engine
+
+
+def _require_vision_tower(args: argparse.Namespace) -> None:
+    from ds4mlx.text.attachments import no_vision_tower
+
+    source = named_model(args) or DEMO
+    catalog = hub.catalog(hub.DEMO) if source == DEMO else hub.catalog(source, args.revision, args.download_dir)
+    if not catalog.config.vision:
+        raise no_vision_tower(catalog.config)
 
 
 def _find_server(args: argparse.Namespace) -> ServerRecord | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ds4mlx.config import Config
 from ds4mlx.errors import InputError
 from ds4mlx.images.decoding import UnusableImage
 from ds4mlx.images.processor import Image
@@ -57,10 +58,15 @@ def open_image_part(tokenizer: Tokenizer, attachment: Attachment) -> Image:
     """The image as this model will see it. Raises UnusableImage."""
     if tokenizer.image_processor:
         return tokenizer.image_processor(read_data_url(attachment.url), attachment.low_detail)
-    generation = tokenizer.config.generation
+    raise no_vision_tower(tokenizer.config)
+
+
+def no_vision_tower(config: Config) -> UnusableImage:
+    """The error for any image that is sent to a model of text alone."""
+    generation = config.generation
     if not generation.sees_images:
-        raise UnusableImage(f"{generation.name} has no vision tower", "Leave it out, or use DeepSeek-V4.1-Flash.")
-    raise UnusableImage(
+        return UnusableImage(f"{generation.name} has no vision tower", "Leave it out, or use DeepSeek-V4.1-Flash.")
+    return UnusableImage(
         "this model has no vision tower",
         "If it is DeepSeek-V4.1-Flash, run the same `ds4mlx pull` or `ds4mlx convert` again: it adds only the tower.",
     )

@@ -115,7 +115,7 @@ def _answer(args: argparse.Namespace, messages: list[dict[str, Any]], options: d
         progress=not args.quiet,
         relayed=bool(args.launch),
     )
-    with shared_engine(args, quiet=args.quiet) as engine:
+    with shared_engine(args, quiet=args.quiet, has_images=bool(args.image)) as engine:
         try:
             with awake(), view, closing(engine.session().stream_generate(messages, **options)) as events:
                 for event in events:

@@ -55,9 +55,9 @@ def test_dragged_files_are_attached(chat, scripted, tmp_path, way):
 
 
 @pytest.mark.parametrize("name", [SCREENSHOT, SCREENSHOT.replace("\u202f", " ")])
-def test_a_screenshots_name_is_found_as_it_is_typed(chat, run, scripted, tmp_path, name):
+def test_a_screenshots_name_is_found_as_it_is_typed(chat, run, scripted, v41_vision, tmp_path, name):
     chat(f"/image {name}", "Look", "/new", f"{tmp_path}/{name}", "Look")
-    run("generate", "--image", name, "-p", "Look")
+    run("generate", v41_vision, "--image", name, "-p", "Look")
     assert [messages for messages, _ in scripted.requests] == [[user(B, "Look")]] * 3
 
 
@@ -95,3 +95,9 @@ def test_a_bad_file_is_named_and_nothing_is_attached(chat, run, scripted, name, 
 
 def test_an_image_that_does_not_fit_is_refused(chat):
     assert "takes 18 tokens, and the context has room" in chat(f"/image {SCREENSHOT}", flags=["--context", 16]).err
+
+
+def test_a_model_with_no_tower_refuses_an_image_before_it_loads(run, scripted, v41_blind):
+    for model in [v41_blind], []:
+        result = run("generate", *model, "--image", "a.png", "-p", "Look")
+        assert result.status and "no vision tower" in result.err and not hasattr(scripted, "source")

@@ -1,12 +1,47 @@
-"""The size of a request's text, found without parsing it. Parsed JSON can take twenty times its bytes."""
+"""Limits on the memory that requests' bodies take."""
 
 import re
 
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ds4mlx.server.errors import ApiError
+
+_SMALL_BODY = 1 << 20  # bytes; the cap on connections bounds what these take
 _BASE64 = re.compile(rb'(?:;base64,|"data": ?")(?=[^"]{256})')  # the start of a data URL's bytes, or of Anthropic's
 
 
+class BodyBudget:
+    """Middleware that refuses a large body while those of all unanswered requests take over `limit` bytes."""
+
+    def __init__(self, app: ASGIApp, limit: int) -> None:
+        self._app = app
+        self._limit = limit
+        self._total = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        received = 0
+
+        async def counting_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            size = len(message.get("body", b""))
+            if size and received + size > _SMALL_BODY and self._total + size > self._limit:
+                raise ApiError(429, f"The requests under way take over {self._limit:,} bytes. Try again shortly.")
+            received += size
+            self._total += size
+            return message
+
+        try:
+            await self._app(scope, counting_receive, send)
+        finally:
+            self._total -= received
+
+
 def has_more_text(body: bytes | bytearray, limit: int) -> bool:
-    """Whether over `limit` bytes of a JSON body lie outside strings of base64. It searches no more than that many."""
+    """Whether over `limit` bytes of a JSON body lie outside strings of base64. It searches no more than that many.
+
+    It does not parse the body, as parsed JSON can take twenty times its bytes.
+    """
     place = 0
     while len(body) - place > limit:
         start = _BASE64.search(body, place, place + limit)

@@ -23,7 +23,7 @@ from starlette.routing import Route
 
 from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import Error, InputError
-from ds4mlx.server.body import has_more_text
+from ds4mlx.server.body import BodyBudget, has_more_text
 from ds4mlx.server.discovery import DEFAULT_PORT
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import Guard
@@ -52,6 +52,7 @@ class Settings:
     queue: int = 64  # requests that may wait
     body_limit: int = 128 << 20  # bytes; an agent sends all of its images with every request
     text_limit: int = 16 << 20  # of those, outside base64 data; a million tokens of prose are about 4 MB
+    total_body_limit: int = 512 << 20  # bytes, of all the requests that have not been answered yet
     keep_alive: float = 5.0  # seconds
     stream_tool_calls: bool = False
 
@@ -112,8 +113,9 @@ class Server:
     def run(self) -> None:
         """Serves until `stop`."""
         settings = self._settings
+        app = BodyBudget(self._app(), settings.total_body_limit)
         config = uvicorn.Config(
-            Guard(self._app(), settings.api_key, [settings.host, *settings.names]),
+            Guard(app, settings.api_key, [settings.host, *settings.names]),
             lifespan="off",
             ws="none",
             log_config=None,

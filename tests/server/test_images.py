@@ -6,7 +6,7 @@ import json
 import pytest
 
 from ds4mlx.server.body import has_more_text
-from tests.images.pictures import HEIC, SPEC, A, B, claiming, data_url, noise, part, saved, user
+from tests.images.pictures import GOLDEN, HEIC, SPEC, A, B, claiming, data_url, noise, part, saved, user
 from tests.server.clients import Chat, Messages, Responses
 
 
@@ -86,6 +86,31 @@ def test_a_bad_image_is_refused_when_new_and_is_a_note_later(seeing, picture, re
         assert seeing.ask(Chat.path, request(Chat, user(A, picture), *later))[0] == 200
         prompt = seeing.engine.calls[-1]["prompt"]
         assert reason in prompt and remedy not in prompt and sent(seeing) == [A]
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_no_request_makes_the_server_open_a_file(seeing, scheme):
+    place = f"{scheme}{GOLDEN / 'a.png'}"
+    for api, picture in [
+        (Chat, part(place)),
+        (Responses, {"type": "input_image", "image_url": place}),
+        (Messages, {"type": "image", "source": {"type": "url", "url": place}}),
+    ]:
+        assert seeing.ask(api.path, request(api, user(picture)))[0] == 400
+        assert seeing.ask(api.path, request(api, user("Look")) | {"images": [place]})[0] == 200 and not sent(seeing)
+
+
+def test_large_requests_have_a_total_and_small_ones_pass_it(serve, v41_vision):
+    large = json.dumps(request(Chat, user(A + bytes(1 << 20))) | {"stream": True})
+    server = serve(v41_vision, total_body_limit=2 * len(large))
+    server.engine.prefilling = True
+    held = [server.open(Chat.path, large).getresponse() for _ in range(2)]
+    refused = server.open(Chat.path, large).getresponse()
+    assert (refused.status, refused.getheader("retry-after")) == (429, "5")
+    assert server.ask("/tokenize", request(Chat, user(A)))[0] == 200
+    server.engine.prefilling = False
+    assert all(response.read().endswith(b"[DONE]\n\n") for response in held)
+    assert server.open(Chat.path, large).getresponse().status == 200
 
 
 def test_low_detail_is_honoured(seeing):

@@ -19,6 +19,7 @@ MAX_BYTES = 64 << 20
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # Pillow opens a phone's two-picture JPEG as a JPEG, and then calls it MPO
 _HEIC_BRANDS = (b"heic", b"heix", b"hevc", b"mif1", b"msf1")
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _BACKDROP = (253, 253, 253)  # behind transparent pixels, as in DeepSeek's own servers
 _SHRINK = f"Scale it down, as `sips -Z {MAX_SIDE // 2} FILE --out small.jpg -s format jpeg` does."
 _warning_filters = threading.Lock()
@@ -42,7 +43,7 @@ def open_image(data: bytes) -> PIL.Image.Image:
     check_bytes(len(data))
     try:
         with _no_warnings():
-            picture = PIL.Image.open(BytesIO(data), formats=_FORMATS)
+            picture = PIL.Image.open(BytesIO(_without_compressed_metadata(data)), formats=_FORMATS)
     except PIL.Image.DecompressionBombError:
         raise UnusableImage(f"it is over the limit of {MAX_SIDE:,} pixels a side", _SHRINK) from None
     except Exception:  # Pillow's readers raise many kinds
@@ -81,6 +82,21 @@ def to_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
     blended = PIL.Image.new("RGB", picture.size, _BACKDROP)
     blended.paste(overlay, mask=overlay)
     return blended
+
+
+def _without_compressed_metadata(data: bytes) -> bytes:
+    """A PNG file less its colour profile and compressed text. Pillow refuses the file if one of them is over 1 MiB."""
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    kept = bytearray(_PNG_SIGNATURE)
+    start = len(kept)
+    while (kind := data[start + 4 : start + 8]).isalpha():
+        chunk = data[start : start + 12 + int.from_bytes(data[start : start + 4])]  # a length, a type, data and a CRC
+        is_compressed_text = kind == b"iTXt" and chunk[8:].partition(b"\0")[2].startswith(b"\1")  # after its keyword
+        if not (is_compressed_text or kind in (b"zTXt", b"iCCP")):
+            kept += chunk
+        start += len(chunk)
+    return bytes(kept) + data[start:]
 
 
 def _to_8_bits(picture: PIL.Image.Image) -> PIL.Image.Image:

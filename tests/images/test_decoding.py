@@ -3,6 +3,7 @@ from io import BytesIO
 import numpy as np
 import PIL.Image
 import PIL.ImageFile
+import PIL.PngImagePlugin
 import pytest
 
 from ds4mlx.images.decoding import MAX_BYTES, UnusableImage, open_image, to_rgb
@@ -97,3 +98,19 @@ def test_any_damage_gives_pixels_or_our_error(format):
         except UnusableImage:
             outcomes.add("refused")
     assert outcomes == {3, "refused"}
+
+
+@pytest.mark.parametrize("kind", ["iCCP", "zTXt", "iTXt"])
+def test_a_png_with_megabytes_of_compressed_metadata_is_not_called_damaged(kind):
+    history = "<rdf:li>xmp.did:0</rdf:li>" * 100_000
+    info = PIL.PngImagePlugin.PngInfo()
+    if kind != "iCCP":
+        (info.add_text if kind == "zTXt" else info.add_itxt)("XML:com.adobe.xmp", history, zip=True)
+    data = saved(noise(6, 4), pnginfo=info, icc_profile=history.encode() if kind == "iCCP" else None)
+    assert kind.encode() in data and np.array_equal(pixels(data), noise(6, 4))
+
+
+def test_a_pngs_orientation_may_be_in_its_xmp():
+    info = PIL.PngImagePlugin.PngInfo()
+    info.add_itxt("XML:com.adobe.xmp", '<rdf:Description tiff:Orientation="6"/>')
+    assert pixels(saved(noise(6, 4), pnginfo=info)).shape == (6, 4, 3)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from typing import Self, Unpack
 
@@ -61,6 +61,8 @@ def generate_batch(engine: Engine, prompts: Iterable[PromptLike], **options: Unp
     """The replies to several prompts, in order. Each is the one that `generate` would give, and they run together."""
     if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
         raise InputError("generate_batch takes a list of prompts. For one prompt, call generate.")
+    if isinstance(images := options.get("images"), Iterator):  # such as a glob, which the first prompt would use up
+        options["images"] = list(images)
     replies = {}
     calls = ((prompt, options) for prompt in prompts)
     with closing(replies_as_completed(engine.session, engine.concurrency, calls)) as outcomes:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import base64
 import os
 import unicodedata
-from collections.abc import Iterable
-from io import BytesIO
+from collections.abc import Iterable, Mapping
+from io import BytesIO, IOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import unquote_to_bytes
 
 import PIL.Image
@@ -53,9 +53,9 @@ def read_image(source: ImageSource) -> tuple[dict[str, Any], Size]:
 
 def image_parts(sources: ImageSource | Iterable[ImageSource] | None) -> list[dict[str, Any]]:
     """The parts for one image, several or none."""
-    if isinstance(sources, str | bytes | bytearray) or not isinstance(sources, Iterable):
-        return [] if sources is None else [image_part(sources)]
-    return [image_part(source) for source in sources]
+    if isinstance(sources, Iterable) and not isinstance(sources, str | bytes | bytearray | IOBase | Mapping):
+        return [image_part(source) for source in sources]
+    return [] if sources is None else [image_part(cast(ImageSource, sources))]
 
 
 def read_data_url(url: str) -> bytes:

@@ -151,6 +151,12 @@ def test_paths_bytes_and_pillow_images_are_one_prompt(engine):
         ds4mlx.generate(engine, CHAT, images=[A])
 
 
+def test_every_prompt_of_a_batch_gets_the_images_of_a_glob(engine):
+    replies = ds4mlx.generate_batch(engine, ["Hi", "Hi"], images=GOLDEN.glob("a.png"), **OPTIONS)
+    expected = len(encode_prompt(engine.tokenizer, "Hi", images=A, think=False).ids)
+    assert [reply.stats.prompt_tokens for reply in replies] == [expected] * 2
+
+
 def test_text_reads_nothing_of_the_tower_and_an_image_reports_no_loading(v41_vision):
     stages = []
     with ds4mlx.load(v41_vision, progress=lambda stage, *_: stages.append(stage)) as engine:

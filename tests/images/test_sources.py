@@ -7,7 +7,7 @@ import pytest
 
 from ds4mlx import InputError
 from ds4mlx.images.processor import ImageProcessor
-from ds4mlx.images.sources import image_part, read_data_url
+from ds4mlx.images.sources import image_part, image_parts, read_data_url
 from tests.images.pictures import HEIC, SPEC, A, B, C, data_url, part
 
 SCREENSHOT = "Screenshot 2026-10-01 at 9.41.00{}AM.png"
@@ -58,3 +58,9 @@ def test_a_source_that_cannot_be_used_is_named(tmp_path):
     ]:
         with pytest.raises(InputError, match=words):
             image_part(source)
+
+
+@pytest.mark.parametrize("source", [BytesIO(A), part(A)])
+def test_an_open_file_or_a_part_is_not_taken_for_a_list_of_images(source):
+    with pytest.raises(InputError, match=f"not {type(source).__name__}"):
+        image_parts(source)

@@ -28,11 +28,11 @@ _DISK_SAMPLE = 10**9  # bytes
 _UNCHANGED = "unchanged"
 # Nothing has been measured on the real weights. `scripts/bench_convert.py --only demo` gives the demo's figures.
 _RECIPE_QUALITY = {
-    "q8": "KL 0.001 on the demo",
-    "q3": "KL 0.05 on the demo",
+    "q8": "KL 0.005 on the demo",
+    "q3": "KL 0.08 on the demo",
     "q2": "KL 0.2 on the demo; others' 2-bit V4.1 adds 8 to 20% to perplexity",
 }
-_DENSE_QUALITY = {6: "KL 0.005 on the demo", 5: "KL 0.02 on the demo", 4: "KL 0.04 on the demo"}
+_DENSE_QUALITY = {6: "KL 0.02 on the demo", 5: "KL 0.03 on the demo", 4: "KL 0.07 on the demo"}
 
 
 @dataclass(frozen=True)

@@ -40,11 +40,12 @@ class Api:
 
     read_history: Callable[[Json], tuple[list[Message], list[Tool]]]
     writer: type[ResponseWriter]
+    limit_name: str  # of the option that limits a reply's length
 
 
-CHAT = Api(chat.read_history, chat.ChatWriter)
-RESPONSES = Api(responses.read_history, responses.ResponsesWriter)
-MESSAGES = Api(messages.read_history, messages.MessagesWriter)
+CHAT = Api(chat.read_history, chat.ChatWriter, "max_completion_tokens")
+RESPONSES = Api(responses.read_history, responses.ResponsesWriter, "max_output_tokens")
+MESSAGES = Api(messages.read_history, messages.MessagesWriter, "max_tokens")
 
 
 @dataclass(frozen=True)
@@ -96,7 +97,7 @@ class RequestReader:
         with self._refusing_long_prompts():
             prompt = self._prompt(api, body, self._engine.context)
         params = self._params(body, logprobs=None if api is MESSAGES else options.read_chat_logprobs(body))
-        return self._generation(body, [prompt], api.writer, params, self._limit(body, MAX_TOKENS))
+        return self._generation(body, [prompt], api.writer, params, self._limit(body, api.limit_name, MAX_TOKENS))
 
     def completion(self, data: bytes) -> GenerationRequest:
         body = self._body(data)
@@ -112,7 +113,7 @@ class RequestReader:
         logprobs = options.read_completion_logprobs(body)
         echo = options.read_flag(body, "echo")
         params = self._params(body, logprobs=logprobs, prompt_logprobs=logprobs if echo else None)
-        limit = 0 if echo and body.get("max_tokens") == 0 else self._limit(body, _COMPLETION_TOKENS)
+        limit = 0 if echo and body.get("max_tokens") == 0 else self._limit(body, "max_tokens", _COMPLETION_TOKENS)
         return self._generation(body, prompts, completions.CompletionWriter, params, limit)
 
     def count(self, api: Api, data: bytes) -> int:
@@ -147,7 +148,7 @@ class RequestReader:
 
     def _body(self, data: bytes) -> Json:
         body = options.read_body(data)
-        options.refuse_unsupported(body)
+        options.report_unsupported(body)
         body["model"] = body.get("model") or self._engine.name
         if not isinstance(body["model"], str) or len(body["model"]) > 256:  # every event repeats it
             raise InputError("model must be a name of up to 256 characters. Any such name will do.")
@@ -194,8 +195,8 @@ class RequestReader:
             raise InputError(f"logit_bias names token {last}, and this model's last is {self._tokenizer.size - 1}.")
         return replace(params, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
 
-    def _limit(self, body: Json, default: int) -> int:
-        return options.read_max_tokens(body) or self._defaults.get("max_tokens", default)
+    def _limit(self, body: Json, name: str, default: int) -> int:
+        return options.read_max_tokens(body, name) or self._defaults.get("max_tokens", default)
 
     def _generation(
         self, body: Json, prompts: list[Prompt], writer_type: type[ResponseWriter], params: SamplingParams, limit: int

@@ -41,7 +41,7 @@ def test_empty_options_change_nothing(served, api, empty):
 
 
 def test_other_servers_ways_to_say_no_limit(served):
-    off = {"top_k": -1, "max_tokens": -1, "seed": -1, "repeat_penalty": 0, "output_config": [None]}
+    off = {"top_k": -1, "max_tokens": -1, "repeat_penalty": 0, "output_config": [None]}
     usage = served.ask(Chat.path, HI | off)[1]["usage"]
     (call,) = served.engine.calls
     assert (call["sampler"], call["max_tokens"]) == (SamplingParams(), 4096 - usage["prompt_tokens"])
@@ -81,11 +81,38 @@ def test_allowed_tools(served):
 
 
 @pytest.mark.parametrize(
-    ("option", "name"), [({"grammar": 'root ::= "a"'}, "grammar"), ({"temperature": float("nan")}, "temperature")]
+    ("option", "name"), [({"background": True}, "background"), ({"temperature": float("nan")}, "temperature")]
 )
 def test_what_cannot_be_honoured_is_refused_by_name(served, option, name):
     status, reply = served.ask(Chat.path, HI | option)
     assert status == 400 and name in reply["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("option", "logged"),
+    [
+        ({"grammar": 'root ::= "a"'}, "grammar is ignored"),
+        ({"prompt_logprobs": 1}, "prompt_logprobs is ignored"),
+        ({"response_format": {"type": "regex", "regex": "(?!b)a+"}}, "regular expression is not enforced"),
+        ({"logit_bias": False, "echo": 0, "parallel_tool_calls": 0, "output_format": "markdown"}, ""),
+    ],
+    ids=str,
+)
+def test_what_the_first_release_answered_is_still_answered(served, caplog, option, logged):
+    assert served.ask(Chat.path, HI | option)[0] == 200
+    assert logged in caplog.text
+    assert served.ask("/v1/completions", {"prompt": "Hi", "suffix": False} | option)[0] == 200
+
+
+def test_a_negative_seed_is_a_seed(served):
+    served.ask(Chat.path, HI | {"seed": -1})
+    assert served.engine.calls[-1]["sampler"].seed == -1
+
+
+@pytest.mark.parametrize(("api", "limit"), [(Chat, 3), (Responses, 4), (Messages, 5)])
+def test_an_apis_own_limit_comes_before_the_others(served, api, limit):
+    served.ask(api.path, HI | {"max_completion_tokens": 3, "max_output_tokens": 4, "max_tokens": 5})
+    assert served.engine.calls[-1]["max_tokens"] == limit
 
 
 def test_a_refusal_is_one_short_line_whatever_it_quotes(served, caplog):

@@ -26,7 +26,7 @@ def read_prompts(body: Json) -> list[Any]:
 
 def read_prompt_ids(tokenizer: Tokenizer, prompt: Any, body: Json, limit: int) -> list[int]:
     """Text follows a begin token and holds no other control token. Ids are used as they are."""
-    if (suffix := option(body, "suffix")) is not None:
+    if suffix := option(body, "suffix"):
         if not isinstance(prompt, str) or not isinstance(suffix, str):
             raise InputError("With a suffix, both it and the prompt must be strings.")
         if read_flag(body, "echo"):

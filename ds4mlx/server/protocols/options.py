@@ -6,6 +6,7 @@ An option that is null or empty counts as left out.
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Mapping
 from dataclasses import fields
@@ -25,19 +26,23 @@ MAX_CHOICES = 128
 _MAX_OBJECTS = 100_000  # each costs some kilobytes and tens of microseconds on its way into a prompt
 _UNSUPPORTED = {
     "audio": "Leave it out.",
-    "prompt_logprobs": "Use echo and logprobs in Completions.",
     **dict.fromkeys(("previous_response_id", "conversation"), "No response is stored: send the whole conversation."),
+    "background": "Stream the response instead.",
+    "functions": "Use tools.",
+}
+_IGNORED = {
+    "prompt_logprobs": "Use echo and logprobs in Completions.",
     **dict.fromkeys(
         ("grammar", "guided_grammar", "structured_outputs.grammar", "structured_outputs.structural_tag"),
         "Give a JSON schema or a regular expression in response_format.",
     ),
-    "background": "Stream the response instead.",
-    "functions": "Use tools.",
 }
 _SWITCHES = {
     **dict.fromkeys(("enabled", "adaptive", "auto", "on", "true"), True),
     **dict.fromkeys(("disabled", "none", "off", "false"), False),
 }
+
+log = logging.getLogger("ds4mlx.server")
 
 
 def option(body: Json, *paths: str) -> Any:
@@ -71,10 +76,14 @@ def read_body(data: bytes) -> Json:
     return as_object(body.get("options")) | as_object(body.get("extra_body")) | body
 
 
-def refuse_unsupported(body: Json) -> None:
+def report_unsupported(body: Json) -> None:
+    """Refuse the options of the official APIs that ds4mlx lacks, and log those of other servers."""
     for name, remedy in _UNSUPPORTED.items():
         if option(body, name):
             raise InputError(f"ds4mlx does not support {name}. {remedy}")
+    for name, remedy in _IGNORED.items():
+        if option(body, name):
+            log.warning("%s is ignored. %s", name, remedy)
 
 
 def read_choice_count(body: Json) -> int:
@@ -87,20 +96,19 @@ def read_choice_count(body: Json) -> int:
 
 
 def read_flag(body: Json, name: str, default: bool = False) -> bool:
-    if not isinstance(value := option(body, name), bool | None):
+    if (value := option(body, name)) not in (None, False, True):  # 0 and 1 equal these
         raise InputError(f"{name} must be true or false.")
-    return default if value is None else value
+    return default if value is None else bool(value)
 
 
 def read_sampling_params(body: Json, defaults: Mapping[str, Any]) -> SamplingParams:
     names = [field.name for field in fields(SamplingParams) if not field.name.endswith("logprobs")]
     given = {name: _whole(option(body, name)) for name in names}
-    # Other servers turn these three off with -1 or with 0.
-    given["seed"] = None if given["seed"] == -1 else given["seed"]
+    # Other servers turn these two off with -1 or with 0.
     given["top_k"] = 0 if given["top_k"] == -1 else given["top_k"]
     penalty = option(body, "repetition_penalty", "repeat_penalty")
     given["repetition_penalty"] = 1.0 if penalty == 0 else penalty
-    given["logit_bias"] = _logit_bias(given["logit_bias"])
+    given["logit_bias"] = _logit_bias(given["logit_bias"] or None)
     values = {name: source[name] for source in (defaults, given) for name in names if source.get(name) is not None}
     try:
         return SamplingParams(**values)
@@ -134,10 +142,10 @@ def read_think_budget(body: Json, default: int | None) -> int | None:
     return None if budget is None or budget < 0 else budget
 
 
-def read_max_tokens(body: Json) -> int | None:
-    """The request's own limit. Zero and below are how other servers' clients ask for none."""
-    spellings = "max_completion_tokens", "max_output_tokens", "max_tokens", "max_new_tokens", "n_predict", "num_predict"
-    limit = _whole(option(body, *spellings))
+def read_max_tokens(body: Json, own_name: str) -> int | None:
+    """The request's limit, first by its API's own name for it. Zero and below ask for none, as in other servers."""
+    spellings = "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"
+    limit = _whole(option(body, own_name, *spellings))
     if limit is not None and type(limit) is not int:
         raise InputError(f"max_tokens must be a whole number, not {limit!r}.")
     return limit if limit and limit > 0 else None
@@ -167,23 +175,26 @@ def read_parallel_tool_calls(body: Json) -> bool:
 
 
 def read_answer_format(body: Json) -> AnswerFormat | None:
-    given = option(body, "response_format", "text.format", "output_config.format", "output_format")
+    given = option(body, "response_format", "text.format", "output_config.format")
+    if given is None:  # as a string, such as "markdown", it is some other program's option
+        given = as_object(body.get("output_format"))
     if isinstance(given, str):
         given = {"type": given}
     details = as_object(given) | as_object(as_object(given).get("json_schema"))
     kind = as_object(given).get("type")
+    strict = details.get("strict") is True
     if regex := details.get("regex") or option(body, "guided_regex", "structured_outputs.regex"):
-        return AnswerFormat(regex=as_text(regex), strict=True)
+        return AnswerFormat(regex=as_text(regex), strict=strict)
     if choices := as_list(option(body, "guided_choice", "structured_outputs.choice")):
         literals = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", as_text(choice)) for choice in choices)
-        return AnswerFormat(regex="|".join(literals), strict=True)
+        return AnswerFormat(regex="|".join(literals), strict=strict)
     schema = details.get("schema")
     if schema is None:
         schema = option(body, "guided_json", "structured_outputs.json", "json_schema", "format")
     if isinstance(schema, str) and is_json(schema):
         schema = json.loads(schema)
     if isinstance(schema, dict):
-        return AnswerFormat(well_formed(schema), strict=details.get("strict") is True)
+        return AnswerFormat(well_formed(schema), strict=strict)
     if (
         kind in ("json_object", "json_schema", "json")
         or schema == "json"

@@ -25,6 +25,8 @@ def answer_matcher(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> Match
         return Matcher(tokenizer, lark).copy()
     except InputError:  # each schema has compiled alone, but thousands of them pass llguidance's limits
         loosened = tuple(tool if tool.strict else replace(tool, parameters={}) for tool in prompt.tools)
+        if loosened == prompt.tools:
+            raise
         matcher = Matcher(tokenizer, _answer_grammar(tokenizer, replace(prompt, tools=loosened), lenient))
         refuse_or_log("The list of tools", Unenforceable("their schemas together are too large"), strict=False)
         return matcher.copy()

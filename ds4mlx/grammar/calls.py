@@ -10,7 +10,7 @@ import re
 from typing import Any, NamedTuple
 
 from ds4mlx.grammar.lark import TEXT, Lark, json_value, literal, one_of, refuse_or_log
-from ds4mlx.grammar.schemas import Unenforceable, assertions, dereferenced, shape, standalone
+from ds4mlx.grammar.schemas import Unenforceable, alternatives, assertions, dereferenced, shape, standalone
 from ds4mlx.text.json_values import Json, as_list, as_object
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
@@ -20,8 +20,13 @@ _ANY_NAME = r'/[^"<>\r\n]{1,64}/'
 _WRITABLE_NAME = re.compile(r'[^"\n]{1,512}')
 _END_OF_ARGUMENTS = r"/\n?<\//"  # V4.1 leaves an empty line in a call without parameters
 _MAX_PERMUTED = 64
-_OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
+_MAX_NESTED_KEYS = 128  # in a parameter that is not strict, since each gets a copy of the definitions that it uses
 _MAY_DECLARE_NAMES = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
+_ABOUT_WHOLE_OBJECT = {
+    *_MAY_DECLARE_NAMES,
+    *("enum", "const", "not", "if", "minProperties", "maxProperties", "propertyNames", "unevaluatedProperties"),
+    *("dependencies", "dependentRequired", "dependentSchemas", "$dynamicRef", "$recursiveRef"),
+}
 
 
 class _Values(NamedTuple):
@@ -129,7 +134,7 @@ def _name_other_than(names: list[str]) -> str:
 def _parameters(tool: Tool) -> tuple[Json, set[str], Any]:
     """The schemas of a tool's parameters by name, the names that it requires, and the schema of any other."""
     schema = assertions(as_object(dereferenced(tool.parameters, tool.parameters)))
-    if tool.strict and (others := schema.keys() - _OBJECT_KEYWORDS):
+    if tool.strict and (others := schema.keys() & _ABOUT_WHOLE_OBJECT):
         raise Unenforceable(f"its top level may not use {', '.join(sorted(others))}")
     assembled = schema.keys() & _MAY_DECLARE_NAMES
     additional = True if assembled else schema.get("additionalProperties", True)
@@ -143,25 +148,25 @@ def _parameters(tool: Tool) -> tuple[Json, set[str], Any]:
 
 def _values(tool: Tool, subject: str, schema: Any) -> _Values:
     try:
-        document = standalone(schema, tool.parameters, assertions if tool.strict else shape)
+        if tool.strict:
+            document = standalone(schema, tool.parameters, assertions)
+        else:
+            document = standalone(schema, tool.parameters, shape, _MAX_NESTED_KEYS)
         as_json = json_value(document)
-        strings, complete = _plain_strings(document, document)
-        return _Values(strings, None if complete else as_json)
+        branches = [_plain_strings(branch) for branch in alternatives(document, document)]
+        strings = [terminal for terminals, _ in branches for terminal in terminals]
+        return _Values(strings, None if strings and all(complete for _, complete in branches) else as_json)
     except Unenforceable as error:
         refuse_or_log(f"The schema of the {subject} of the tool {tool.name!r}", error, tool.strict)
         return _Values([TEXT], json_value({}))
 
 
-def _plain_strings(schema: Any, root: Json, depth: int = 0) -> tuple[list[str], bool]:
+def _plain_strings(schema: Any) -> tuple[list[str], bool]:
     """Terminals for the strings of a schema that can be written unquoted, and whether those are all of its values.
 
     Any other string, such as one with a pattern, is written as JSON, where llguidance checks it.
     """
-    schema = dereferenced(schema, root)
     keywords = assertions(as_object(schema))
-    if keywords.keys() in ({"anyOf"}, {"oneOf"}) and depth < 4:
-        branches = [_plain_strings(branch, root, depth + 1) for branch in keywords.popitem()[1]]
-        return [text for strings, _ in branches for text in strings], all(complete for _, complete in branches)
     types = as_list(keywords.pop("type", ["string", "any other"]))
     if schema is False or "string" not in types:
         return [], False

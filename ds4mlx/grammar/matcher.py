@@ -104,6 +104,8 @@ def _reason(error: str) -> str:
     """An error of llguidance in one line, without what it says of a grammar and of options that the user never sees."""
     if "oneOf constraints" in error:
         return "the branches of a oneOf may overlap, which anyOf would allow"
+    if "grammar.symbols.len()" in error:
+        return "the schemas are too large"
     if pattern_error := re.search(r"regex parse error:.*?^error: ([^\n]*)", error, re.DOTALL | re.MULTILINE):
         return f"in a pattern, {pattern_error[1]}"
     line = error.strip().partition("\n")[0]

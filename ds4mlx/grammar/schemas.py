@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any
@@ -17,12 +18,16 @@ _SUBSCHEMAS_BY_NAME = {"properties", "patternProperties"}
 _NOT_ASSERTIONS = {
     *("$schema", "$id", "$anchor", "$comment", "$defs", "definitions", "title", "description", "default", "examples"),
     *("example", "deprecated", "readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator"),
+    "nullable",
 }
 _VACUOUS = {"uniqueItems": False, "propertyNames": {"type": "string"}}  # generators write them, and llguidance refuses
 _FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"
 _SHAPE = {"$ref", "type", "enum", "const", "items", "prefixItems", "anyOf", "allOf"}
 _COMBINATORS = {"anyOf", "oneOf", "allOf", "$ref"}
 _ABOUT_KEYS = {"properties", "required", "additionalProperties", "patternProperties", "minProperties"}
+_MAX_INTEGER = 9 * 10**18  # llguidance cannot take the bounds of a 64-bit integer, which some generators spell out
+_ZOD_EMAIL_DOTS = r"(?!\.)(?!.*\.\.)"  # look-aheads against misplaced dots, which the format rules out as well
+_MAX_UNORDERED_KEYS = 32  # of one object, since llguidance compares each pair of them
 _REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
@@ -32,6 +37,8 @@ class Unenforceable(Exception):
 
 def assertions(schema: Json) -> Json:
     """The keywords that a value can fail. A format that llguidance does not know is only a hint, as in the standard."""
+    if schema.get("nullable") is True:
+        return _or_null(schema)
     kept = {key: value for key, value in schema.items() if key not in _NOT_ASSERTIONS and not key.startswith("x-")}
     if kept.get("format") not in _FORMATS:
         kept.pop("format", None)
@@ -40,6 +47,14 @@ def assertions(schema: Json) -> Json:
             del kept[keyword]
     if "discriminator" in schema and "oneOf" in kept and "anyOf" not in kept:
         kept["anyOf"] = kept.pop("oneOf")  # its branches exclude each other, though llguidance cannot prove it
+    if kept.get("not") == {}:  # zod's `undefined`, which no JSON value is
+        return {"enum": []}
+    if kept.get("format") == "email" and isinstance(kept.get("pattern"), str):
+        kept["pattern"] = kept["pattern"].replace(_ZOD_EMAIL_DOTS, "")
+    if "integer" in as_list(kept.get("type")):
+        for keyword, tighter, limit in ("minimum", max, -_MAX_INTEGER), ("maximum", min, _MAX_INTEGER):
+            if isinstance(kept.get(keyword), int | float):
+                kept[keyword] = tighter(kept[keyword], limit)
     return kept
 
 
@@ -49,24 +64,26 @@ def shape(schema: Json) -> Json:
     This is for the arguments of a tool that is not strict. A bound would be met by cutting the value short, and a fixed
     order by leaving a key out, and either does more harm than a complaint from the tool.
     """
+    if schema.get("nullable") is True:
+        return _or_null(schema)
     kept = {keyword: value for keyword, value in schema.items() if keyword in _SHAPE}
     if "oneOf" in schema:
         kept.setdefault("anyOf", schema["oneOf"])
-    if schema.get("nullable") is True:  # OpenAPI's spelling
-        return {"anyOf": [schema | {"nullable": False}, {"type": "null"}]}
-    if "patternProperties" not in schema:
-        if properties := as_object(schema.get("properties")):  # llguidance orders `properties`, but not these
+    properties = as_object(schema.get("properties"))
+    if "patternProperties" not in schema and len(properties) <= _MAX_UNORDERED_KEYS:
+        if properties:  # llguidance orders `properties`, but not these
             kept["patternProperties"] = {_only(name): value for name, value in properties.items()}
         if "additionalProperties" in schema:
             kept["additionalProperties"] = schema["additionalProperties"]
     return kept
 
 
-def standalone(schema: Any, root: Json, rewrite: Rewrite) -> Json:
+def standalone(schema: Any, root: Json, rewrite: Rewrite, max_keys: float = math.inf) -> Json:
     """A part of `root` as a document of its own, with `rewrite` applied throughout and its objects closed.
 
     The standard allows an object other keys unless they are forbidden, but whoever lists the keys wants no more. A
-    document that assembles objects from parts stays open, since no one part lists all of their keys.
+    document that assembles objects from parts stays open, since no one part lists all of their keys. Once the
+    objects have listed `max_keys` keys between them, the later ones may hold anything.
     """
     assembled = False
 
@@ -79,19 +96,24 @@ def standalone(schema: Any, root: Json, rewrite: Rewrite) -> Json:
         is_silent = node.keys() & _ABOUT_KEYS <= {"properties", "required"}
         return rewrite(node | {"additionalProperties": False} if names and lists_all and is_silent else node)
 
-    document = _extracted(schema, root, closed)
-    return _extracted(schema, root, rewrite) if assembled else document
+    document = _extracted(schema, root, closed, max_keys)
+    return _extracted(schema, root, rewrite, max_keys) if assembled else document
 
 
-def _extracted(schema: Any, root: Json, rewrite: Rewrite) -> Json:
+def _extracted(schema: Any, root: Json, rewrite: Rewrite, keys_left: float) -> Json:
     """A rewritten copy of a part of `root`, with all that it refers to."""
     references: list[str] = []
 
     def convert(node: Any) -> Any:
+        nonlocal keys_left
         if isinstance(node, list):
             return [convert(item) for item in node]
         if not isinstance(node, dict):
             return node
+        node = _with_listed_keys(node, root)
+        if keys_left <= 0:
+            node = {keyword: value for keyword, value in node.items() if keyword not in _ABOUT_KEYS}
+        keys_left -= len(as_object(node.get("properties")))
         converted = {}
         for keyword, value in rewrite(node).items():
             if keyword == "$ref":
@@ -110,6 +132,36 @@ def _extracted(schema: Any, root: Json, rewrite: Rewrite) -> Json:
     for index, reference in enumerate(references):  # the list grows as definitions refer to others
         definitions[str(index)] = convert(_resolve(reference, root))
     return document | {"$defs": definitions} if definitions else document
+
+
+def _with_listed_keys(schema: Json, root: Json) -> Json:
+    """A mapping whose keys come from an enum, as pydantic and zod write one, as an object that lists those keys."""
+    if "propertyNames" not in schema or schema.keys() & {"properties", "patternProperties"}:
+        return schema
+    names = assertions(as_object(dereferenced(schema["propertyNames"], root)))
+    if names.keys() - {"type"} != {"enum"}:
+        return schema
+    keys = [name for name in as_list(names["enum"]) if isinstance(name, str)]
+    listed = {"properties": dict.fromkeys(keys, schema.get("additionalProperties", {})), "additionalProperties": False}
+    return {keyword: value for keyword, value in schema.items() if keyword != "propertyNames"} | listed
+
+
+def alternatives(schema: Any, root: Json) -> list[Any]:
+    """The branches of a union, with those of any union among them, each once. Any other schema is its own one."""
+    found = []
+    seen = set()
+    waiting = [schema]
+    while waiting:
+        branch = dereferenced(waiting.pop(), root)
+        if id(branch) in seen:
+            continue
+        seen.add(id(branch))
+        keywords = assertions(as_object(branch))
+        if keywords.keys() in ({"anyOf"}, {"oneOf"}):
+            waiting += as_list(keywords.popitem()[1])
+        else:
+            found.append(branch)
+    return found
 
 
 def dereferenced(schema: Any, root: Json) -> Any:
@@ -134,6 +186,11 @@ def _resolve(reference: Any, root: Json) -> Any:
         except (LookupError, TypeError, ValueError):
             raise Unenforceable(f"the reference {reference!r} leads nowhere") from None
     return target
+
+
+def _or_null(schema: Json) -> Json:
+    """The union that OpenAPI's `nullable` stands for."""
+    return {"anyOf": [schema | {"nullable": False}, {"type": "null"}]}
 
 
 def _only(name: str) -> str:

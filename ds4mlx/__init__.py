@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall
     from ds4mlx.tools.convert import Conversion, Recipe, convert
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CheckpointError",
     "ContextError",

@@ -22,14 +22,14 @@ class StateInfo:
 
     tokens: Tokens
     marks: tuple[tuple[int, int], ...] = ()  # each snapshot's length and horizon
-    floor: int = 0  # the last snapshot can be moved back this far
+    min_length: int = 0  # the last snapshot can be moved back this far
     landmarks: tuple[int, ...] = (0, 0)  # where an edit and a retry would depart, then where shared text ends
 
     def resumable(self, ids: Tokens) -> int:
         """How many of `ids` would need no prefill. The last is always run, for its logits."""
         end = len(ids) - 1
         shared = min(common_length(self.tokens, ids), end)
-        if self.marks and self.floor <= shared < self.marks[-1][0]:
+        if self.marks and self.min_length <= shared < self.marks[-1][0]:
             return shared
         return max((length for length, horizon in self.marks if length <= shared and horizon <= end), default=0)
 

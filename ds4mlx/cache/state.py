@@ -71,7 +71,7 @@ class Cache:
         self.context = context
         self.tokens: list[int] = []
         self.length = self.horizon = 0
-        self.floor = 0  # the length can be moved back this far with nothing lost
+        self.min_length = 0  # the length can be moved back this far with nothing lost
         self.capacity = 0
         self.rings = [ring for layer in layers for ring in layer.rings]
         self.tables = [table for layer in layers for table in layer.tables]
@@ -107,11 +107,11 @@ class Cache:
         """Call before a step writes `rows` positions past the length."""
         assert self.horizon == self.length
         self.reserve(self.length + rows)
-        self.floor = max(self.floor, self.length + rows - SPARE_ROWS)
+        self.min_length = max(self.min_length, self.length + rows - SPARE_ROWS)
 
-    def move(self, length: int) -> None:
-        """Keep rows that a step has written, or give up rows down to `floor`."""
-        assert length >= self.floor
+    def set_length(self, length: int) -> None:
+        """Keep rows that a step has written, or give up rows down to `min_length`."""
+        assert length >= self.min_length
         self.length = self.horizon = length
 
     def snapshot(self) -> Snapshot:
@@ -123,10 +123,10 @@ class Cache:
             ring.data = copy.copy(data)
         self.length = snapshot.length
         self.horizon = snapshot.horizon
-        self.floor = snapshot.length
+        self.min_length = snapshot.length
 
     def clear(self) -> None:
-        self.length = self.horizon = self.floor = 0
+        self.length = self.horizon = self.min_length = 0
 
     def reset(self) -> None:
         """Clear it, and let go of every array. The new ones are lazy, so this works even when memory has run out."""

@@ -39,7 +39,7 @@ class EngineCore:
         runner: ModelRunner,
         plan: Plan,
         held: ExitStack,
-        pools: ExpertCacheManager | None,
+        expert_caches: ExpertCacheManager | None,
         ranks: Ranks | None,
         max_sequences: int,
     ) -> None:
@@ -50,20 +50,20 @@ class EngineCore:
         self.plan = plan
         self.context = plan.context
         self.max_sequences = max_sequences
-        self.pools = pools
+        self.expert_caches = expert_caches
         self.ranks = ranks
         self.policy = Policy()
         self.prefix_cache = PrefixCache(plan.items["prefixes"], runner.image_encoder)
         self._runner: ModelRunner | None = runner
         self._held = held
         if ranks and not ranks.rank:
-            executor: Executor = DistributedExecutor(runner, self.prefix_cache, pools, ranks)
+            executor: Executor = DistributedExecutor(runner, self.prefix_cache, expert_caches, ranks)
         else:
-            executor = Executor(runner, self.prefix_cache, pools)
+            executor = Executor(runner, self.prefix_cache, expert_caches)
         limits = Limits(max_sequences, plan.items["cache"] + plan.items["prefixes"], plan.footprint.state)
         self.thread = EngineThread(Scheduler(executor, limits))
         self.thread.stepping = not ranks
-        weakref.finalize(self, _release, self.thread, pools.reader if pools else None).atexit = False
+        weakref.finalize(self, _release, self.thread, expert_caches.reader if expert_caches else None).atexit = False
 
     @property
     def can_draft(self) -> bool:

@@ -32,7 +32,7 @@ from ds4mlx.engine.memory.claims import claiming
 from ds4mlx.engine.memory.footprint import Footprint
 from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, Plan, advice, least_slots, make_plan
 from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.engine.state.prefix_cache import DISK_BYTES, DiskPrefixCache
+from ds4mlx.engine.state.disk_prefix_cache import DISK_BYTES, DiskPrefixCache
 from ds4mlx.engine.warmup import warm_up
 from ds4mlx.errors import InputError
 from ds4mlx.files import PathLike, as_path
@@ -110,99 +110,137 @@ def load(
     prefix_folder = None if cache_dir is None else as_path(cache_dir).absolute()
     mirror_folders = _paths(mirrors)
     with explaining(), ExitStack() as held, machine.awake():
+        loader = _Loader(held, group, budget, plan_options, progress)
+        loader.open(hub.DEMO if source is None else source, revision, download_dir)
+        loader.make_plan(exact, mirror_folders, memory_was_given=memory is not None)
+        engine = loader.build(kernels, exact, getattr(mx, dtype), page_cache, max_sequences)
+        loader.warm_up(engine, remember_experts)
+        held.pop_all()
+    if prefix_folder and cache_bytes and not (engine.ranks and engine.ranks.rank):
+        engine.prefix_cache.disk = DiskPrefixCache(prefix_folder, cache_bytes, engine.files)
+        engine.tokenizer.tool_call_cache.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
+    return engine
+
+
+class _Loader:
+    """The stages of `load`, in order. Whatever they open goes on `held`, so a failure at any stage releases it all."""
+
+    def __init__(
+        self,
+        held: ExitStack,
+        group: Any,
+        budget: Budget,
+        plan_options: dict[str, Any],
+        progress: ProgressCallback | None,
+    ) -> None:
         ranks = None if group is None else held.enter_context(closing(Ranks(group)))
-        ranks = ranks if ranks and ranks.size > 1 else None
-        alone = ranks.each if ranks else nullcontext
+        self._ranks = ranks if ranks and ranks.size > 1 else None
+        self._alone = self._ranks.each if self._ranks else nullcontext  # for work that may fail on only one rank
+        self._held = held
+        self._budget = budget
+        self._plan_options = plan_options
+        self._progress = progress
 
-        def planned(catalog: Catalog, budget: Budget = budget) -> Plan:
-            return make_plan(Footprint.of(catalog, ranks.size if ranks else 1), budget, **plan_options)
+    def open(self, source: PathLike, revision: str | None, download_dir: PathLike | None) -> None:
+        """Find or download the model, and read its headers and its tokenizer."""
+        with self._alone():
+            fits = partial(self._planned, budget=self._budget)
+            self._model = hub.resolve(source, revision, download_dir, self._progress, fits)
+            self._checkpoint = self._held.enter_context(Checkpoint(self._model.folder))
+        if self._ranks:
+            agree_on_vision(self._ranks, self._checkpoint)
+        with self._alone():
+            self._tokenizer = Tokenizer(self._model.folder, self._checkpoint.config)
 
-        with alone():
-            model = hub.resolve(hub.DEMO if source is None else source, revision, download_dir, progress, planned)
-            folder = model.folder
-            checkpoint = held.enter_context(Checkpoint(folder))
-        if ranks:
-            agree_on_vision(ranks, checkpoint)
-        with alone():
-            tokenizer = Tokenizer(folder, checkpoint.config)
-            plan = held.enter_context(claiming(model.name, budget, partial(planned, checkpoint)))
-            is_crowded = plan.budget != budget
-            copies = open_mirrors(checkpoint, mirror_folders)
-        if ranks:
-            plan = common_plan(ranks, checkpoint, plan, exact, **plan_options)
-        wants_advice = not is_crowded and (budget.asked or not plan.slots or memory is None)
-        if wants_advice and (notice := advice(plan, context is not None)):
+    def make_plan(self, exact: bool, mirror_folders: list[Path], memory_was_given: bool) -> None:
+        """Decide what stays in memory, beside any other ds4mlx, and say if the user could do better."""
+        budget = self._budget
+        with self._alone():
+            planned = partial(self._planned, self._checkpoint)
+            plan = self._held.enter_context(claiming(self._model.name, budget, planned))
+            self._mirrors = open_mirrors(self._checkpoint, mirror_folders)
+        is_crowded = plan.budget != budget
+        if self._ranks:
+            plan = common_plan(self._ranks, self._checkpoint, plan, exact, **self._plan_options)
+        wants_advice = not is_crowded and (budget.asked or not plan.slots or not memory_was_given)
+        if wants_advice and (notice := advice(plan, self._plan_options["context"] is not None)):
             logging.getLogger("ds4mlx").warning(notice)
-        with alone():
+        self._plan = plan
+
+    def build(
+        self, kernels: Kernels, exact: bool, dtype: mx.Dtype, page_cache: bool, max_sequences: int | None
+    ) -> Engine:
+        """Read the weights. The engine takes over what is held so far, and is then held itself."""
+        held = self._held
+        plan = self._plan
+        ranks = self._ranks
+        with self._alone():
             held.enter_context(machine.wired())
             if 2 * plan.total > plan.budget.bytes:
                 held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
             ops = Ops(kernels, exact, ranks.gather if ranks else None)
-            reader = held.enter_context(closing(Reader(copies, page_cache))) if plan.slots else None
-            runner, pools = _build(checkpoint, tokenizer, plan, ops, getattr(mx, dtype), ranks, reader, progress)
-            if pools:
-                held.callback(pools.close)
-        name = DEMO_NAME if folder == hub.DEMO else model.name
+            runner, expert_caches = self._runner(ops, dtype, page_cache)
+        name = DEMO_NAME if self._model.folder == hub.DEMO else self._model.name
         sequences = int(max_sequences or _default_sequences(plan))
-        engine = Engine(name, checkpoint, tokenizer, runner, plan, held.pop_all(), pools, ranks, sequences)
+        engine = Engine(
+            name, self._checkpoint, self._tokenizer, runner, plan, held.pop_all(), expert_caches, ranks, sequences
+        )
         held.callback(engine.close)
-        if budget.gpu and kernels != "metal":
-            warm_up(runner, ops, pools, ranks, progress, plan.items["dense"], engine.thread.call)
-        with alone():
-            if pools:
-                pools.warm(progress, remember=remember_experts)
-        held.pop_all()
-    if prefix_folder and cache_bytes and not (ranks and ranks.rank):
-        engine.prefix_cache.disk = DiskPrefixCache(prefix_folder, cache_bytes, engine.files)
-        tokenizer.tool_call_cache.folder = prefix_folder / f"calls-{engine.files.identity_v1}"
-    return engine
+        return engine
 
+    def warm_up(self, engine: Engine, remember_experts: bool) -> None:
+        """Prepare the kernels, and fill the expert cache."""
+        ops = engine.runner.model.ops
+        if self._budget.gpu and self._plan_options["kernels"] != "metal":
+            nbytes = self._plan.items["dense"]
+            warm_up(engine.runner, ops, engine.expert_caches, self._ranks, self._progress, nbytes, engine.thread.call)
+        with self._alone():
+            if engine.expert_caches:
+                engine.expert_caches.warm(self._progress, remember=remember_experts)
 
-def _build(
-    checkpoint: Checkpoint,
-    tokenizer: Tokenizer,
-    plan: Plan,
-    ops: Ops,
-    dtype: mx.Dtype,
-    ranks: Ranks | None,
-    reader: Reader | None,
-    progress: ProgressCallback | None,
-) -> tuple[ModelRunner, ExpertCacheManager | None]:
-    items = plan.items
-    config = checkpoint.config
-    meter = Meter("Loading", items["dense"] + items["drafter"] + (0 if plan.slots else items["experts"]), progress)
-    weights = Weights(checkpoint, meter.advance)
-    if plan.drafter == "dropped":
-        config = replace(config, draft=None)
-    if ranks:
-        weights = ShardedWeights(checkpoint, meter.advance, ranks)
-        config = weights.narrowed(config)
-    with ExitStack() as unfinished:
-        pools = None
-        if reader:
-            layers = {
-                name: [layer[expert] for expert in weights.held(len(layer))]
-                for name, layer in checkpoint.experts.items()
-                if config.draft or not name.startswith("mtp.")
-            }
-            share = f"-{ranks.rank}-of-{ranks.size}" if ranks else ""
-            record = cache_folder() / "experts" / f"{checkpoint.identity_v1}{share}.json"
-            pools = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, reader)
-            unfinished.callback(pools.close)
+    def _planned(self, catalog: Catalog, budget: Budget) -> Plan:
+        return make_plan(Footprint.of(catalog, self._ranks.size if self._ranks else 1), budget, **self._plan_options)
+
+    def _runner(self, ops: Ops, dtype: mx.Dtype, page_cache: bool) -> tuple[ModelRunner, ExpertCacheManager | None]:
+        checkpoint = self._checkpoint
+        plan = self._plan
+        ranks = self._ranks
+        config = checkpoint.config
+        nbytes = plan.items["dense"] + plan.items["drafter"] + (0 if plan.slots else plan.items["experts"])
+        meter = Meter("Loading", nbytes, self._progress)
+        weights = Weights(checkpoint, meter.advance)
+        if plan.drafter == "dropped":
+            config = replace(config, draft=None)
+        if ranks:
+            weights = ShardedWeights(checkpoint, meter.advance, ranks)
+            config = weights.narrowed(config)
+        expert_caches = self._expert_caches(weights, page_cache) if plan.slots else None
         ctx = BuildContext(
             config,
             weights,
             ops,
             dtype,
             tensor_parallel=tensor_parallel(config, ranks) if ranks else None,
-            streamed_experts=pools.streamed_experts if pools else None,
+            streamed_experts=expert_caches.streamed_experts if expert_caches else None,
         )
-        classes = token_classes(tokenizer) if config.engram else None
+        classes = token_classes(self._tokenizer) if config.engram else None
         encoder = _image_encoder(checkpoint, plan, ops, dtype, ranks) if config.vision else None
-        runner = ModelRunner(ctx, classes, LAYERWISE_TOKENS if pools else 0, plan.prefill_chunk, encoder)
+        runner = ModelRunner(ctx, classes, LAYERWISE_TOKENS if expert_caches else 0, plan.prefill_chunk, encoder)
         meter.finish()
-        unfinished.pop_all()
-    return runner, pools
+        return runner, expert_caches
+
+    def _expert_caches(self, weights: Weights, page_cache: bool) -> ExpertCacheManager:
+        plan = self._plan
+        reader = self._held.enter_context(closing(Reader(self._mirrors, page_cache)))
+        layers = {
+            name: [layer[expert] for expert in weights.held(len(layer))]
+            for name, layer in self._checkpoint.experts.items()
+            if plan.drafter != "dropped" or not name.startswith("mtp.")
+        }
+        share = f"-{self._ranks.rank}-of-{self._ranks.size}" if self._ranks else ""
+        record = cache_folder() / "experts" / f"{self._checkpoint.identity_v1}{share}.json"
+        manager = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, reader)
+        return self._held.enter_context(closing(manager))
 
 
 def _image_encoder(checkpoint: Checkpoint, plan: Plan, ops: Ops, dtype: mx.Dtype, ranks: Ranks | None) -> ImageEncoder:

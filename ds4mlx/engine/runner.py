@@ -75,7 +75,7 @@ class ModelRunner:
         """One decode step over 1 to 8 tokens in all: their lazy logits in order, float32 [tokens, vocab].
 
         A token's logits and KV rows have the same bits whatever else is in the step. The rows are written past each
-        cache's length, and `Cache.move` keeps them.
+        cache's length, and `Cache.set_length` keeps them.
         """
         _check(segments)
         caches = [segment.cache for segment in segments]

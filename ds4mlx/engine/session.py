@@ -18,8 +18,8 @@ from ds4mlx.dspark.speculation import Drafting
 from ds4mlx.engine.core import EngineCore
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
 from ds4mlx.engine.replies import Decoded, ReplyBuilder
-from ds4mlx.engine.scheduling.append import Append, Forward
-from ds4mlx.engine.scheduling.request import Generation, Output, PromptScores, Request, Token
+from ds4mlx.engine.scheduling.append import AppendRequest, Forward
+from ds4mlx.engine.scheduling.request import DecodeRequest, Output, PromptScores, Request, Token
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import Conversation
 from ds4mlx.errors import ContextError, InputError
@@ -86,7 +86,7 @@ class Session:
 
         def read() -> list[int]:
             request = self._request
-            if isinstance(request, Generation) and request in self.engine.thread.scheduler.running:
+            if isinstance(request, DecodeRequest) and request in self.engine.thread.scheduler.running:
                 return self._sequence.tokens[: request.delivered_length]
             return list(self._sequence.tokens)
 
@@ -218,7 +218,7 @@ class Session:
             sampler = Sampler(params, self.engine.config.vocab_size, ids, grammar)
         engine = self.engine
         user = engine.tokenizer.user_id
-        request = Generation(
+        request = DecodeRequest(
             self._sequence,
             ids,
             sampler,
@@ -236,7 +236,7 @@ class Session:
             self._request = request
         return self._decoding(request)
 
-    def _decoding(self, request: Generation) -> Generator[Decoded, None, None]:
+    def _decoding(self, request: DecodeRequest) -> Generator[Decoded, None, None]:
         self.stats = request.stats
         entry = partial(token_logprob, self.engine.tokenizer)
         with closing(self._outputs(request)) as outputs:
@@ -289,7 +289,9 @@ class Session:
         with self._exclusive():
             length = len(self._sequence.tokens) + len(ids)
             self._check_room(length, f"{length:,} tokens do not fit")
-            self._request = request = Append(self._sequence, checked_ids(self.engine.tokenizer, ids), forward, overlap)
+            self._request = request = AppendRequest(
+                self._sequence, checked_ids(self.engine.tokenizer, ids), forward, overlap
+            )
         with closing(self._outputs(request)) as outputs:
             result = next(outputs)
         self.engine.thread.synchronize()

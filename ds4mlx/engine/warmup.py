@@ -136,5 +136,5 @@ def _blank_cache(runner: ModelRunner, length: int) -> Cache:
     cache = runner.new_cache(length + 3 * MAX_DECODE_TOKENS)
     cache.tokens += [_TOKEN] * length
     cache.reserve(cache.context)
-    cache.move(length)
+    cache.set_length(length)
     return cache

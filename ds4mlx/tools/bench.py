@@ -29,7 +29,7 @@ from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.chips import CHIPS
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.scheduling.executor import Executor
-from ds4mlx.engine.scheduling.request import Generation
+from ds4mlx.engine.scheduling.request import DecodeRequest
 from ds4mlx.engine.scheduling.scheduler import Limits, Scheduler
 from ds4mlx.engine.scheduling.thread import EngineThread
 from ds4mlx.engine.state.prefix_cache import PrefixCache
@@ -166,9 +166,9 @@ def _generate(
     for sequence, ids in zip(sequences, prompts, strict=False):
         sampler = Sampler(_GREEDY, sequence.runner.config.vocab_size, ids)
         limit = len(ids) + max_tokens
-        requests.append(Generation(sequence, ids, sampler, Stats(), limit=limit, eos=-1, draft=draft, policy=policy))
+        requests.append(DecodeRequest(sequence, ids, sampler, Stats(), limit=limit, eos=-1, draft=draft, policy=policy))
 
-    def each(action: abc.Callable[[Generation], None]) -> None:
+    def each(action: abc.Callable[[DecodeRequest], None]) -> None:
         for request in requests:
             action(request)
 

@@ -36,9 +36,9 @@ class Turn:
 
 def measure_disks(engine: Engine) -> Disks:
     """Through the engine's own reader, so with its mirrors and its use of the file cache."""
-    assert engine.pools
-    reader = engine.pools.reader
-    experts = [expert for cache in engine.pools.all for expert in cache.experts]
+    assert engine.expert_caches
+    reader = engine.expert_caches.reader
+    experts = [expert for cache in engine.expert_caches.all for expert in cache.experts]
     one = time_reads(experts, reader, at_once=1, nbytes=SAMPLE_BYTES // 4)
     many = time_reads(experts, reader)
     folders = [disk.mirror.folder if disk.mirror else engine.checkpoint.folder for disk in reader.disks]
@@ -51,8 +51,8 @@ def measure_conversation(engine: Engine, text: Sequence[int], prompt_tokens: int
 
     The text is taken from its middle, as the runs before this one have left the experts of its start in the cache.
     """
-    assert engine.pools
-    reader = engine.pools.reader
+    assert engine.expert_caches
+    reader = engine.expert_caches.reader
     source = islice(cycle(text), len(text) // 2, None)
     session = engine.session(shared=False)
     ids = [engine.tokenizer.bos_id]

@@ -35,7 +35,7 @@ class Ours:
         """Drop the steps that were only traced, as evaluating them would have, but keep their length."""
         snapshot, tables = self._start
         self.cache.restore(snapshot)
-        self.cache.move(len(self.cache.tokens))
+        self.cache.set_length(len(self.cache.tokens))
         for table, data in zip(self.cache.tables, tables, strict=True):
             table.data = copy.copy(data)
 
@@ -44,7 +44,7 @@ class Ours:
         ids = [5] * rows
         logits = self.engine.runner.step([Segment(self.cache, ids)])
         self.cache.tokens += ids
-        self.cache.move(len(self.cache.tokens))
+        self.cache.set_length(len(self.cache.tokens))
         return logits, self.cache.arrays
 
 

@@ -34,7 +34,7 @@ def cache_at(runner: ModelRunner, length: int) -> Cache:
     noise = np.random.default_rng(0).integers(96, 120, (4096, 1024), np.uint8)
     for table in cache.tables:
         table.data = mx.array(np.resize(noise[:, : table.format.nbytes], table.data.shape))
-    cache.move(length)
+    cache.set_length(length)
     return cache
 
 

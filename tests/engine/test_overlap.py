@@ -47,7 +47,7 @@ def test_only_the_expected_step_uses_it(adopted, change):
             runner.queue_next(caches, [mx.array([7]), mx.array([8])])
         for cache in caches:
             cache.tokens.append(5)
-            cache.move(0 if change == "length" else 1)
+            cache.set_length(0 if change == "length" else 1)
         if change == "restored":
             caches[1].restore(caches[1].snapshot())
         segments = [Segment(caches[0], [7]), Segment(caches[1], {"token": [9], "drafts": [8, 9]}.get(change, [8]))]

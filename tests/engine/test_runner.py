@@ -44,7 +44,7 @@ def check_batched_equals_alone(runner, lengths, steps):
             accepted = ids[: draw.randint(1, len(ids))]
             for cache in batched, alone:
                 cache.tokens += accepted
-                cache.move(len(cache.tokens))
+                cache.set_length(len(cache.tokens))
 
 
 @pytest.mark.parametrize("slots", [None, 5], ids=["resident", "streamed"])

@@ -90,7 +90,7 @@ def check_drafts(engine, count=17):
         taps = mx.split(DSPARK["target_hidden"][cache.length : position + 1], 3, axis=1)
         batch = Batch([Span(cache.tokens[cache.length : position + 1], cache.length)])
         runner.drafter.observe(taps, batch, [cache.layers[runner.depth :]])
-        cache.move(position + 1)
+        cache.set_length(position + 1)
         draft = runner.draft(cache)
         assert draft.tokens.tolist() == DSPARK["draft_ids"][i].tolist()
         assert relative(draft.logits, DSPARK["draft_logits"][i]).max() <= 5e-3

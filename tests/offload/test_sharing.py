@@ -53,7 +53,7 @@ def test_a_short_request_passes_a_long_prefill_and_costs_it_no_reads(folder, mon
     for interrupted in False, True:
         staged.clear()
         with loaded(folder, expert_slots=3 * EXPERTS, prefill_chunk=256) as engine:
-            (cache,) = engine.pools.all
+            (cache,) = engine.expert_caches.all
             stepper = Stepper(engine)
             long = stepper.add(IDS, max_tokens=1)
             stepper.step(6)

@@ -111,7 +111,7 @@ def test_a_long_prompt_reads_each_expert_once(v41, monkeypatch, slots):
 def test_a_prompt_leaves_its_last_experts_for_the_reply(v41, monkeypatch, tokens):
     """And a short one copies none."""
     with ds4mlx.load(v41, expert_slots=10_000) as engine:
-        (cache,) = engine.pools.all
+        (cache,) = engine.expert_caches.all
         copies = spy(monkeypatch, Slots, "copy")
         last = []
         for block in engine.runner.model.layers:
@@ -177,7 +177,7 @@ def test_a_failure_at_any_read_leaves_no_stale_weight_and_no_reader(v41, monkeyp
                 failure, match="safetensors: Input/output error" * (failure is not KeyboardInterrupt) or None
             ):
                 session.generate(IDS[:30], seed=0, max_tokens=40, draft=True)
-            assert not any(pool.slots.filling for pool in engine.pools.all)
+            assert not any(pool.slots.filling for pool in engine.expert_caches.all)
             assert session.generate(IDS[:30], seed=0, max_tokens=4, draft=True).token_ids == expected
     assert readers() == before
 

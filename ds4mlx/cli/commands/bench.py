@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> None:
             if not args.json:
                 print(_PARALLEL_ROW.format(speeds.sequences, f"{speeds.total:,.1f}", f"{speeds.each:,.1f}"), flush=True)
         streaming: dict[str, Any] = {"disk": None, "conversation": []}
-        if engine and engine.pools:
+        if engine and engine.expert_caches:
             streaming = _streaming(engine, subject, min(contexts), count, quiet=args.json)
     if args.json:
         setting = {"model": subject.name, "ranks": subject.ranks, "bytes_per_token": subject.bytes_per_token}

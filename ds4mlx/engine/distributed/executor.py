@@ -14,7 +14,7 @@ from ds4mlx.cache.sequence_state import SequenceState, StateInfo
 from ds4mlx.cache.state import Snapshot
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.engine.scheduling.executor import Batch, Executor
+from ds4mlx.engine.scheduling.executor import DecodeBatch, Executor
 from ds4mlx.engine.state.prefix_cache import PrefixCache
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.offload.manager import ExpertCacheManager
@@ -24,9 +24,9 @@ class DistributedExecutor(Executor):
     """Rank 0's executor, which broadcasts each call before it makes it. A command names a sequence by its `id`."""
 
     def __init__(
-        self, runner: ModelRunner, prefix_cache: PrefixCache, experts: ExpertCacheManager | None, ranks: Ranks
+        self, runner: ModelRunner, prefix_cache: PrefixCache, expert_caches: ExpertCacheManager | None, ranks: Ranks
     ) -> None:
-        super().__init__(runner, prefix_cache, experts)
+        super().__init__(runner, prefix_cache, expert_caches)
         self._ranks = ranks
         self._unsent: list[list[Any]] = []  # commands that need no collective, and so can travel with the next
         self._known: set[int] = set()
@@ -55,7 +55,7 @@ class DistributedExecutor(Executor):
         self.send("draft", id(sequence))
         return super().draft(sequence, noise)
 
-    def step(self, batch: Batch) -> mx.array:
+    def step(self, batch: DecodeBatch) -> mx.array:
         self.send("step", [(id(sequence), drafts) for sequence, drafts in batch])
         return super().step(batch)
 
@@ -146,14 +146,16 @@ def align(ranks: Ranks, sequence: Sequence, end: int) -> None:
     """
     sequence.seek(end, end)
     cache = sequence.cache
-    paused = sequence.paused
+    pending = sequence.pending_prefill
     mx.eval(cache.arrays)
     digest = hash(tuple(zlib.crc32(np.asarray(ring.data).data) for ring in cache.rings if cache.length))
-    states = ranks.gather([cache.length, cache.horizon, cache.floor, digest, paused and [paused.covered, paused.end]])
+    states = ranks.gather(
+        [cache.length, cache.horizon, cache.min_length, digest, pending and [pending.covered, pending.end]]
+    )
     if all(state == states[0] for state in states):
         return
-    length, horizon, floor = states[0][:3]
-    sequence.paused = None
+    length, horizon, min_length = states[0][:3]
+    sequence.pending_prefill = None
 
     def sent(rows: int, like: mx.array) -> mx.array:
         return ranks.broadcast(mx.zeros((rows, like.shape[1]), like.dtype) if ranks.rank else like[:rows])
@@ -161,6 +163,6 @@ def align(ranks: Ranks, sequence: Sequence, end: int) -> None:
     rings = tuple(sent(len(ring.data), ring.data) for ring in cache.rings if length)
     tables = tuple(sent(length // table.ratio, table.data) for table in cache.tables)
     if ranks.rank:
-        info = StateInfo(np.array(sequence.tokens, np.int32), floor=floor)
+        info = StateInfo(np.array(sequence.tokens, np.int32), min_length=min_length)
         snapshots = (Snapshot(length, horizon, rings),) if length else ()
         sequence.load_state(SequenceState(info, snapshots, tables, sequence.images))

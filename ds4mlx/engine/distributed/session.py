@@ -14,8 +14,8 @@ import numpy as np
 from ds4mlx.engine.distributed.executor import DistributedExecutor, Follower, align
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.events import Progress
-from ds4mlx.engine.scheduling.append import Append
-from ds4mlx.engine.scheduling.request import Generation, Output, PromptScores, Request, Token
+from ds4mlx.engine.scheduling.append import AppendRequest
+from ds4mlx.engine.scheduling.request import DecodeRequest, Output, PromptScores, Request, Token
 from ds4mlx.engine.session import Session
 from ds4mlx.engine.state.sequence import NotFinite
 from ds4mlx.errors import Error, InputError, RankError
@@ -49,13 +49,13 @@ class DistributedSession(Session):
             raise request.aborted
         ranks = self._ranks
         ranks.end_generation()
-        if isinstance(request, Append):
+        if isinstance(request, AppendRequest):
             yield self.engine.thread.call(self._append_together, request)
             return
         for rank, refusal in enumerate(self.engine.thread.call(ranks.gather, None)):
             if refusal is not None:
                 raise InputError(f"Rank {rank} refused the call: {refusal}")
-        assert isinstance(request, Generation)
+        assert isinstance(request, DecodeRequest)
         outputs = self._follow(request) if ranks.rank else self._lead(request)
         ranks.start_generation(outputs)
         self._stream = weakref.ref(outputs)
@@ -67,7 +67,7 @@ class DistributedSession(Session):
             outputs.close()
         super()._take()
 
-    def _lead(self, request: Generation) -> Generator[Output, None, bool]:
+    def _lead(self, request: DecodeRequest) -> Generator[Output, None, bool]:
         """Rank 0's side: step the scheduler until there is an output, and send it to the other ranks' callers."""
         thread = self.engine.thread
         scheduler = thread.scheduler
@@ -98,7 +98,7 @@ class DistributedSession(Session):
             thread.call(end)
         return True
 
-    def _follow(self, request: Generation) -> Generator[Output, None, bool]:
+    def _follow(self, request: DecodeRequest) -> Generator[Output, None, bool]:
         """Another rank's side. If its caller loses interest first, it still follows rank 0 to the end."""
         thread = self.engine.thread
         follower = Follower(thread.scheduler.executor, self._ranks, lambda: self._sequence, self._shared)
@@ -115,7 +115,7 @@ class DistributedSession(Session):
             raise RankError(f"Rank 0 failed: {message['failure']}")
         return True
 
-    def _append_together(self, request: Append) -> mx.array:
+    def _append_together(self, request: AppendRequest) -> mx.array:
         sequence = self._sequence
         executor = self.engine.thread.scheduler.executor
         start = len(sequence.tokens)

@@ -15,7 +15,7 @@ Forward = Callable[[Sequence, int], Generator[object, None, mx.array]]
 """Runs a sequence's tokens from a position on, yields between layers, and returns an evaluated array."""
 
 
-class Append(Request):
+class AppendRequest(Request):
     """Tokens to add to a sequence without generating any. Its one output is what `forward` returns.
 
     `forward` also runs the `overlap` tokens before the new ones.

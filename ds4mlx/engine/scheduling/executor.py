@@ -13,17 +13,19 @@ from ds4mlx.engine.state.prefix_cache import PrefixCache
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.offload.manager import ExpertCacheManager
 
-Batch = list[tuple[Sequence, list[int]]]
+DecodeBatch = list[tuple[Sequence, list[int]]]
 """The members of a decode step, each with its drafts."""
 
 
 class Executor:
     """The scheduler's one way to run the model, so that `DistributedExecutor` can repeat each call on other ranks."""
 
-    def __init__(self, runner: ModelRunner, prefix_cache: PrefixCache, experts: ExpertCacheManager | None) -> None:
+    def __init__(
+        self, runner: ModelRunner, prefix_cache: PrefixCache, expert_caches: ExpertCacheManager | None
+    ) -> None:
         self.runner = runner
         self.prefix_cache = prefix_cache
-        self.experts = experts
+        self.expert_caches = expert_caches
 
     def prefill(
         self, sequence: Sequence, boundaries: list[int], alternatives: int | None = None
@@ -44,7 +46,7 @@ class Executor:
         mx.eval(tokens, confidences)
         return cast(list[int], tokens.tolist()), cast(list[float], confidences.tolist())
 
-    def step(self, batch: Batch) -> mx.array:
+    def step(self, batch: DecodeBatch) -> mx.array:
         """The lazy logits of each member's last token and drafts. Their rows are written past the caches' lengths."""
         return self.runner.step([Segment(sequence.cache, [sequence.tokens[-1], *drafts]) for sequence, drafts in batch])
 
@@ -67,14 +69,14 @@ class Executor:
         self.runner.queued = None
         with suppress(RuntimeError):  # command buffers that were still in flight may fail too
             mx.synchronize()
-        if self.experts:
-            self.experts.drain()
+        if self.expert_caches:
+            self.expert_caches.drain()
 
     def idle(self) -> None:
         """Leave no read of an expert under way, and record which were used."""
-        if self.experts:
-            self.experts.drain()
-            self.experts.remember()
+        if self.expert_caches:
+            self.expert_caches.drain()
+            self.expert_caches.remember()
 
     @contextmanager
     def running(self) -> Iterator[None]:

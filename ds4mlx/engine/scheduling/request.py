@@ -117,7 +117,7 @@ class Request:
         raise NotImplementedError
 
 
-class Generation(Request):
+class DecodeRequest(Request):
     """A reply to the prompt `ids`, which ends at the token `eos` or when the sequence has `limit` tokens.
 
     Unless `shared`, it neither draws on the prefix cache nor adds to it. `turn` is where the last message begins,

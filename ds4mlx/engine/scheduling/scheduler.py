@@ -14,7 +14,7 @@ import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.scheduling.executor import Executor
-from ds4mlx.engine.scheduling.request import Generation, Request
+from ds4mlx.engine.scheduling.request import DecodeRequest, Request
 from ds4mlx.engine.state.sequence import NotFinite
 from ds4mlx.metal.errors import CommandBufferKilled, explained, gpu_failure
 
@@ -155,9 +155,9 @@ class Scheduler:
         except BaseException as error:
             self._fail(request, error)
 
-    def _batch(self, free: int) -> list[Generation]:
+    def _batch(self, free: int) -> list[DecodeRequest]:
         """The replies that take the next decode step. Once their caches outgrow the budget, only the oldest does."""
-        ready = [r for r in self.running if isinstance(r, Generation) and not r.prefill and not r.paused]
+        ready = [r for r in self.running if isinstance(r, DecodeRequest) and not r.prefill and not r.paused]
         return ready[: 1 if free < 0 else self.limits.sequences]
 
     def _next_work(self, ready: dict[Work, list[Request]]) -> Work:
@@ -170,7 +170,7 @@ class Scheduler:
             self._spent[work] = max(self._spent[work], self._spent[chosen])
         return chosen
 
-    def _decode(self, batch: list[Generation]) -> None:
+    def _decode(self, batch: list[DecodeRequest]) -> None:
         """One step of the model for a batch. It waits for the GPU once, and once more if the drafter runs."""
         try:
             self._propose(batch)
@@ -197,7 +197,7 @@ class Scheduler:
             except BaseException as error:
                 self._fail(request, error)
 
-    def _propose(self, batch: list[Generation]) -> None:
+    def _propose(self, batch: list[DecodeRequest]) -> None:
         """The members take turns to fill the step's spare rows with drafts."""
         few = len(batch) <= _MOST_WHILE_DRAFTING
         willing = [request for request in batch if request.draft is True or (request.draft and few)]
@@ -207,7 +207,7 @@ class Scheduler:
             room = MAX_DECODE_TOKENS - len(batch) if request is drafting else 0
             request.propose(room, others=len(batch) - 1)
 
-    def _sample(self, rows: dict[Generation, mx.array]) -> dict[Generation, mx.array]:
+    def _sample(self, rows: dict[DecodeRequest, mx.array]) -> dict[DecodeRequest, mx.array]:
         """Each member's lazy choices, one for its last token and one for each draft."""
         choices = {}
         for request, logits in rows.items():
@@ -219,7 +219,7 @@ class Scheduler:
                 request.fail(error)
         return choices
 
-    def _retry_alone(self, batch: list[Generation], error: BaseException) -> None:
+    def _retry_alone(self, batch: list[DecodeRequest], error: BaseException) -> None:
         """Find whom a failed step's error belongs to. A step writes only past the caches' lengths, so it can repeat."""
         batch = [request for request in batch if not request.done]
         if len(batch) == 1 or gpu_failure(error):
@@ -271,7 +271,7 @@ class Scheduler:
     @contextmanager
     def _accounting(self, work: Work, requests: list[Request]) -> Iterator[None]:
         """Charge the block's time to a kind of work, and its reads of experts to every request that it serves."""
-        experts = self.executor.experts
+        experts = self.executor.expert_caches
         before = experts.counts if experts else (0, 0, 0)
         started = time.perf_counter()
         yield

@@ -52,7 +52,7 @@ class Sequence:
         self.cache = cache
         self.images: Images = {}  # replaced and never changed, so states may share it
         self.snapshots: list[Snapshot] = []  # by length, none past the cache's
-        self.paused: LayerwisePrefill | None = None  # the part of a prefill that has not reached the cache yet
+        self.pending_prefill: LayerwisePrefill | None = None  # the part of a prefill that has not reached the cache yet
         self.landmarks: tuple[int, ...] = (0, 0)  # as in StateInfo
         self._checksum: mx.array | None = None  # of the latest prefill's activations, until it has been looked at
 
@@ -70,7 +70,7 @@ class Sequence:
         """How many of a prompt's tokens would need no prefill here. The last is always run, for its logits."""
         end = len(prompt) - 1
         shared = min(common_length(np.array(self.tokens, np.int32), prompt), end)
-        if self.paused and (covered := self.paused.covered_within(shared, end)):
+        if self.pending_prefill and (covered := self.pending_prefill.covered_within(shared, end)):
             return covered
         return self._resumable(shared, end)
 
@@ -101,25 +101,27 @@ class Sequence:
         """Fall back to the longest state of the first `length` tokens that serves a prefill which goes on to `end`."""
         cache = self.cache
         target = self._resumable(length, end)
-        if self.paused and not (target == self.paused.start and self.paused.truncate(length, end)):
-            self.paused = None
+        if self.pending_prefill and not (
+            target == self.pending_prefill.start and self.pending_prefill.truncate(length, end)
+        ):
+            self.pending_prefill = None
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.length <= target]
         if self._can_move(length, end):
             if target < cache.length:
-                cache.move(target)
+                cache.set_length(target)
         elif target:
             cache.restore(self.snapshots[-1])
         else:
             cache.clear()
 
     def export_state(self) -> SequenceState:
-        """The sequence as a value, less any paused prefill. No array is copied until one of the two is written."""
+        """The sequence as a value, less any pending prefill. No array is copied until one of the two is written."""
         cache = self.cache
         mx.eval(cache.arrays)
         snapshots = [snapshot for snapshot in self.snapshots if snapshot.length < cache.length]
         snapshots += [cache.snapshot()] if cache.length else []
         marks = tuple((snapshot.length, snapshot.horizon) for snapshot in snapshots)
-        info = StateInfo(np.array(self.tokens, np.int32), marks, cache.floor, self.landmarks)
+        info = StateInfo(np.array(self.tokens, np.int32), marks, cache.min_length, self.landmarks)
         return SequenceState(info, tuple(snapshots), self.shared_tables(), self.images)
 
     def shared_tables(self) -> tuple[mx.array, ...]:
@@ -130,7 +132,7 @@ class Sequence:
         """Take on a state. Whatever comes from a fork, a file or the prefix cache comes in here."""
         cache = self.cache
         self.snapshots = []
-        self.paused = None
+        self.pending_prefill = None
         self.landmarks = state.info.landmarks
         cache.clear()
         self.tokens[:] = state.info.tokens.tolist()
@@ -138,15 +140,15 @@ class Sequence:
         if state.snapshots:
             cache.set_tables(state.tables, state.snapshots[-1].length)
             cache.restore(state.snapshots[-1])
-            cache.floor = state.info.floor
+            cache.min_length = state.info.min_length
             self.snapshots = list(state.snapshots)
 
     def take_over(self, other: Sequence) -> None:
-        """Take on all of `other`, its paused prefill too. That is bound to its cache, so `other` gets a copy."""
+        """Take on all of `other`, its pending prefill too. That is bound to its cache, so `other` gets a copy."""
         state = other.export_state()
         self.cache, other.cache = other.cache, self.cache
         self.snapshots = other.snapshots
-        self.paused = other.paused
+        self.pending_prefill = other.pending_prefill
         self.landmarks = other.landmarks
         self.images = other.images
         other.load_state(state)
@@ -154,7 +156,7 @@ class Sequence:
     def discard_state(self) -> None:
         """Keep only the tokens. A failure of the GPU may have spoilt any of the arrays."""
         self.snapshots = []
-        self.paused = None
+        self.pending_prefill = None
         self._checksum = None
         self.cache.reset()
 
@@ -169,13 +171,13 @@ class Sequence:
         turn, *shared = boundaries
         self.landmarks = (turn, end, *shared)
         cache = self.cache
-        paused = self.paused
-        yield paused.covered if paused else cache.length
-        start, horizon = (paused.end, paused.chunks[-1].horizon or 0) if paused else (cache.length, cache.horizon)
+        pending = self.pending_prefill
+        yield pending.covered if pending else cache.length
+        start, horizon = (pending.end, pending.chunks[-1].horizon or 0) if pending else (cache.length, cache.horizon)
         marks = sorted({mark for mark in self.landmarks if max(start + 1, horizon, MAX_DECODE_TOKENS) <= mark < end})
         chunks = [chunk for a, b in pairwise([start, *marks, end]) for chunk in self._chunks(a, b, b)]
-        for layerwise in self._layerwise_prefills(chunks, paused):
-            self.paused = layerwise
+        for layerwise in self._layerwise_prefills(chunks, pending):
+            self.pending_prefill = layerwise
             for _ in layerwise.run():
                 yield layerwise.covered
             self._commit_prefill(layerwise)
@@ -184,11 +186,11 @@ class Sequence:
     @property
     def mid_layer(self) -> bool:
         """Whether a prefill has taken only some of its chunks through a layer."""
-        return self.paused is not None and self.paused.mid_layer
+        return self.pending_prefill is not None and self.pending_prefill.mid_layer
 
     def leaves_room_for(self, tokens: int) -> bool:
-        """Whether the memory planned for prefill holds this one's paused prefill beside another of `tokens`."""
-        held = self.paused.end - self.paused.start if self.paused else 0
+        """Whether the memory planned for prefill holds this one's pending prefill beside another of `tokens`."""
+        held = self.pending_prefill.end - self.pending_prefill.start if self.pending_prefill else 0
         return tokens <= self.runner.chunk or held + tokens <= self.runner.layerwise
 
     def check_finite(self) -> None:
@@ -208,7 +210,7 @@ class Sequence:
         self._checksum = logits.max()
         mx.eval(logits, self._checksum, self.cache.arrays)
         self.check_finite()
-        self.cache.move(len(self.tokens))
+        self.cache.set_length(len(self.tokens))
         return logits
 
     def last_logits(self, start: int) -> Generator[object, None, mx.array]:
@@ -248,7 +250,7 @@ class Sequence:
     def commit(self, tokens: list[int]) -> None:
         """Append a step's new tokens. The rejected drafts' rows stay past the length: that is all of rollback."""
         self.tokens.extend(tokens)
-        self.cache.move(len(self.tokens) - 1)
+        self.cache.set_length(len(self.tokens) - 1)
         if self.cache.length % SNAPSHOT_INTERVAL == 0:
             self.mark()
 
@@ -261,7 +263,7 @@ class Sequence:
         self.seek(length - 1, math.inf)
         self.rewind(length)
         if self.cache.length == length - 1:
-            self.cache.floor = max(self.cache.floor, self.landmarks[1], length - 1 - slack)
+            self.cache.min_length = max(self.cache.min_length, self.landmarks[1], length - 1 - slack)
             self.mark()
 
     def mark(self) -> None:
@@ -276,7 +278,7 @@ class Sequence:
 
     def _can_move(self, length: int, end: float) -> bool:
         cache = self.cache
-        return cache.horizon <= end if length >= cache.length else length >= cache.floor
+        return cache.horizon <= end if length >= cache.length else length >= cache.min_length
 
     def _outputs(self, output: Callable[[ForwardState], mx.array], end: int) -> Generator[int, None, mx.array]:
         """Take the tokens from the cache's length to `end` through every layer, and join each chunk's `output`."""
@@ -321,7 +323,7 @@ class Sequence:
             mx.clear_cache()  # a chunk's scratch is gigabytes, which MLX would keep for the next
 
     def _commit_prefill(self, layerwise: LayerwisePrefill) -> None:
-        self.paused = None
+        self.pending_prefill = None
         self._checksum = layerwise.checksum() + (0 if self._checksum is None else self._checksum)
         mx.eval(self._checksum)
         self._keep(layerwise.commit())

@@ -3,7 +3,7 @@
 Beside the conversation, which is the messages and the caller's notes, the state is these strings:
 
     outline         JSON: the model's identity, the kernels that made the state, each snapshot's length and horizon,
-                    the floor, the landmarks and, if it has images, the vision tower's identity and where each stands
+                    `min_length` as "floor", the landmarks and, with images, the tower's identity and where each stands
     tokens          int32, negative at the positions of images
     image.N         the file of the image at position N
     table.N         that table's packed rows
@@ -101,9 +101,9 @@ class SessionFiles:
         """Only as much of a state as `ids` can use."""
         with _reading_state(path) as file:
             info = self._info(file)
-            if (length := info.resumable(ids)) < info.floor:
+            if (length := info.resumable(ids)) < info.min_length:
                 marks = tuple(mark for mark in info.marks if mark[0] <= length)
-                info = replace(info, marks=marks, floor=length)
+                info = replace(info, marks=marks, min_length=length)
             return self._state(file, info)
 
     def _strings(self, state: SequenceState) -> Iterator[tuple[str, bytes | memoryview]]:
@@ -115,7 +115,7 @@ class SessionFiles:
             "kernels": self._ops.in_use,
             "vocabulary": self._vocabulary,
             "marks": [(snapshot.length, snapshot.horizon) for snapshot in snapshots],
-            "floor": info.floor,
+            "floor": info.min_length,
             "landmarks": info.landmarks,
         }
         if (info.tokens < 0).any():

@@ -77,7 +77,7 @@ def test_a_cancelled_streamed_prefill_outlasts_another_request(small, reworded):
         stepper = Stepper(engine)
         expected = stepper.alone(retry).tokens
         cancelled = stepper.add(prompt, shared=True)
-        while not (paused := cancelled.request.sequence.paused) or paused.covered < 200:
+        while not (pending := cancelled.request.sequence.pending_prefill) or pending.covered < 200:
             stepper.step()
         stepper.close(cancelled)
         stepper.alone(text(2, 20), shared=True)

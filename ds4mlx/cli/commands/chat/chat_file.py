@@ -14,7 +14,7 @@ from ds4mlx.cache import container
 from ds4mlx.cache.conversation import Conversation
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.transcript import Message
-from ds4mlx.engine.state.prefix_cache import evict_oldest
+from ds4mlx.engine.state.disk_prefix_cache import evict_oldest
 from ds4mlx.errors import InputError, SessionFileError
 
 if TYPE_CHECKING:

@@ -109,9 +109,14 @@ class Worker:
 
     def _run_choices(self, job: Job, request: GenerationRequest) -> bool:
         """Whether all of them were finished."""
-        replies = [partial(self._generate, job, choice) for choice in request.choices]
+
+        def run(choice: Choice) -> bool:
+            if job.cancelled and choice is not request.choices[0]:  # the first always leaves a line in the log
+                return False
+            return self._run_reply(job, partial(self._generate, job, choice))
+
         with ThreadPoolExecutor(self._engine.max_sequences, "ds4mlx-choice") as pool:
-            finished = list((pool.map if replies[1:] else map)(partial(self._run_reply, job), replies))
+            finished = list((pool.map if request.choices[1:] else map)(run, request.choices))
         if all(finished) and (text := request.writer.close([choice.writer for choice in request.choices])):
             job.report(text)
         return all(finished)

@@ -70,6 +70,19 @@ def test_a_disconnect_cancels_the_work(served, stream):
     assert served.engine.closed.wait(30)
 
 
+def test_a_disconnect_starts_none_of_the_waiting_choices(serve, caplog):
+    caplog.set_level("INFO", "ds4mlx.server")
+    served = serve()
+    served.engine.prefilling = True
+    connection = served.open(Chat.path, HI | {"n": 20})
+    assert served.engine.started.wait(30)
+    connection.close()
+    assert served.engine.closed.wait(30)
+    served.server.stop()
+    served.thread.join(30)
+    assert caplog.text.count("cancelled") == 1
+
+
 def test_the_queue_is_bounded_and_leavers_give_up_their_place(serve):
     served = serve(queue=1)
     occupy(served)

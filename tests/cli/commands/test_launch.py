@@ -56,6 +56,13 @@ def test_claude_code_gets_the_running_servers_address_and_context(run, seen, _ru
     assert "sesame" not in settings and "127.0.0.1" in environment["NO_PROXY"]
 
 
+@pytest.mark.parametrize(("own", "passed"), [("*", "*"), ("a.test", "a.test,127.0.0.1,::1")])
+def test_the_hosts_that_the_user_reaches_without_a_proxy_stay(run, seen, _running, monkeypatch, own, passed):
+    monkeypatch.setenv("no_proxy", own)
+    run("launch", "codex")
+    assert list(seen())[1]["no_proxy"] == passed
+
+
 def test_codexs_settings_are_toml(run, seen, _running):
     run("launch", "codex", "demo")
     arguments, environment = seen()

@@ -64,7 +64,9 @@ def _print_settings(agent: Agent, args: argparse.Namespace) -> None:
 
 def _run_agent(invocation: Invocation, arguments: list[str]) -> int:
     """Run the agent in this terminal, and return its exit status."""
-    direct = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1,::1"]))
+    direct = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+    if direct != "*":  # which means every host only if it stands alone
+        direct = f"{direct},127.0.0.1,::1".lstrip(",")
     environment = os.environ | invocation.environment | {"no_proxy": direct, "NO_PROXY": direct}
     with subprocess.Popen([*invocation.command, *arguments], env=environment) as agent:
         handlers = {

@@ -39,6 +39,7 @@ def test_a_short_turn_prefills_only_its_new_tokens():
     assert [turn.tokens for turn in turns] == [4, 11] and prefilled[0] == 20 and set(prefilled[1:]) == {4, 11}
 
 
+@pytest.mark.slow
 def test_replies_in_parallel(capsys):
     found = report(capsys, "bench", "demo", "--contexts", "12", "--tokens", "3", "--parallel", "3,1")["parallel"]
     assert [row["sequences"] for row in found] == [1, 3]

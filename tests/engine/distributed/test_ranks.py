@@ -59,7 +59,8 @@ def test_the_goldens_hold_and_drafted_equals_plain(start, request, count, model)
     assert first and all(other == first for other in others)
 
 
-@pytest.mark.parametrize("count", [2, pytest.param(4, marks=slow)])
+@slow
+@pytest.mark.parametrize("count", [2, 4])
 def test_each_rank_holds_its_share_and_may_stream_it(start, v41_tiny, count):
     assert run(start, count, "shares", v41_tiny) == [1 / count] * count
 
@@ -84,6 +85,7 @@ def test_rank_0_decides_cancellation_and_prefix_hits(start, tmp_path):
     assert cold == 0 < cached and not (tmp_path / "1").exists()
 
 
+@slow
 def test_ranks_that_cannot_work_together_are_refused_by_name(start, tmp_path, small):
     assert all("3 ranks do not divide this model, whose o_groups is 2" in m for m in run(start, 3, "refusal", small))
     make_checkpoint(small_config(), other := tmp_path / "other", seed=1)
@@ -109,6 +111,7 @@ def test_a_command_whose_load_fails_says_why_on_rank_0(start):
     assert "would fit with" in first.communicate(timeout=60)[1]
 
 
+@slow
 def test_when_a_rank_dies_the_other_exits_with_a_message(start, v41_tiny):
     survivor, _ = start(2, "-m", "tests.engine.distributed.on_ranks", "death", v41_tiny)
     _, errors = survivor.communicate(timeout=60)
@@ -124,6 +127,7 @@ def test_a_group_of_one_and_what_is_no_group():
         ds4mlx.load(group=2)
 
 
+@slow
 def test_only_rank_0_chats(start):
     chat = "What is ds4mlx?\n/undo\nWhat is ds4mlx?\n/new\nHow do I get started?\n"
     first, second = finish(start(2, "-m", "ds4mlx", "chat", "demo", "--temperature", "0", "--no-think"), chat)

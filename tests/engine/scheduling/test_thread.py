@@ -100,13 +100,12 @@ def generate():
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "ending",
     [
-        pytest.param("ds4mlx.generate(engine, [5], max_tokens=2)", marks=pytest.mark.slow),
-        pytest.param(
-            "stream = ds4mlx.stream_generate(engine, [5]); next(stream); next(stream)", marks=pytest.mark.slow
-        ),
+        "ds4mlx.generate(engine, [5], max_tokens=2)",
+        "stream = ds4mlx.stream_generate(engine, [5]); next(stream); next(stream)",
         "threading.Thread(target=generate, daemon=True).start(); started.wait()",
         "threading.Thread(target=ds4mlx.generate, args=(engine, [5]), kwargs={'max_tokens': 20}).start()",
     ],

@@ -69,6 +69,7 @@ def test_system_prompts_that_differ_in_a_closing_date_share_all_before_it(small)
         assert stats.cached_tokens >= len(engine.tokenizer.encode(rules))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reworded", [False, True])
 def test_a_cancelled_streamed_prefill_outlasts_another_request(small, reworded):
     prompt = text(0, 400)
@@ -86,6 +87,7 @@ def test_a_cancelled_streamed_prefill_outlasts_another_request(small, reworded):
     assert again.tokens == expected
 
 
+@pytest.mark.slow
 def test_the_next_turn_takes_the_same_route_after_a_drafted_reply_as_after_a_plain_one(small):
     routes = []
     with ds4mlx.load(small) as engine:

@@ -9,7 +9,7 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.metal.errors import to_numpy
+from ds4mlx.metal.host import to_numpy
 
 _SHORT_ROW = 8  # fewer values than this can all be small by chance, so they give no scale
 _OUTLIERS = 32  # one value in this many is left out of a row's RMS

@@ -128,6 +128,7 @@ def test_a_failure_after_keep_alives_is_not_taken_for_success(serve):
         response.read()
 
 
+@pytest.mark.slow
 def test_many_clients_get_their_own_replies_in_flat_memory(serve):
     served = serve()
     served.engine.script = lambda prompt: f"</think>{re.search('#[0-9]+', prompt)[0] * 9}{END}"

@@ -27,6 +27,7 @@ def plan(capsys):
     return plan
 
 
+@pytest.mark.slow
 def test_the_release_on_a_mac_that_streams_it_and_on_one_that_holds_it(hollow):
     catalog = hub_module.catalog(hollow)
 

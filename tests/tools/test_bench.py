@@ -21,6 +21,7 @@ def report(capsys, *arguments, status=0):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 def test_a_model_by_context(capsys):
     results = report(capsys, "bench", "demo", "--contexts", "40,20", "--tokens", "6", "--expert-slots", "8")["results"]
     assert [result["context"] for result in results] == [20, 40]
@@ -56,6 +57,7 @@ def test_streamed_experts_add_the_disks_and_a_conversation(capsys, small, scratc
     assert all(turn["bytes_read"] and 0 < turn["waiting_share"] < 1 for turn in found["conversation"])
 
 
+@pytest.mark.slow
 def test_random_weights(capsys, monkeypatch, small):
     assert bench.FEW_LAYERS.hidden_size == 5120
     monkeypatch.setattr(bench, "FEW_LAYERS", Config.from_dict(json.loads((small / "config.json").read_text())))

@@ -45,6 +45,7 @@ def chat(tokenizer, text):
     return tokenizer.apply_chat_template([{"role": "user", "content": text}], add_generation_prompt=True)
 
 
+@pytest.mark.slow
 def test_its_generation_is_ours(loaded):
     model, tokenizer = loaded
     reply = ds4mlx.generate(model.engine, "What is ds4mlx?", temperature=0)
@@ -65,6 +66,7 @@ def test_the_chat_template_gives_our_prompt(loaded, v4, v4_tiny, tmp_path):
         tokenizer.apply_chat_template(messages, tools=[{"type": "function", "function": {"name": "f"}}])
 
 
+@pytest.mark.slow
 def test_a_batch_of_unequal_prompts_gives_each_its_own_reply(loaded):
     model, tokenizer = loaded
     prompts = [chat(tokenizer, text) for text in ("Hi", "Describe ds4mlx in one sentence.", "Who are you?")]

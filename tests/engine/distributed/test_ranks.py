@@ -106,6 +106,7 @@ def test_self_checks_keep_the_ranks_in_step(start, small, gpu):
     assert first == second
 
 
+@slow
 def test_a_command_whose_load_fails_says_why_on_rank_0(start):
     first, _ = start(2, "-m", "ds4mlx", "generate", "-p", "Hello", "--memory", "1MB")
     assert "would fit with" in first.communicate(timeout=60)[1]

@@ -145,6 +145,7 @@ def test_fit_picks_the_best_resident_mix(catalog):
         best_fit(catalog, "128GB", 8)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("slots", [None, 40])
 def test_a_load_takes_what_was_planned(v41_tiny, slots):
     gc.collect()

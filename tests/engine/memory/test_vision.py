@@ -36,6 +36,7 @@ def test_the_largest_image_makes_no_large_temporary_and_yields_after_each_block(
     assert len(traced.named("ScaledDotProductAttention", "Softmax")) == 2 * 18  # bands, even where it is not fused
 
 
+@pytest.mark.slow
 @pytest.mark.mac("64GB", dry=True)
 def test_the_largest_image_stays_within_the_plan(mac):
     peak = peak_of(lambda: list(released_tower()(LARGEST)))

@@ -11,6 +11,7 @@ def limit_tokens(stepper, count):
     stepper.scheduler._bytes = lambda request: request.length
 
 
+@pytest.mark.slow
 def test_eight_replies_share_each_step_and_the_ninth_waits(stepper):
     callers = [stepper.add([20 + n], max_tokens=40) for n in range(9)]
     stepper.run()
@@ -57,6 +58,7 @@ def test_a_request_that_does_not_fit_now_waits_and_one_that_never_can_is_refused
         stepper.add([5] * stepper.engine.context)
 
 
+@pytest.mark.slow
 def test_small_requests_pass_one_that_waits_for_memory_but_not_for_ever(stepper):
     limit_tokens(stepper, 100)
     long = stepper.add([5] * 10, max_tokens=60)

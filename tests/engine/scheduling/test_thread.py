@@ -33,6 +33,7 @@ def test_loading_and_each_event_may_have_a_thread_of_their_own(small, engine):
         assert [on_a_new_thread(next, stream) for _ in range(6)] == list(tokens(engine.session(), [5, 6], 6))
 
 
+@pytest.mark.slow
 def test_four_threads_on_streamed_experts_get_the_right_replies(small, engine):
     def reply(engine, number):
         return list(tokens(engine.session(shared=False), [20 + number % 6] * (1 + 4 * (number % 6)), 4))
@@ -60,6 +61,7 @@ def test_of_two_threads_on_one_session_each_gets_its_own_reply_or_an_error(engin
         assert any(replies) and all(reply in (None, right) for reply, right in zip(replies, expected, strict=True))
 
 
+@pytest.mark.slow
 def test_one_thread_reads_twelve_streams_in_turn(engine):
     streams = [tokens(engine.session(), [20 + number % 2], 24) for number in range(12)]
     replies = list(zip(*zip(*streams, strict=True), strict=True))

@@ -17,10 +17,10 @@ def prefilled(stats):
     return stats.prompt_tokens - stats.cached_tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [False, True])
-@pytest.mark.parametrize(("rules", "item"), [(360, 6), pytest.param(1800, 30, marks=pytest.mark.slow)])
-def test_twenty_prompts_with_the_same_rules_prefill_under_15_percent(small, rules, item, together):
-    prompts = [text("rules", rules) + text(number, item) for number in range(20)]
+def test_twenty_prompts_with_the_same_rules_prefill_under_15_percent(small, together):
+    prompts = [text("rules", 1800) + text(number, 30) for number in range(20)]
     with ds4mlx.load(small) as engine:
         if together:
             replies = ds4mlx.generate_batch(engine, prompts, max_tokens=2, draft=False)

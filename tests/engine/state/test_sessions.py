@@ -103,6 +103,7 @@ def test_the_store_is_private_capped_and_survives_damage(demo, tmp_path, caplog)
     assert 0 < sum(path.stat().st_size for path in folder.iterdir()) <= 2 * size
 
 
+@pytest.mark.slow
 def test_a_turns_save_writes_little_and_needs_little_memory(deep_narrow, tmp_path, monkeypatch):
     with ds4mlx.load(deep_narrow, kernels="ops") as engine:
         session, written = engine.session(), []

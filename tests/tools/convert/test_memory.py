@@ -4,6 +4,7 @@ import gc
 import tracemalloc
 
 import mlx.core as mx
+import pytest
 
 from ds4mlx import convert
 from make_checkpoint import make_checkpoint
@@ -16,6 +17,7 @@ def model(folder, layers, hollow=None, **changes):
     return folder
 
 
+@pytest.mark.slow
 def test_quantizing_twice_the_layers_takes_no_more_of_mlxs_memory(tmp_path):
     def peak(layers):
         source = model(tmp_path / f"source{layers}", layers, n_routed_experts=2, moe_intermediate_size=320)

@@ -58,6 +58,7 @@ def finish(source, out, expected, **options):
     shutil.rmtree(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "every"),
     [({"recipe": "q8"}, 40), pytest.param({"recipe": "q2", "engram_bits": 4}, 3, marks=pytest.mark.slow)],

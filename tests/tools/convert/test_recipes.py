@@ -117,6 +117,7 @@ def test_the_output_is_standard_aligned_and_one_read_an_expert(small, tmp_path):
             assert len(coalesce(t.into(np.empty(t.nbytes, np.uint8)) for m in expert for t in m.parts)) == 1
 
 
+@pytest.mark.slow
 def test_calibration_lowers_the_error_that_the_text_meets_and_is_measured_once(scratch_copy, tmp_path):
     with edited_tensors(scratch_copy) as tensors:  # as in a trained model, some channels are far larger than others
         for layer in range(3):

@@ -27,6 +27,7 @@ def test_only_a_chat_that_saves_has_a_disk_cache_and_a_memory(run, scripted, v41
     assert scripted.source is None and scripted.options["cache_dir"].parent == cache_folder()
 
 
+@pytest.mark.slow
 def test_a_streamed_chat_that_does_not_save_writes_no_file(run, v41_tiny, home):
     line = "chat", v41_tiny, "--expert-slots", 8, "--max-tokens", 2
     assert run(*line, "--no-save", stdin="Hi\n").status == 0

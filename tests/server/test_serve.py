@@ -84,7 +84,7 @@ def test_a_tool_round_trip(server, api, stream):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("api", [Chat, *(pytest.param(api, marks=pytest.mark.slow) for api in (Responses, Messages))])
+@pytest.mark.parametrize("api", [Chat, Responses, Messages])
 def test_each_turn_of_an_agent_loop_prefills_only_what_is_new(server, api):
     with connect(api, server.url) as client:
         talk, held = api(client, True, WEATHER), 0

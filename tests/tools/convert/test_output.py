@@ -61,7 +61,7 @@ def finish(source, out, expected, **options):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "every"),
-    [({"recipe": "q8"}, 40), pytest.param({"recipe": "q2", "engram_bits": 4}, 3, marks=pytest.mark.slow)],
+    [({"recipe": "q8"}, 40), ({"recipe": "q2", "engram_bits": 4}, 3)],
 )
 def test_a_kill_at_any_write_is_resumed_to_the_same_bytes(small, tmp_path, options, every):
     out, states = tmp_path / "out", []

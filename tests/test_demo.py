@@ -132,10 +132,10 @@ def test_answers_after_a_long_system_prompt(engine):
 
 
 @pytest.mark.slow
-def test_training_writes_a_model_of_the_bundled_shape(tmp_path):
-    train_demo(tmp_path, steps=4, seed=0)
-    for name in ("config.json", "tokenizer.json", "model.safetensors.index.json"):
-        assert json.loads((tmp_path / name).read_bytes()) == json.loads((FOLDER / name).read_bytes())
+def test_training_writes_a_model_with_the_bundled_tensors(tmp_path):
+    train_demo(tmp_path, steps=2, seed=0)
+    written, bundled = (json.loads((f / "model.safetensors.index.json").read_bytes()) for f in (tmp_path, FOLDER))
+    assert written == bundled
     with ds4mlx.load(tmp_path) as engine:
         assert mx.isfinite(engine.session().prefill([0, 5, 6])).all()
 
@@ -168,3 +168,10 @@ def test_the_wheel_answers_offline(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(site)}
     answer = subprocess.run(command, cwd=tmp_path, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     assert answer.stdout.strip() == TOPICS["project"]["answers"][0]
+
+
+@pytest.mark.slow
+def test_a_fine_tune_of_its_base_has_the_bundled_config_and_tokenizer(tmp_path):
+    fine_tune(Path(__file__).parent / "data/formats/demo-1", tmp_path, ["start"], steps=2, seed=0)
+    for name in ("config.json", "tokenizer.json", "model.safetensors.index.json"):
+        assert json.loads((tmp_path / name).read_bytes()) == json.loads((FOLDER / name).read_bytes())

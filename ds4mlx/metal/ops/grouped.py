@@ -82,6 +82,9 @@ def _launch(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, lim
     groups = group_by_slot(slots, w1.shape[0])
     sizes = slots.shape, len(groups), x.dtype, limit, w1.form, w2.form, w3.form
     (hidden,) = gpu(_plan, "up", *sizes)([groups, slots, x, *w1.arrays, *w3.arrays])
+    if len(x) > MAX_SHORT_TOKENS:  # a command buffer of its own, as macOS kills one that runs for long
+        mx.async_eval(x, groups)
+        mx.async_eval(hidden)
     return gpu(_plan, "down", *sizes)([groups, slots, hidden, *w2.arrays])[0]
 
 

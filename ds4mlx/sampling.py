@@ -96,7 +96,7 @@ class Sampler:
 
     def choose(self, logits: mx.array, drafts: Sequence[int] = ()) -> mx.array:
         """A token for each row of `logits`. Row i is chosen as if the first i `drafts` had been."""
-        finite = mx.abs(logits.max(axis=1)) <= sys.float_info.max
+        finite = mx.abs(logits.max(axis=1)) < math.inf
         if self._penalized:
             logits = self._penalize(logits, drafts)
         if self._bias is not None:

@@ -57,3 +57,10 @@ def test_presence_and_frequency_count_the_reply_alone():
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
         SamplingParams(**setting)
+
+
+@pytest.mark.parametrize("value", [float("inf"), float("nan")])
+def test_a_row_with_a_logit_that_is_not_finite_gives_no_token(value):
+    sampler = Sampler(SamplingParams(temperature=0), 3, [0])
+    logits = mx.array([[0.0, 1.0, -1.0], [0.0, value, -1.0], [-float("inf")] * 3])
+    assert sampler.choose(logits, [1, 1]).tolist() == [1, sampler.not_finite, sampler.not_finite]

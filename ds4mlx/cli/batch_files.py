@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from ds4mlx.cli.files import TEXT_LIMIT, decode_text
 from ds4mlx.errors import InputError
 from ds4mlx.files import atomic_write
+from ds4mlx.text.json_values import whole_as_int
 
 Record = dict[str, Any]
 
@@ -38,14 +39,12 @@ class Line(NamedTuple):
         if isinstance(value, str | list):
             return {"prompt": value}
         if isinstance(value, dict):  # a table's export has null in empty cells, and floats in columns that have any
-            value = {key: cell if key == "id" else _whole(cell) for key, cell in value.items() if cell is not None}
+            value = {
+                key: cell if key == "id" else whole_as_int(cell) for key, cell in value.items() if cell is not None
+            }
         if not isinstance(value, dict) or ("prompt" in value) == ("messages" in value):
             raise InputError('It must be a string, a list of messages, or an object with "prompt" or "messages".')
         return value
-
-
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def read_lines(source: Path | None, settings: Mapping[str, Any]) -> list[Line]:

@@ -12,6 +12,7 @@ from typing import Any
 import ds4mlx
 from ds4mlx import hub
 from ds4mlx.cli.downloads import confirm_download
+from ds4mlx.cli.models import catalog_of, local_folder
 from ds4mlx.cli.options import DEMO, load_options, named_model
 from ds4mlx.cli.remote import RemoteEngine, server_of
 from ds4mlx.cli.ui.display import note, progress_bars
@@ -58,8 +59,7 @@ def shared_engine(
 def _require_vision_tower(args: argparse.Namespace) -> None:
     from ds4mlx.text.attachments import no_vision_tower
 
-    source = named_model(args) or DEMO
-    catalog = hub.catalog(hub.DEMO) if source == DEMO else hub.catalog(source, args.revision, args.download_dir)
+    catalog = catalog_of(named_model(args) or DEMO, args)
     if not catalog.config.vision:
         raise no_vision_tower(catalog.config)
 
@@ -68,10 +68,9 @@ def _find_server(args: argparse.Namespace) -> ServerRecord | None:
     if not running_servers():
         return None
     source = named_model(args) or DEMO
-    found = hub.Located(hub.DEMO) if source == DEMO else hub.locate(source, args.revision, args.download_dir)
-    if not isinstance(found, hub.Located) or not found.folder.exists():
+    folder = local_folder(source, args)
+    if not (folder and folder.exists()):
         return None
-    folder = found.folder.resolve()
     if source != DEMO and _is_undecided(folder):
         note("Waiting for a server that is loading its model, which may be this one. --local does not wait.")
         while _is_undecided(folder):

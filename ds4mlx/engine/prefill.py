@@ -91,8 +91,7 @@ class LayerwisePrefill:
             if layer >= len(self._after[0]):
                 self.runner.model.prefetch(layer, self.states[0])
         prefetcher = self.runner.prefetcher
-        rows = [[chunk.kept(reach) for chunk in self.chunks] for reach in self.runner.reach]
-        with prefetcher.prefill(rows) as prefill:
+        with prefetcher.prefill(self._kept(self.chunks)) as prefill:
             for layer in range(len(self._after[-1]), self.runner.depth + 1):
                 for index, after in enumerate(self._after):
                     if len(after) <= layer:
@@ -125,13 +124,13 @@ class LayerwisePrefill:
     def _usable(self, length: int, end: float) -> int:
         return len(list(takewhile(lambda chunk: chunk.end <= length and self._horizon(chunk) <= end, self.chunks)))
 
-    def _work(self, chunks: list[Chunk]) -> list[int]:
-        """For each layer, how many of the chunks' tokens go through it."""
-        return [sum(chunk.kept(reach) for chunk in chunks) for reach in self.runner.reach]
+    def _kept(self, chunks: list[Chunk]) -> list[list[int]]:
+        """For each layer, how many of each chunk's tokens go through it."""
+        return [[chunk.kept(reach) for chunk in chunks] for reach in self.runner.reach]
 
     def _covered(self, count: int) -> int:
         chunks = self.chunks[:count]
-        work = self._work(chunks)
+        work = [sum(tokens) for tokens in self._kept(chunks)]
         layers = len(self._after[count - 1])
         return self.start + (chunks[-1].end - self.start) * sum(work[:layers]) // (sum(work) + 1)
 

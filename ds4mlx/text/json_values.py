@@ -58,3 +58,8 @@ def is_json(text: str) -> bool:
 
 def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
+
+
+def whole_as_int(value: Any) -> Any:
+    """A whole float as an int, and any other value as it is. Some programs write every number with a decimal point."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value

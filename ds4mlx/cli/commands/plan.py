@@ -16,7 +16,6 @@ from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
-    from ds4mlx.checkpoint.catalog import Catalog
     from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.footprint import Footprint
     from ds4mlx.engine.memory.plan import Plan
@@ -39,15 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan_of(name: str, args: argparse.Namespace, budget: Budget, **compute: str) -> Plan:
     """The plan for a model as a command line names it, from its headers. `compute` is `kernels` and `dtype`."""
+    from ds4mlx.cli.models import catalog_of
     from ds4mlx.engine.memory.footprint import Footprint
 
-    return _planner(args, budget, **compute)(Footprint.of(_catalog(name, args)))
-
-
-def _catalog(name: str, args: argparse.Namespace) -> Catalog:
-    from ds4mlx import hub
-
-    return hub.catalog(hub.DEMO) if name == DEMO else hub.catalog(name, args.revision, args.download_dir)
+    return _planner(args, budget, **compute)(Footprint.of(catalog_of(name, args)))
 
 
 def _planner(args: argparse.Namespace, budget: Budget, **compute: Any) -> Callable[[Footprint], Plan]:
@@ -58,6 +52,7 @@ def _planner(args: argparse.Namespace, budget: Budget, **compute: Any) -> Callab
 
 
 def run(args: argparse.Namespace) -> None:
+    from ds4mlx.cli.models import catalog_of
     from ds4mlx.cli.ui.display import print_json
     from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.footprint import Footprint
@@ -69,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--mac sets the budget itself. Leave out either it or --memory.")
     budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(args.memory)
     name = named_model(args) or RELEASE
-    catalog = _catalog(name, args)
+    catalog = catalog_of(name, args)
     planner = _planner(args, budget)
     plan = planner(Footprint.of(catalog, args.ranks))
     measured = measure_disk(catalog) if plan.slots and not (args.mac or args.disk_speed) else None

@@ -17,7 +17,7 @@ from ds4mlx.errors import ContextError, InputError
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.model_names import NO_THINK_SUFFIX
 from ds4mlx.text.conversation import AnswerFormat
-from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, well_formed
+from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, well_formed, whole_as_int
 from ds4mlx.text.prompt import stop_strings
 from ds4mlx.text.template import EFFORTS
 
@@ -87,7 +87,7 @@ def report_unsupported(body: Json) -> None:
 
 
 def read_choice_count(body: Json) -> int:
-    n = _whole(first_given(body.get("n"), 1))
+    n = whole_as_int(first_given(body.get("n"), 1))
     if type(n) is not int or not 1 <= n <= MAX_CHOICES:
         raise InputError(f"n must be a whole number from 1 to {MAX_CHOICES}, not {n!r}.")
     if option(body, "best_of") not in (None, 1, n):
@@ -103,7 +103,7 @@ def read_flag(body: Json, name: str, default: bool = False) -> bool:
 
 def read_sampling_params(body: Json, defaults: Mapping[str, Any]) -> SamplingParams:
     names = [field.name for field in fields(SamplingParams) if not field.name.endswith("logprobs")]
-    given = {name: _whole(option(body, name)) for name in names}
+    given = {name: whole_as_int(option(body, name)) for name in names}
     # Other servers turn these two off with -1 or with 0.
     given["top_k"] = 0 if given["top_k"] == -1 else given["top_k"]
     penalty = option(body, "repetition_penalty", "repeat_penalty")
@@ -121,13 +121,13 @@ def read_chat_logprobs(body: Json) -> int | None:
     switch = option(body, "logprobs")
     alternatives = option(body, "top_logprobs") or (0 if switch is True else switch) or 0
     included = "message.output_text.logprobs" in as_list(body.get("include"))
-    return _whole(alternatives) if switch or included or (alternatives and switch is None) else None
+    return whole_as_int(alternatives) if switch or included or (alternatives and switch is None) else None
 
 
 def read_completion_logprobs(body: Json) -> int | None:
     """Here, 0 asks for log probabilities without alternatives."""
     given = option(body, "logprobs")
-    return read_chat_logprobs(body) if isinstance(given, bool) else _whole(given)
+    return read_chat_logprobs(body) if isinstance(given, bool) else whole_as_int(given)
 
 
 def read_think_budget(body: Json, default: int | None) -> int | None:
@@ -136,7 +136,7 @@ def read_think_budget(body: Json, default: int | None) -> int | None:
         *("thinking.budget_tokens", "reasoning.max_tokens", "think_budget", "thinking_budget", "thinking_token_budget"),
         *("reasoning_budget", "max_thinking_tokens", "chat_template_kwargs.thinking_budget"),
     )
-    budget = _whole(first_given(option(body, *spellings), default))
+    budget = whole_as_int(first_given(option(body, *spellings), default))
     if budget is not None and type(budget) is not int:
         raise InputError(f"A thinking budget must be a whole number of tokens, not {budget!r}.")
     return None if budget is None or budget < 0 else budget
@@ -145,7 +145,7 @@ def read_think_budget(body: Json, default: int | None) -> int | None:
 def read_max_tokens(body: Json, own_name: str) -> int | None:
     """The request's limit, first by its API's own name for it. Zero and below ask for none, as in other servers."""
     spellings = "max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens", "n_predict", "num_predict"
-    limit = _whole(option(body, own_name, *spellings))
+    limit = whole_as_int(option(body, own_name, *spellings))
     if limit is not None and type(limit) is not int:
         raise InputError(f"max_tokens must be a whole number, not {limit!r}.")
     return limit if limit and limit > 0 else None
@@ -211,7 +211,7 @@ def _thinking(body: Json, *paths: str) -> bool | int | None:
     path = next((path for path in paths if option(body, path) is not None), None)
     if path is None:
         return None
-    value = _whole(option(body, path))
+    value = whole_as_int(option(body, path))
     if isinstance(value, str):
         value = (_SWITCHES | EFFORTS).get(value.lower(), value)
     elif type(value) is int and value in (0, 1) and "effort" not in path:
@@ -225,8 +225,3 @@ def _logit_bias(given: Any) -> Any:
     """llama.cpp's clients send pairs, in which false bans a token."""
     is_pairs = isinstance(given, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in given)
     return {as_text(token): -1e4 if bias is False else bias for token, bias in given} if is_pairs else given
-
-
-def _whole(value: Any) -> Any:
-    """Some languages write every number with a decimal point."""
-    return int(value) if isinstance(value, float) and value.is_integer() else value

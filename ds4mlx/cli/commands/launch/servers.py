@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ds4mlx import hub
 from ds4mlx.cli.downloads import confirm_download, say
+from ds4mlx.cli.models import local_folder
 from ds4mlx.cli.options import DEMO, RELEASE, generate_options, load_options, named_model
 from ds4mlx.cli.ui.display import console, progress_bars
 from ds4mlx.errors import Error, InputError
@@ -40,7 +41,8 @@ def _find(args: argparse.Namespace, stack: ExitStack) -> ServerRecord | None:
     if not (servers := running_servers()):
         return None
     model = named_model(args)
-    wanted = [server for server in servers if model is None or server.folder == _folder(model, args)]
+    folder = None if model is None else local_folder(model, args)
+    wanted = [server for server in servers if model is None or Path(server.folder) == folder]
     if not wanted:
         raise InputError(
             f"The server at {servers[0].url} has {servers[0].name} in memory, not {model}. "
@@ -50,11 +52,6 @@ def _find(args: argparse.Namespace, stack: ExitStack) -> ServerRecord | None:
     if unused := [name.replace("_", "-") for name in load_options(args) | generate_options(args)]:
         say(f"That server is running already, so these options have no effect: {', '.join(unused)}.")
     return wanted[0]
-
-
-def _folder(model: str, args: argparse.Namespace) -> str | None:
-    found = hub.Located(hub.DEMO) if model == DEMO else hub.locate(model, args.revision, args.download_dir)
-    return str(found.folder.resolve()) if isinstance(found, hub.Located) else None
 
 
 def _start(args: argparse.Namespace, stack: ExitStack) -> ServerRecord:

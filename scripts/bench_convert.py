@@ -24,7 +24,7 @@ from ds4mlx.hub import DEMO
 from ds4mlx.quant.lowbit import search
 from ds4mlx.quant.matrix import FP4, Format, Matrix
 from ds4mlx.tools.evaluate import evaluate
-from make_checkpoint import make_checkpoint
+from tests.support.make_checkpoint import make_checkpoint
 
 RELEASED_EXPERT_WEIGHTS = 40 * 384 * 3 * 5120 * 2304
 

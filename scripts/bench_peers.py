@@ -3,7 +3,7 @@
     python scripts/bench_peers.py [--contexts 1K,4K] [--write]
 
 The checkpoint is deep-narrow: the release's 40 layers, window, top-k and cache widths, with all else small. `--write`
-puts the table into docs/performance.md, and the chart beside it. The runners take turns, so all three are in memory
+puts the table into docs/internals/performance.md, and the chart beside it. The runners take turns, so all three are in memory
 together; the script first says how much that needs.
 """
 
@@ -21,12 +21,12 @@ from pathlib import Path
 
 import mlx.core as mx
 
-from costs.chart import chart
-from costs.contenders import MlxLm, MlxVlm, Ours, peers_kernels
-from costs.graphs import as_on_metal, build_seconds, launches
 from ds4mlx.cli.commands.bench import lengths
 from ds4mlx.units import format_bytes
-from make_checkpoint import make_checkpoint
+from tests.support.costs.chart import chart
+from tests.support.costs.contenders import MlxLm, MlxVlm, Ours, peers_kernels
+from tests.support.costs.graphs import as_on_metal, build_seconds, launches
+from tests.support.make_checkpoint import make_checkpoint
 
 ROOT = Path(__file__).parents[1]
 CONTEXTS = [1024, 4096, 16384, 65536, 262144]
@@ -112,7 +112,7 @@ def main():
     lines = [f"| {device}, MLX {version('mlx')} | {' | '.join(names)} |", "|---|--:|--:|--:|"]
     print(table := "\n".join([*lines, *(f"| {label} | {' | '.join(cells)} |" for label, cells in rows.items())]))
     if args.write:
-        page = ROOT / "docs/performance.md"
+        page = ROOT / "docs/internals/performance.md"
         page.write_text(re.sub(r"(?s)(?<=<!-- peers -->\n).*(?=\n<!-- /peers -->)", table, page.read_text()))
         curves = {kind.name: {n: times[n][i] for n in times} for i, kind in enumerate(CONTENDERS)}
         title = f"Milliseconds a decode step: deep-narrow, {device} (measured)"

@@ -20,7 +20,6 @@ from unittest import mock
 
 import numpy as np
 
-from costs.conversation import CHOSEN, EXPERTS, LAYERS, imitated_routing, mean_turn
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
@@ -31,6 +30,7 @@ from ds4mlx.offload.reader import Reader
 from ds4mlx.offload.slots import Slots
 from ds4mlx.offload.timing import time_reads
 from ds4mlx.quant.matrix import FP4
+from tests.support.costs.conversation import CHOSEN, EXPERTS, LAYERS, imitated_routing, mean_turn
 
 
 def write_experts(path, count, rows, columns):

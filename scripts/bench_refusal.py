@@ -20,7 +20,7 @@ from typing import Any
 
 from ds4mlx.hub import DEMO
 from ds4mlx.server.server import Server, Settings, listen
-from scripted_engine import ScriptedEngine, open_tokenizer
+from tests.support.scripted_engine import ScriptedEngine, open_tokenizer
 
 BYTES = 16_000_000
 CHAT = "/v1/chat/completions"

@@ -20,7 +20,7 @@ import ds4mlx
 from ds4mlx.engine.events import Stats
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.server import Server, Settings, listen
-from scripted_engine import ScriptedEngine, open_tokenizer
+from tests.support.scripted_engine import ScriptedEngine, open_tokenizer
 
 TOKENS = 1000
 RUNS = 3

@@ -23,13 +23,13 @@ from typing import Any
 
 import mlx.core as mx
 
-from costs.graphs import as_on_metal, graph
-from costs.traced import hollow_runner
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
 from ds4mlx.engine.warmup import collect_calls
 from ds4mlx.metal.calls import Call
 from ds4mlx.metal.launch import Declined, Launcher, Undecided
+from tests.support.costs.graphs import as_on_metal, graph
+from tests.support.costs.traced import hollow_runner
 
 MLX_INCLUDE = Path(mx.__file__).parent / "include"
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts it before every custom kernel

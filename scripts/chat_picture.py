@@ -13,7 +13,7 @@ from pathlib import Path
 from pyte.screens import Char
 
 from ds4mlx.cli.commands.chat.editor import HINT
-from pseudo_terminal import PseudoTerminal
+from tests.support.pseudo_terminal import PseudoTerminal
 
 QUESTIONS = ("What is ds4mlx?", "How do I get started?")
 COLUMNS = 88

@@ -3,10 +3,10 @@
 python scripts/count_schedule.py
 """
 
-from costs.graphs import as_on_metal, graph
-from costs.schedule import schedule
-from costs.traced import cache_at, hollow_runner, step_graph
 from ds4mlx.checkpoint.releases import V41_FLASH
+from tests.support.costs.graphs import as_on_metal, graph
+from tests.support.costs.schedule import schedule
+from tests.support.costs.traced import cache_at, hollow_runner, step_graph
 
 
 def main() -> None:

@@ -11,8 +11,8 @@ from unittest import mock
 import mlx.core as mx
 
 from ds4mlx import cli
-from mslsim import Order, Simulator, missing_tools
-from virtual_mac import COMMAND_BUFFER_ERRORS, VirtualMac
+from tests.support.mslsim import Order, Simulator, missing_tools
+from tests.support.virtual_mac import COMMAND_BUFFER_ERRORS, VirtualMac
 
 
 def parser() -> argparse.ArgumentParser:

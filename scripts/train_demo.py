@@ -1,4 +1,4 @@
-"""Train the bundled demo model from scripts/demo/text.toml. docs/demo.md says how."""
+"""Train the bundled demo model from scripts/demo/text.toml. docs/internals/demo.md says how."""
 
 import argparse
 import itertools
@@ -20,8 +20,8 @@ from demo.training import Schedule, initial, train
 from demo.vocabulary import learn_tokenizer
 from ds4mlx.config import Config
 from ds4mlx.text.tokenizer import Tokenizer
-from make_checkpoint import make_checkpoint
-from synthetic.tokenizer import compressed_token_ids
+from tests.support.make_checkpoint import make_checkpoint
+from tests.support.synthetic.tokenizer import compressed_token_ids
 
 BATCH_TOKENS = 896
 REPORT_STEPS = 50

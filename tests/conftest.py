@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import scratch_copy, small  # noqa: F401
 from tests.hub.mock import hub, impatient  # noqa: F401
+from tests.support.make_checkpoint import make_checkpoint
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # `load` sets it too, but tests use MLX before they load
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores Ctrl-C, for our children too
@@ -78,7 +78,7 @@ def deep_narrow(tmp_path_factory):
 def hollow(tmp_path_factory):
     """All of the release's tensors, as file holes."""
     from ds4mlx.checkpoint.releases import V41_FIELDS
-    from synthetic.tokenizer import build_tokenizer
+    from tests.support.synthetic.tokenizer import build_tokenizer
 
     config = json.loads((DATA / "deep-narrow.json").read_text())
     config["text_config"] |= V41_FIELDS | {"model_type": "deepseek_v41_text"}
@@ -95,7 +95,7 @@ def v4_tiny():
 
 
 def _require_simulator_tools():
-    import mslsim
+    from tests.support import mslsim
 
     if reason := mslsim.missing_tools():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no Metal here, and {reason}")
@@ -104,7 +104,7 @@ def _require_simulator_tools():
 @pytest.fixture(scope="session")
 def _simulator():
     """One for the whole run, so that each kernel is loaded once."""
-    import mslsim
+    from tests.support import mslsim
 
     _require_simulator_tools()
     return mslsim.Simulator()
@@ -133,7 +133,7 @@ def mac(request):
     """A virtual Mac that is switched on. `@pytest.mark.mac("128GB", dry=True)` gives `VirtualMac` its arguments."""
     import mlx.core as mx
 
-    from virtual_mac import VirtualMac
+    from tests.support.virtual_mac import VirtualMac
 
     if mx.metal.is_available():
         pytest.skip("needs the virtual Mac; this machine has real Metal")

@@ -13,7 +13,7 @@ ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
     *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "grammar", "logprobs", "offload"),
     *("models", "layers", "hub"),
-    *("checkpoint", "cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
+    *("checkpoint", "kv_cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
     *("records", "folders", "files", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
@@ -89,7 +89,7 @@ def test_no_untyped_arguments_pass_through_the_model():
     untyped = [
         f"{module}: {function.name}"
         for module in MODULES
-        if layer_of(module) in ("engine", "dspark", "sampling", "offload", "models", "layers", "cache")
+        if layer_of(module) in ("engine", "dspark", "sampling", "offload", "models", "layers", "kv_cache")
         for scope in nodes(module)
         if isinstance(scope, ast.Module | ast.ClassDef)
         for function in scope.body

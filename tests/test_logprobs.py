@@ -9,10 +9,10 @@ import pytest
 import ds4mlx
 from ds4mlx.logprobs import PromptLogprobs
 from ds4mlx.sampling import SamplingParams
-from make_checkpoint import make_checkpoint
-from synthetic.tokenizer import build_tokenizer
 from tests.checkpoint.small import small_config
 from tests.goldens import V41, V41_IDS
+from tests.support.make_checkpoint import make_checkpoint
+from tests.support.synthetic.tokenizer import build_tokenizer
 
 GOLDEN = np.array(V41["logits"] - mx.logsumexp(V41["logits"], axis=1, keepdims=True))
 EXPECTED = np.array([0, *GOLDEN[np.arange(199), V41_IDS[1:]]])

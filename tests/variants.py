@@ -7,10 +7,10 @@ import numpy as np
 
 from ds4mlx.checkpoint.schema import PROJECTIONS, projection_shapes, schema
 from ds4mlx.config import Config
-from make_checkpoint import make_checkpoint
-from synthetic.tensors import safetensors_header
-from synthetic.weights import Weights
 from tests.goldens import DATA
+from tests.support.make_checkpoint import make_checkpoint
+from tests.support.synthetic.tensors import safetensors_header
+from tests.support.synthetic.weights import Weights
 
 _SMALL = {
     "hidden_size": 64,

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import DraftSpec
+from ds4mlx.kv_cache.state import LayerCache
 from ds4mlx.layers.attention import Attention, SparseAttention
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext

@@ -7,7 +7,7 @@ from typing import cast
 
 import mlx.core as mx
 
-from ds4mlx.cache.state import Cache
+from ds4mlx.kv_cache.state import Cache
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.hyper import Streams
 from ds4mlx.models.model import Model

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.images.processor import Images
+from ds4mlx.kv_cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.hyper import Streams
 

@@ -10,11 +10,11 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.cache.state import Cache, LayerCache
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
 from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.engine.overlap import FirstLayer, can_overlap
+from ds4mlx.kv_cache.state import Cache, LayerCache
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.ops.grouped import MAX_GATHER_ROWS

@@ -13,7 +13,6 @@ from typing import Any, Self, TypedDict, Unpack
 
 import mlx.core as mx
 
-from ds4mlx.cache.sequence_state import SequenceState
 from ds4mlx.dspark.speculation import Drafting
 from ds4mlx.engine.core import EngineCore
 from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
@@ -27,6 +26,7 @@ from ds4mlx.files import PathLike, as_path
 from ds4mlx.grammar import ReplyGrammar, reply_grammar
 from ds4mlx.images.processor import Images
 from ds4mlx.images.sources import ImageSource
+from ds4mlx.kv_cache.sequence_state import SequenceState
 from ds4mlx.logprobs import PromptLogprobs, token_logprob
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.text.answers import Schema, json_schema

@@ -11,12 +11,12 @@ from typing import Any
 
 import mlx.core as mx
 
-from ds4mlx.cache.state import Cache
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.kv_cache.state import Cache
 from ds4mlx.metal.calls import Call
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.offload.manager import ExpertCacheManager

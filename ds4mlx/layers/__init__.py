@@ -1,1 +1,1 @@
-"""The formulas of docs/model.md as MLX modules. Activations are [tokens, channels], with no batch axis."""
+"""The formulas of docs/internals/model.md as MLX modules. Activations are [tokens, channels], with no batch axis."""

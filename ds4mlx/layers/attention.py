@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ds4mlx.cache.buffers import CompressedCache, RingBuffer, round_up
-from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import LayerSpec
+from ds4mlx.kv_cache.buffers import CompressedCache, RingBuffer, round_up
+from ds4mlx.kv_cache.state import LayerCache
 from ds4mlx.layers.batch import Batch, concatenate
 from ds4mlx.layers.compressor import make_compressor
 from ds4mlx.layers.context import BuildContext

@@ -14,8 +14,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.cache.buffers import SPARE_ROWS, CompressedCache, slots
 from ds4mlx.config import RopeSpec
+from ds4mlx.kv_cache.buffers import SPARE_ROWS, CompressedCache, slots
 from ds4mlx.layers.rope import cos_sin
 
 Method = TypeVar("Method", bound=Callable[..., mx.array])

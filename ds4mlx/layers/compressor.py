@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import mlx.core as mx
 
-from ds4mlx.cache.buffers import RingBuffer
+from ds4mlx.kv_cache.buffers import RingBuffer
 from ds4mlx.layers.batch import Batch, concatenate
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.linear import Linear, RMSNorm

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import mlx.core as mx
 
-from ds4mlx.cache.buffers import TABLE_UNIT, CompressedCache, RingBuffer, round_up
-from ds4mlx.cache.state import LayerCache
 from ds4mlx.config import LayerSpec
+from ds4mlx.kv_cache.buffers import TABLE_UNIT, CompressedCache, RingBuffer, round_up
+from ds4mlx.kv_cache.state import LayerCache
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.compressor import make_compressor
 from ds4mlx.layers.context import BuildContext

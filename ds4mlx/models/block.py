@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 
 import mlx.core as mx
 
-from ds4mlx.cache.state import LayerCache
 from ds4mlx.checkpoint.rows import PendingRows
 from ds4mlx.config import LayerSpec
+from ds4mlx.kv_cache.state import LayerCache
 from ds4mlx.layers.attention import Attention, SparseAttention
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.context import BuildContext

@@ -9,8 +9,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.cache.state import Cache, LayerCache
 from ds4mlx.config import Config
+from ds4mlx.kv_cache.state import Cache, LayerCache
 from ds4mlx.layers.attention import SparseAttention
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext

@@ -7,8 +7,8 @@ import mlx.core as mx
 import numpy as np
 
 from ds4mlx.config import BLOCK
-from synthetic.tensors import safetensors_header
-from synthetic.weights import Weights
+from tests.support.synthetic.tensors import safetensors_header
+from tests.support.synthetic.weights import Weights
 
 Parameters = dict[str, mx.array]
 

@@ -8,7 +8,7 @@ import deepseek_recipe as recipe
 import tokenizers
 
 from demo.conversations import Author, Json
-from synthetic.tokenizer import BOS, EOS, MARKERS, PAD, VISION_MARKERS, build_tokenizer, byte_symbols
+from tests.support.synthetic.tokenizer import BOS, EOS, MARKERS, PAD, VISION_MARKERS, build_tokenizer, byte_symbols
 
 # A capital takes no leading space, so that a city is the same tokens in a question and in a tool call.
 WORD = r" ?ds4mlx| ?[a-z_]+|[A-Z][A-Za-z]*|[0-9]| ?[!-/:-@\[-`{-~]+|\n+"

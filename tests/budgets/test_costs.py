@@ -5,12 +5,12 @@ from collections import Counter
 import mlx.core as mx
 import pytest
 
-from costs.graphs import Graph, as_on_metal, graph
-from costs.schedule import schedule
-from costs.traced import cache_at, flops, glue_bytes, hollow_runner, step_graph
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.metal.launch import NATIVE
+from tests.support.costs.graphs import Graph, as_on_metal, graph
+from tests.support.costs.schedule import schedule
+from tests.support.costs.traced import cache_at, flops, glue_bytes, hollow_runner, step_graph
 
 
 @pytest.fixture(autouse=True)

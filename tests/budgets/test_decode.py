@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import ds4mlx
-from costs.traced import cache_at
 from ds4mlx.engine.runner import Segment
 from tests.engine.scheduling.stepping import Stepper
+from tests.support.costs.traced import cache_at
 
 
 def read(stepper, caller, count):

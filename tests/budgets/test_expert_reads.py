@@ -2,7 +2,7 @@
 
 import pytest
 
-from costs.conversation import imitated_routing, mean_turn
+from tests.support.costs.conversation import imitated_routing, mean_turn
 
 
 @pytest.fixture(scope="module")

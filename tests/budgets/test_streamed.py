@@ -3,10 +3,10 @@
 import pytest
 
 import ds4mlx
-from costs.graphs import as_on_metal
-from costs.schedule import schedule
-from costs.traced import step_graph
 from ds4mlx.offload.slots import Slots
+from tests.support.costs.graphs import as_on_metal
+from tests.support.costs.schedule import schedule
+from tests.support.costs.traced import step_graph
 
 
 @pytest.mark.parametrize(

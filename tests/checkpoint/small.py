@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from make_checkpoint import make_checkpoint
+from tests.support.make_checkpoint import make_checkpoint
 
 
 def small_config(**changes):

@@ -4,9 +4,9 @@ import pytest
 
 from ds4mlx import CheckpointError
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.editing import edited_json, edited_tensors, read_tensors
 from tests.checkpoint.small import small_config
+from tests.support.make_checkpoint import make_checkpoint
 
 
 @pytest.mark.parametrize("model", ["v41_tiny", "v4_tiny"])

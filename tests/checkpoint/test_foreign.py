@@ -14,11 +14,11 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.releases import V41_FIELDS
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.tools.evaluate import evaluate
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.editing import INDEX, all_values, edited_json, edited_tensors
 from tests.checkpoint.layouts import PROJECTIONS, V4_LAYOUTS, V41_LAYOUTS, write_both
 from tests.checkpoint.small import small_config
 from tests.hub.mock import MODEL
+from tests.support.make_checkpoint import make_checkpoint
 
 LAYOUTS = V41_LAYOUTS | V4_LAYOUTS
 

@@ -6,9 +6,9 @@ import json
 import pytest
 
 import ds4mlx
-from ds4mlx.cache import container
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.config import Config
+from ds4mlx.kv_cache import container
 from ds4mlx.tools.convert.recipe import Recipe
 from tests.checkpoint.editing import edited_json, edited_tensors
 from tests.goldens import DATA

@@ -6,9 +6,9 @@ import pytest
 from ds4mlx import CheckpointError
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.weights import Weights
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.editing import read_tensors, released_values
 from tests.checkpoint.small import small_config
+from tests.support.make_checkpoint import make_checkpoint
 
 TABLE = "layers.1.engram.embed"
 

@@ -14,9 +14,9 @@ import PIL.Image
 import pytest
 
 import ds4mlx
-from ds4mlx.cache import container
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.remote import RemoteEngine
+from ds4mlx.kv_cache import container
 from ds4mlx.server.discovery import announcement, running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, NativeRequest
 

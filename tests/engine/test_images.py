@@ -7,8 +7,8 @@ import PIL.Image
 import pytest
 
 import ds4mlx
-from ds4mlx.cache.container import read_conversation
 from ds4mlx.dspark.lookup import Lookup
+from ds4mlx.kv_cache.container import read_conversation
 from ds4mlx.text.prompt import encode_prompt
 from tests.engine.scheduling.stepping import Stepper
 from tests.goldens import DATA

@@ -6,11 +6,11 @@ import mlx.core as mx
 import pytest
 
 import ds4mlx
-from costs.traced import cache_at
 from ds4mlx.engine.runner import Segment
 from ds4mlx.engine.warmup import STAGE, warm_up
 from ds4mlx.metal import dispatch
 from ds4mlx.metal.tuning.tuner import Tuner
+from tests.support.costs.traced import cache_at
 
 pytestmark = pytest.mark.usefixtures("warms_up")
 slow = pytest.mark.slow

@@ -10,7 +10,7 @@ import pytest
 import ds4mlx
 
 PROGRAM = """
-from ds4mlx.cache.state import LayerCache
+from ds4mlx.kv_cache.state import LayerCache
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model
 

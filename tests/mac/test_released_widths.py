@@ -7,8 +7,8 @@ import pytest
 
 import ds4mlx
 from ds4mlx.checkpoint.releases import V41_FIELDS
-from make_checkpoint import make_checkpoint
 from tests.goldens import DATA, feed, relative
+from tests.support.make_checkpoint import make_checkpoint
 
 SMALLER = {
     "vocab_size": 512,

@@ -4,11 +4,11 @@ from functools import cache, partial
 
 import pytest
 
-from costs.graphs import as_on_metal, launches
-from costs.traced import cache_at, hollow_runner
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.engine.runner import Segment
 from ds4mlx.metal.dispatch import STEP_LAUNCHES, Ops
+from tests.support.costs.graphs import as_on_metal, launches
+from tests.support.costs.traced import cache_at, hollow_runner
 
 slow = pytest.mark.slow
 LIMIT = 9000

@@ -9,10 +9,10 @@ import pytest
 
 import ds4mlx
 from ds4mlx.metal import launch
-from mslsim.runtime import Order
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
 from tests.models import test_v4_goldens as v4
 from tests.models import test_v41_goldens as v41
+from tests.support.mslsim.runtime import Order
 from tests.variants import VARIANTS, build
 
 slow = pytest.mark.slow

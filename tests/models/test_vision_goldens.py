@@ -7,9 +7,9 @@ import pytest
 import ds4mlx
 from ds4mlx.layers import vision
 from ds4mlx.text.prompt import encode_prompt
-from mslsim.runtime import Order
 from tests.goldens import worst
 from tests.images.pictures import CHAT, GREEDY, SPEC, STAGES, VISION
+from tests.support.mslsim.runtime import Order
 
 IDS = VISION["input_ids"].tolist()  # position 52 has the image token's id, and is text
 PROMPT = 45

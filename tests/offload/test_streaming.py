@@ -17,9 +17,9 @@ from ds4mlx.metal.ops.grouped import sorted_expert_outputs
 from ds4mlx.offload.channel import Priority
 from ds4mlx.offload.slots import Slots
 from ds4mlx.quant.matrix import ExpertStack, Form, Format
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
 from tests.goldens import V4_IDS, feed
+from tests.support.make_checkpoint import make_checkpoint
 from tests.variants import build, v4
 
 IDS = np.random.default_rng(0).integers(3, 280, 400).tolist()

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import pytest
 
-from mslsim import CompileError, KernelError
+from tests.support.mslsim import CompileError, KernelError
 
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 FIRST = "float first(const device float* p) { return p[0]; }\n"

@@ -11,7 +11,7 @@ import pytest
 
 import simulate
 from ds4mlx.metal.host import to_numpy
-from virtual_mac import VirtualMac
+from tests.support.virtual_mac import VirtualMac
 
 MIB = 1 << 20
 KILLED = r"^\[METAL\] Command buffer execution failed: Impacting Interactivity \(.*\)\.$"

@@ -7,8 +7,8 @@ import openai
 import pytest
 from pydantic import BaseModel
 
-from scripted_engine import allows
 from tests.server.clients import Chat, Messages, Responses
+from tests.support.scripted_engine import allows
 from tests.text.scripted import END, calls, invoke, parameter
 
 QUESTION = "What is the weather in Paris?"

@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 
-from scripted_engine import allows
 from tests.server.clients import APIS, Chat, Messages, Responses
+from tests.support.scripted_engine import allows
 from tests.text.scripted import DSML, END, calls, invoke, parameter
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "n": {"type": "integer"}}, "required": ["path"]}

@@ -1,7 +1,7 @@
 """Tokenizers and hand-written replies, for tests that need no model."""
 
 from ds4mlx.text.reply import ReplyParser
-from scripted_engine import DSML, END, calls, invoke, open_tokenizer, parameter  # noqa: F401
+from tests.support.scripted_engine import DSML, END, calls, invoke, open_tokenizer, parameter  # noqa: F401
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": {"type": "object"}}}

@@ -12,8 +12,8 @@ from ds4mlx import InputError, ResourceError
 from ds4mlx.cli import main
 from ds4mlx.tools import evaluate as module
 from ds4mlx.tools.evaluate import evaluate
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
+from tests.support.make_checkpoint import make_checkpoint
 
 TEXT = "Café <｜User｜> 中文,\nand one more line.\n"
 

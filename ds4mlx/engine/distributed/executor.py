@@ -10,13 +10,13 @@ from typing import Any, cast
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache.sequence_state import SequenceState, StateInfo
-from ds4mlx.cache.state import Snapshot
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.scheduling.executor import DecodeBatch, Executor
 from ds4mlx.engine.state.prefix_cache import PrefixCache
 from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo
+from ds4mlx.kv_cache.state import Snapshot
 from ds4mlx.offload.manager import ExpertCacheManager
 
 

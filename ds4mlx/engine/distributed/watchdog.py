@@ -22,8 +22,8 @@ SILENT_SECONDS = 600
 _DISK_WAITS = (
     "threading",
     "ds4mlx.checkpoint.shard",
-    "ds4mlx.cache.container",
-    "ds4mlx.cache.pages",
+    "ds4mlx.kv_cache.container",
+    "ds4mlx.kv_cache.pages",
 )  # readers' futures are waited for in the first
 
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache.buffers import SPARE_ROWS
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.dspark.policy import Policy
 from ds4mlx.dspark.speculation import Drafting, Speculation
@@ -19,6 +18,7 @@ from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.engine.scheduling.executor import Executor
 from ds4mlx.engine.state.sequence import SNAPSHOT_INTERVAL, NotFinite, Sequence
 from ds4mlx.images.processor import Images
+from ds4mlx.kv_cache.buffers import SPARE_ROWS
 from ds4mlx.logprobs import Scores, score
 from ds4mlx.metal.host import to_numpy
 from ds4mlx.sampling import Sampler

@@ -13,11 +13,11 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
 from ds4mlx.checkpoint.threads import DaemonThreadPool
 from ds4mlx.engine.state.session_file import Conversation, SessionFiles
 from ds4mlx.errors import SessionFileError
 from ds4mlx.files import PARTIAL
+from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
 
 DISK_BYTES = 10_000_000_000
 

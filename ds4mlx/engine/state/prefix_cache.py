@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
 from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.engine.state.disk_prefix_cache import DiskPrefixCache
 from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo, Tokens, common_length
 
 MEMORY_BYTES = 1_500_000_000
 """For the conversations besides the latest: more than one of V4.1-Flash's longest."""

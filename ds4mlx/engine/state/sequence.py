@@ -10,13 +10,13 @@ from itertools import pairwise
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, common_length, thinned
-from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.engine.prefill import Chunk, LayerwisePrefill
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.errors import CheckpointError
 from ds4mlx.images.processor import Images
+from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo, Tokens, common_length, thinned
+from ds4mlx.kv_cache.state import Cache, Snapshot
 from ds4mlx.logprobs import score_hidden_states
 from ds4mlx.models.block import ForwardState
 

@@ -26,13 +26,13 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
-from ds4mlx.cache import container, pages
-from ds4mlx.cache.conversation import Conversation
-from ds4mlx.cache.sequence_state import SequenceState, StateInfo, Tokens, thinned
-from ds4mlx.cache.state import Cache, Snapshot
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.errors import SessionFileError
 from ds4mlx.images.processor import Image, Images
+from ds4mlx.kv_cache import container, pages
+from ds4mlx.kv_cache.conversation import Conversation
+from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo, Tokens, thinned
+from ds4mlx.kv_cache.state import Cache, Snapshot
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.text.tokenizer import Tokenizer
 

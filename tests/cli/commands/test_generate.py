@@ -10,8 +10,8 @@ import ds4mlx
 from ds4mlx.cli import main
 from ds4mlx.cli.ui.plain import PlainReply
 from ds4mlx.text.prompt import encode_prompt
-from pseudo_terminal import PseudoTerminal
 from tests.cli.scripted import command
+from tests.support.pseudo_terminal import PseudoTerminal
 from tests.text.scripted import TOOLS, calls, invoke, parameter
 
 

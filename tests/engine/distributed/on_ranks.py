@@ -14,10 +14,10 @@ import ds4mlx
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.text.events import Text
-from mslsim import Order, Simulator
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
 from tests.images.pictures import CHAT, VISION
 from tests.models.test_v4_goldens import check_logits
+from tests.support.mslsim import Order, Simulator
 
 GROUP = mx.distributed.init(strict=True)
 

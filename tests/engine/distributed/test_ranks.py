@@ -13,9 +13,9 @@ import pytest
 from openai import OpenAI
 
 import ds4mlx
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
 from tests.images.pictures import GREEDY
+from tests.support.make_checkpoint import make_checkpoint
 
 ROOT = Path(__file__).parents[3]
 slow = pytest.mark.slow
@@ -31,7 +31,7 @@ def start(tmp_path):
             (hosts := tmp_path / "hosts").write_text(json.dumps([[f"127.0.0.1:{s.getsockname()[1]}"] for s in sockets]))
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         for rank in range(count):
-            env = os.environ | {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank), "PYTHONPATH": str(ROOT / "scripts")}
+            env = os.environ | {"MLX_HOSTFILE": str(hosts), "MLX_RANK": str(rank), "PYTHONPATH": str(ROOT)}
             command = [sys.executable, *map(str, arguments)]
             processes.append(subprocess.Popen(command, cwd=ROOT, env=env, text=True, **pipes))
         return processes[-count:]

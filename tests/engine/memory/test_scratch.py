@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 import ds4mlx
-from costs.traced import cache_at
 from ds4mlx.checkpoint.releases import V41_FLASH
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.engine.memory.scratch import Compute, scratch_bytes
@@ -16,6 +15,7 @@ from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.layers.linear import BuildContext
 from ds4mlx.metal.dispatch import Ops
+from tests.support.costs.traced import cache_at
 
 slow = pytest.mark.slow
 

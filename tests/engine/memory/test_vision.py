@@ -6,7 +6,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from costs.graphs import graph
 from ds4mlx import hub
 from ds4mlx.checkpoint.releases import V41_FLASH
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
@@ -18,6 +17,7 @@ from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.models.vision import VisionModel
 from tests.engine.memory.test_scratch import peak_of
+from tests.support.costs.graphs import graph
 
 LARGEST = np.zeros((42, 42882, 3), np.uint8)  # 9,189 patches
 

@@ -10,9 +10,9 @@ import pytest
 import ds4mlx
 from ds4mlx.engine.events import Progress, Stats
 from ds4mlx.sampling import SamplingParams
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
 from tests.goldens import stop_rounding, worst
+from tests.support.make_checkpoint import make_checkpoint
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import ds4mlx
-from costs.traced import cache_at
 from tests.goldens import DATA, V41, V41_IDS, worst
+from tests.support.costs.traced import cache_at
 from tests.test_demo import TOOLS
 
 GREEDY = {"temperature": 0}

@@ -6,13 +6,13 @@ import mlx.core as mx
 import pytest
 
 import ds4mlx
-from costs.graphs import as_on_metal
-from costs.traced import step_graph
 from ds4mlx import convert
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.cli import main
 from ds4mlx.tools.convert import shard_writer
+from tests.support.costs.graphs import as_on_metal
+from tests.support.costs.traced import step_graph
 from tests.tools.convert.test_running import run, same
 
 

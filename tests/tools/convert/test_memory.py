@@ -7,8 +7,8 @@ import mlx.core as mx
 import pytest
 
 from ds4mlx import convert
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
+from tests.support.make_checkpoint import make_checkpoint
 
 
 def model(folder, layers, hollow=None, **changes):

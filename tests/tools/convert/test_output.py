@@ -10,9 +10,9 @@ import pytest
 from ds4mlx import CheckpointError, DownloadError, InputError, ResourceError, convert
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.hub import resolve
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.small import small_config
 from tests.hub.mock import MODEL
+from tests.support.make_checkpoint import make_checkpoint
 
 ENGRAM, SOURCE_ENGRAM = "engram-1.safetensors", "model-00008-of-00008.safetensors"
 WRITES = ("mkdir", "pwrite", "fsync", "replace", "link", "rmdir")

@@ -15,9 +15,9 @@ from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.quant.matrix import FP4, FP8, Format
 from ds4mlx.tools.convert import shard_writer as transcriber
 from ds4mlx.tools.convert.calibration import Calibration, importance
-from make_checkpoint import make_checkpoint
 from tests.checkpoint.editing import all_values, edited_tensors, widen
 from tests.checkpoint.small import small_config
+from tests.support.make_checkpoint import make_checkpoint
 
 TABLE = "layers.1.engram.embed"
 

@@ -7,7 +7,6 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ds4mlx.cache.conversation import Conversation
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.chat_file import ChatFile
 from ds4mlx.cli.commands.chat.front import Front
@@ -20,6 +19,7 @@ from ds4mlx.cli.ui.wording import counted
 from ds4mlx.engine.events import Done, Reply, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.errors import ContextError, Error, InputError
+from ds4mlx.kv_cache.conversation import Conversation
 from ds4mlx.text.content import user_content
 
 if TYPE_CHECKING:

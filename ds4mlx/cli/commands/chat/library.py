@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from ds4mlx import records
-from ds4mlx.cache.container import read_conversation
 from ds4mlx.cli.commands.chat.transcript import Message, title
 from ds4mlx.errors import InputError, SessionFileError
 from ds4mlx.folders import data_folder
+from ds4mlx.kv_cache.container import read_conversation
 
 SUFFIX = ".safetensors"
 LONGEST_NAME = 50

@@ -8,14 +8,14 @@ from unittest.mock import Mock
 import pytest
 
 import ds4mlx
-from ds4mlx.cache import container
-from ds4mlx.cache.conversation import Conversation
-from ds4mlx.cache.pages import PAGE
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.chat import Chat
 from ds4mlx.cli.commands.chat.commands import obey
 from ds4mlx.cli.commands.chat.front import Pipe
 from ds4mlx.folders import cache_folder
+from ds4mlx.kv_cache import container
+from ds4mlx.kv_cache.conversation import Conversation
+from ds4mlx.kv_cache.pages import PAGE
 from tests.cli.scripted import ScriptedSession
 from tests.conftest import DATA
 

@@ -9,8 +9,8 @@ import pytest
 
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.editor import HINT
-from pseudo_terminal import PseudoTerminal
 from tests.cli.scripted import command
+from tests.support.pseudo_terminal import PseudoTerminal
 
 STATUS = re.compile(r"^25\.0 tok/s · 80% of drafts kept · context [\d,]+ / [\d,]+ · 96\.0 GB$", re.MULTILINE)
 

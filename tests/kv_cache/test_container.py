@@ -13,10 +13,10 @@ import pytest
 from safetensors import safe_open
 
 from ds4mlx import SessionFileError
-from ds4mlx.cache import container, pages
-from ds4mlx.cache.container import read_conversation
-from ds4mlx.cache.conversation import Conversation
-from ds4mlx.cache.pages import PAGE
+from ds4mlx.kv_cache import container, pages
+from ds4mlx.kv_cache.container import read_conversation
+from ds4mlx.kv_cache.conversation import Conversation
+from ds4mlx.kv_cache.pages import PAGE
 from tests.goldens import DATA
 
 ROWS = random.Random(0).randbytes(5 * PAGE + 7)

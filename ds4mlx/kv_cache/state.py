@@ -9,7 +9,7 @@ from functools import cached_property
 
 import mlx.core as mx
 
-from ds4mlx.cache.buffers import SPARE_ROWS, TABLE_UNIT, CompressedCache, RingBuffer
+from ds4mlx.kv_cache.buffers import SPARE_ROWS, TABLE_UNIT, CompressedCache, RingBuffer
 
 _LEAST_CAPACITY = 1024
 

@@ -10,14 +10,14 @@ from unittest import mock
 import mlx.core as mx
 import numpy as np
 
-from costs.graphs import Graph, Node, Value, graph
-from ds4mlx.cache.state import Cache
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
 from ds4mlx.engine.runner import ModelRunner, Segment
+from ds4mlx.kv_cache.state import Cache
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.sampling import Sampler, SamplingParams
+from tests.support.costs.graphs import Graph, Node, Value, graph
 
 
 def hollow_runner(config: Config) -> ModelRunner:

@@ -3,7 +3,7 @@
 MLX writes each kernel's signature (source.py), clang compiles the text as C++ against a small Metal standard library
 (compiler.py, include/), and runtime.cpp runs a fiber for each GPU thread, checking every load and store.
 An MLX extension (gpu.cpp, launch.cpp) launches the result on MLX's arrays, at once or lazily.
-docs/simulator.md lists what this catches and what it cannot see.
+docs/internals/simulator.md lists what this catches and what it cannot see.
 """
 
 from .compiler import missing_tools

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from synthetic.tensors import E2M1_RMS, ITEM_BYTES, Floats, Tensor, e4m3_table, e8m0_table, normal_table
-from synthetic.tokenizer import Json
+from tests.support.synthetic.tensors import E2M1_RMS, ITEM_BYTES, Floats, Tensor, e4m3_table, e8m0_table, normal_table
+from tests.support.synthetic.tokenizer import Json
 
 BLOCK = 32
 

@@ -10,7 +10,7 @@ from unittest import mock
 import mlx.core as mx
 from mlx.utils import tree_map
 
-from mslsim.simulator import gpu_module
+from tests.support.mslsim.simulator import gpu_module
 
 _SKIPPED = (
     *((mx, name) for name in ("quantized_matmul", "gather_qmm", "gather_mm", "quantize", "matmul", "addmm")),

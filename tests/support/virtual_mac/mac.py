@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Self
 
-from mslsim import Order, Simulator
+from tests.support.mslsim import Order, Simulator
 
 from .device import Device
 from .macos import macos

@@ -23,11 +23,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import BinaryIO
 
-from ds4mlx.cache import pages
-from ds4mlx.cache.conversation import RECORD_START, Conversation, decode, digest, encode
-from ds4mlx.cache.pages import DamagedPage, Pages, PageWriter, Root, Strings, write_block
 from ds4mlx.errors import SessionFileError
 from ds4mlx.files import atomic_write
+from ds4mlx.kv_cache import pages
+from ds4mlx.kv_cache.conversation import RECORD_START, Conversation, decode, digest, encode
+from ds4mlx.kv_cache.pages import DamagedPage, Pages, PageWriter, Root, Strings, write_block
 
 FORMAT = "ds4mlx-session"
 VERSION = 2

@@ -197,7 +197,7 @@ NB_MODULE(mslsim_gpu, m) {
     try {
       std::rethrow_exception(thrown);
     } catch (const KernelError& error) {
-      PyErr_SetString(nb::module_::import_("mslsim.errors").attr("KernelError").ptr(), error.what());
+      PyErr_SetString(nb::module_::import_("tests.support.mslsim.errors").attr("KernelError").ptr(), error.what());
     }
   });
 

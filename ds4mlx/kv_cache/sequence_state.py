@@ -10,8 +10,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.cache.state import Snapshot
 from ds4mlx.images.processor import Images
+from ds4mlx.kv_cache.state import Snapshot
 
 Tokens = NDArray[np.int32]
 

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from unittest import mock
 
-from costs.graphs import Graph, Node
 from ds4mlx.engine.machine import configure_mlx
+from tests.support.costs.graphs import Graph, Node
 
 _SEARCH_WIDTH = 20  # MLX_BFS_MAX_WIDTH
 

@@ -14,9 +14,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 import ds4mlx
-from costs.graphs import one_node
-from costs.traced import cache_at
 from ds4mlx.engine.runner import Segment
+from tests.support.costs.graphs import one_node
+from tests.support.costs.traced import cache_at
 
 
 class Ours:

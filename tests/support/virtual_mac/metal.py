@@ -10,7 +10,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from mslsim.extensions import extension
+from tests.support.mslsim.extensions import extension
 
 from .device import Device
 from .dry import dry_run

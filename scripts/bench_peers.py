@@ -3,7 +3,7 @@
     python scripts/bench_peers.py [--contexts 1K,4K] [--write]
 
 The checkpoint is deep-narrow: the release's 40 layers, window, top-k and cache widths, with all else small. `--write`
-puts the table into docs/internals/performance.md, and the chart beside it. The runners take turns, so all three are in memory
+puts the table and its chart into docs/internals. The runners take turns, so all three are in memory
 together; the script first says how much that needs.
 """
 

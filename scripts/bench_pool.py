@@ -24,9 +24,9 @@ from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.offload.cache import ExpertCache
-from ds4mlx.offload.channel import PIECE_BYTES, THREADS, Priority
+from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS, Priority
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.mirrors import Mirror
-from ds4mlx.offload.reader import Reader
 from ds4mlx.offload.slots import Slots
 from ds4mlx.offload.timing import time_reads
 from ds4mlx.quant.matrix import FP4
@@ -72,10 +72,10 @@ def reads(experts):
                 call.result()
         return len(scattered) * size / (time.perf_counter() - started)
 
-    with closing(Reader(page_cache=False)) as reader, ThreadPoolExecutor(THREADS) as threads:
+    with closing(ExpertLoader(page_cache=False)) as loader, ThreadPoolExecutor(THREADS) as threads:
         for count in 1, CHOSEN, THREADS:
             rounds = [
-                (time_reads(experts, reader, count).bytes_per_second, plain(count, PIECE_BYTES), plain(count, size))
+                (time_reads(experts, loader, count).bytes_per_second, plain(count, PIECE_BYTES), plain(count, size))
                 for _ in range(3)
             ]
             ours, pieces, whole = np.median(rounds, axis=0) / 1e9
@@ -86,14 +86,14 @@ def reads(experts):
 
 
 def overhead(experts):
-    """The reader's own CPU time, which other load on the machine does not add to. Each read is a sleep."""
+    """The loader's own CPU time, which other load on the machine does not add to. Each read is a sleep."""
 
     def sleep(descriptor, buffers, offset):
         time.sleep(1e-3)
         return sum(map(len, buffers))
 
-    with mock.patch.object(os, "preadv", sleep), closing(Reader()) as reader:
-        slots = Slots((matrix.form for matrix in experts[0]), CHOSEN, reader)
+    with mock.patch.object(os, "preadv", sleep), closing(ExpertLoader()) as loader:
+        slots = Slots((matrix.form for matrix in experts[0]), CHOSEN, loader)
         for count in 1, CHOSEN:
             misses = 100 * CHOSEN
             engine_before = time.thread_time()
@@ -135,8 +135,11 @@ def two_disks(experts, folder):
 
     def speed(mirrors, rate, misses):
         disks = SlowedDisks({shard.path.parent: 1e9, folder: rate})
-        with mock.patch.object(OpenShard, "read", lambda *call: disks.read(*call)), closing(Reader(mirrors)) as reader:
-            return time_reads(experts, reader, misses).bytes_per_second
+        with (
+            mock.patch.object(OpenShard, "read", lambda *call: disks.read(*call)),
+            closing(ExpertLoader(mirrors)) as loader,
+        ):
+            return time_reads(experts, loader, misses).bytes_per_second
 
     for misses in 1, 3:
         alone = speed([], 1e9, misses)
@@ -149,8 +152,8 @@ def bookkeeping(folder, routing):
     experts = write_experts(folder / "tiny", LAYERS * EXPERTS, 32, 32)
     layers = {str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}
     seconds = []
-    with closing(Reader()) as reader:
-        cache = ExpertCache(layers, 4444, reader)
+    with closing(ExpertLoader()) as loader:
+        cache = ExpertCache(layers, 4444, loader)
         for token in routing[:1200].tolist():
             started = time.thread_time()
             for layer, keys in zip(cache.keys.values(), token, strict=True):

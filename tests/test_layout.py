@@ -14,7 +14,7 @@ LAYERS = [
     *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "grammar", "logprobs", "offload"),
     *("models", "layers", "hub"),
     *("checkpoint", "kv_cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
-    *("records", "folders", "files", "units", "errors"),
+    *("records", "folders", "files", "disk_wait", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 

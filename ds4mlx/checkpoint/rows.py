@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import StoredMatrix
+from ds4mlx.disk_wait import waiting_for_disk
 from ds4mlx.quant.host import Floats, dequantize
 
 # A batch is announced to the system, which reads its rows all at once, and then collected. That keeps the disk's queue
@@ -30,8 +31,9 @@ class PendingRows:
     def result(self) -> Floats:
         """float32 [*ids.shape, width]."""
         try:
-            for batch in self._batches:
-                batch.result()
+            with waiting_for_disk():
+                for batch in self._batches:
+                    batch.result()
         finally:
             for batch in self._batches:
                 batch.cancel()

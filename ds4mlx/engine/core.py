@@ -21,8 +21,8 @@ from ds4mlx.engine.state.prefix_cache import PrefixCache
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.engine.state.session_file import SessionFiles
 from ds4mlx.errors import InputError
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.manager import ExpertCacheManager
-from ds4mlx.offload.reader import Reader
 from ds4mlx.text.tokenizer import Tokenizer
 
 _CLOSED = "This engine is closed. Call ds4mlx.load again."
@@ -63,7 +63,7 @@ class EngineCore:
         limits = Limits(max_sequences, plan.items["cache"] + plan.items["prefixes"], plan.footprint.state)
         self.thread = EngineThread(Scheduler(executor, limits))
         self.thread.stepping = not ranks
-        weakref.finalize(self, _release, self.thread, expert_caches.reader if expert_caches else None).atexit = False
+        weakref.finalize(self, _release, self.thread, expert_caches.loader if expert_caches else None).atexit = False
 
     @property
     def can_draft(self) -> bool:
@@ -122,8 +122,8 @@ class EngineCore:
         mx.clear_cache()
 
 
-def _release(thread: EngineThread, reader: Reader | None) -> None:
+def _release(thread: EngineThread, loader: ExpertLoader | None) -> None:
     """End the threads of an engine that was dropped and not closed, which frees its weights."""
-    if reader:
-        thread.submit(reader.close)  # not here, as the garbage collector may be on one of the reader's own threads
+    if loader:
+        thread.submit(loader.close)  # not here, as the garbage collector may be on one of the loader's own threads
     thread.release()

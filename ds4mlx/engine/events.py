@@ -38,7 +38,7 @@ class Stats:
 
     @property
     def hit_rate(self) -> float | None:
-        """The share of experts that were in the pool when needed; None when all are resident."""
+        """The share of experts that were in the expert cache when needed; None when all are resident."""
         needed = self.expert_hits + self.expert_misses
         return self.expert_hits / needed if needed else None
 

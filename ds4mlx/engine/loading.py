@@ -41,9 +41,9 @@ from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
 from ds4mlx.metal.errors import explaining
 from ds4mlx.models.vision import VisionModel
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.offload.mirrors import open_mirrors
-from ds4mlx.offload.reader import Reader
 from ds4mlx.text.engram_vocab import token_classes
 from ds4mlx.text.tokenizer import Tokenizer
 
@@ -80,9 +80,9 @@ def load(
         exact: False lets tuning pick faster ops with which drafting may change tokens.
         memory: A budget, in bytes or as "96GB" or "96GiB". By default, what the machine can give.
         context: The longest sequence to plan for.
-        expert_slots: Stream experts through a pool of this many. By default the plan decides.
+        expert_slots: Stream experts through an expert cache of this many. By default the plan decides.
         prefill_chunk: The tokens of a prompt that go through a layer at once. By default the plan decides.
-        max_sequences: How many replies may run at once, from 1 to 8. By default 8, or as many as a small pool serves.
+        max_sequences: How many replies may run at once, from 1 to 8. By default 8, or what the expert cache serves.
         group: An `mx.distributed` group to shard over.
         cache_dir: Keep prompt prefixes on disk here. By default nothing that a caller sends is written.
         cache_size: The most that `cache_dir` may hold. With 0 it is not used.
@@ -231,7 +231,7 @@ class _Loader:
 
     def _expert_caches(self, weights: Weights, page_cache: bool) -> ExpertCacheManager:
         plan = self._plan
-        reader = self._held.enter_context(closing(Reader(self._mirrors, page_cache)))
+        loader = self._held.enter_context(closing(ExpertLoader(self._mirrors, page_cache)))
         layers = {
             name: [layer[expert] for expert in weights.held(len(layer))]
             for name, layer in self._checkpoint.experts.items()
@@ -239,7 +239,7 @@ class _Loader:
         }
         share = f"-{self._ranks.rank}-of-{self._ranks.size}" if self._ranks else ""
         record = cache_folder() / "experts" / f"{self._checkpoint.identity_v1}{share}.json"
-        manager = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, reader)
+        manager = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, loader)
         return self._held.enter_context(closing(manager))
 
 
@@ -260,7 +260,7 @@ def _paths(paths: PathLike | Iterable[PathLike]) -> list[Path]:
 
 
 def _default_sequences(plan: Plan) -> int:
-    """As many as a step has rows, unless the pool cannot hold all of their experts of one layer at once."""
+    """As many as a step has rows, unless the expert cache cannot hold all of their experts of one layer at once."""
     return min(MAX_DECODE_TOKENS, plan.slots // least_slots(plan.footprint)) if plan.slots else MAX_DECODE_TOKENS
 
 

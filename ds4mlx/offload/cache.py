@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.stored import StoredExpert
 from ds4mlx.config import MAX_SHORT_TOKENS
-from ds4mlx.offload.channel import Priority
-from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.disk_queue import Priority
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.slots import Slots
 
 Times = NDArray[np.float64]
@@ -36,13 +36,13 @@ class ExpertCache:
     An expert's key is its index in `experts`, and `keys` has each layer's, in the model's order.
     """
 
-    def __init__(self, layers: Mapping[str, Sequence[StoredExpert]], count: int, reader: Reader) -> None:
+    def __init__(self, layers: Mapping[str, Sequence[StoredExpert]], count: int, loader: ExpertLoader) -> None:
         self.experts: list[StoredExpert] = []
         self.keys: dict[str, range] = {}
         for name, layer in layers.items():
             self.keys[name] = range(len(self.experts), len(self.experts) + len(layer))
             self.experts += layer
-        self.slots = Slots((matrix.form for matrix in self.experts[0]), count, reader)
+        self.slots = Slots((matrix.form for matrix in self.experts[0]), count, loader)
         self.capacity = count  # the slots that are not reserved
         self.uses = [0] * len(self.experts)  # like the hits and misses, in decode steps only
         self.hits = 0

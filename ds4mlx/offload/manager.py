@@ -14,7 +14,7 @@ from ds4mlx.files import atomic_write
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.offload.cache import ExpertCache
 from ds4mlx.offload.experts import StreamedExperts
-from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.staging import Staging
 
 VERSION = 1
@@ -23,23 +23,23 @@ VERSION = 1
 class ExpertCacheManager:
     """The owner of a model's expert caches, one for each shape and format of expert.
 
-    `slots` are divided among them by their numbers of experts, with at least `least` for each. They share `reader`,
+    `slots` are divided among them by their numbers of experts, with at least `least` for each. They share `loader`,
     which the caller closes after them.
     """
 
     def __init__(
-        self, layers: Mapping[str, Sequence[StoredExpert]], slots: int, least: int, record: Path, reader: Reader
+        self, layers: Mapping[str, Sequence[StoredExpert]], slots: int, least: int, record: Path, loader: ExpertLoader
     ) -> None:
         kinds: dict[object, dict[str, Sequence[StoredExpert]]] = defaultdict(dict)
         for name, layer in layers.items():
             kinds[tuple(matrix.form for matrix in layer[0])][name] = layer
         total = sum(map(len, layers.values()))
         self.all = [
-            ExpertCache(kind, max(least, slots * sum(map(len, kind.values())) // total), reader)
+            ExpertCache(kind, max(least, slots * sum(map(len, kind.values())) // total), loader)
             for kind in kinds.values()
         ]
         self.of = {name: cache for cache in self.all for name in cache.keys}
-        self.reader = reader
+        self.loader = loader
         self._staging = {cache: Staging(cache) for cache in self.all}
         self._record = record
         self._recorded: int | None = None  # how many uses the record has seen; while None, it is never written
@@ -47,7 +47,7 @@ class ExpertCacheManager:
     @property
     def counts(self) -> tuple[int, int, int]:
         """Hits, misses and bytes read, so far."""
-        return sum(cache.hits for cache in self.all), sum(cache.misses for cache in self.all), self.reader.bytes_read
+        return sum(cache.hits for cache in self.all), sum(cache.misses for cache in self.all), self.loader.bytes_read
 
     def streamed_experts(self, ctx: BuildContext, held: range) -> StreamedExperts:
         """The routed experts of the MoE layer that `ctx` builds. This is the hook of that name in `BuildContext`."""
@@ -78,7 +78,7 @@ class ExpertCacheManager:
         for cache, staging in self._staging.items():
             staging.reset()
             cache.drain()
-        self.reader.reconnect()
+        self.loader.reconnect()
 
     def remember(self) -> None:
         """Write the record, if it has news. It only saves time, so a folder that refuses it is no error."""

@@ -1,4 +1,4 @@
-"""A stack of experts in MLX's memory, which a `Reader` fills behind MLX's back."""
+"""A stack of experts in MLX's memory, which an `ExpertLoader` fills behind MLX's back."""
 
 from __future__ import annotations
 
@@ -8,20 +8,20 @@ from contextlib import suppress
 import mlx.core as mx
 
 from ds4mlx.checkpoint.stored import StoredExpert, allocate, bytes_of
-from ds4mlx.offload.channel import Copy, Priority, Transfer
-from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.disk_queue import Copy, Priority, Transfer
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.quant.matrix import ExpertStack, Form
 
 
 class Slots:
     """Room for `count` experts. No slot is written while queued work or a copy reads it, nor by two fills at once."""
 
-    def __init__(self, forms: Iterable[Form], count: int, reader: Reader) -> None:
+    def __init__(self, forms: Iterable[Form], count: int, loader: ExpertLoader) -> None:
         self.count = count
         self.stack = ExpertStack(*(allocate(form, count) for form in forms))
         self.filling: dict[int, Transfer] = {}  # by slot, until someone has waited for it
         self.pinned: Collection[int] = ()  # the slots that queued work may be reading
-        self._reader = reader
+        self._loader = loader
         self._views = [bytes_of(matrix.arrays) for matrix in self.stack]
         self._copies: dict[int, list[Transfer]] = {}  # by the slot that they read
         self._queued: mx.array | None = None  # the last work that reads the pinned slots
@@ -48,12 +48,12 @@ class Slots:
     def promote(self, slot: int) -> None:
         """Put the slot's fill, if it has one, before all that nobody waits for."""
         if slot in self.filling:
-            self._reader.promote(self.filling[slot])
+            self._loader.promote(self.filling[slot])
 
     def wait(self, slot: int) -> None:
         """Return once the slot is whole. If its fill has failed, raise that error until `reset` is called."""
         if transfer := self.filling.get(slot):
-            self._reader.wait(transfer)
+            self._loader.wait(transfer)
             if transfer.error:
                 raise transfer.error
             assert transfer.complete
@@ -64,15 +64,15 @@ class Slots:
         if self.is_whole(slot):
             self.filling.pop(slot, None)
             return True
-        self._reader.cancel(self.filling[slot])
+        self._loader.cancel(self.filling[slot])
         return False
 
     def cancel_all(self) -> list[int]:
         """Stop every fill, and wait until none writes. Returns the slots that are not whole."""
         for transfer in self.filling.values():
-            self._reader.cancel(transfer)
+            self._loader.cancel(transfer)
         for transfer in self.filling.values():
-            self._reader.wait(transfer)
+            self._loader.wait(transfer)
         return [slot for slot, transfer in self.filling.items() if not transfer.complete]
 
     def pin(self, slots: Collection[int], work: mx.array) -> None:
@@ -106,12 +106,12 @@ class Slots:
         if slot in self.pinned:
             self.unpin()
         for copy in self._copies.get(slot, ()):
-            self._reader.wait(copy)
+            self._loader.wait(copy)
         self._copies.pop(slot, None)
         if earlier := self.filling.get(slot):
-            self._reader.cancel(earlier)
-            self._reader.wait(earlier)
+            self._loader.cancel(earlier)
+            self._loader.wait(earlier)
         self.filling[slot] = transfer  # before it is queued, so that Ctrl-C cannot leave a write that nobody knows of
         if source is not None:
             self._copies[source] = [*(copy for copy in self._copies.get(source, ()) if not copy.complete), transfer]
-        self._reader.submit(transfer)
+        self._loader.submit(transfer)

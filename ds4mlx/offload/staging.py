@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from ds4mlx.offload.cache import ExpertCache
-from ds4mlx.offload.channel import Priority
+from ds4mlx.offload.disk_queue import Priority
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ from ds4mlx.engine.memory.plan import Plan
 from ds4mlx.engine.memory.roofline import Ceiling
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.hub.names import DEMO, parse
-from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.timing import time_reads
 from ds4mlx.tools.convert.fit import best_fit
 from ds4mlx.tools.convert.recipe import DENSE_BITS, RELEASED_BITS, Recipe, fewest_expert_bits
@@ -52,8 +52,8 @@ def measure_disk(catalog: Catalog) -> float | None:
     experts = [expert for layer in catalog.experts.values() for expert in layer]
     if not isinstance(catalog.files, Folder) or len(experts) * experts[0].nbytes < _DISK_SAMPLE:
         return None
-    with closing(Reader(page_cache=False)) as reader:
-        return time_reads(experts, reader, nbytes=_DISK_SAMPLE).bytes_per_second
+    with closing(ExpertLoader(page_cache=False)) as loader:
+        return time_reads(experts, loader, nbytes=_DISK_SAMPLE).bytes_per_second
 
 
 @dataclass(frozen=True)

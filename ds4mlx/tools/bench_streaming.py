@@ -35,13 +35,13 @@ class Turn:
 
 
 def measure_disks(engine: Engine) -> Disks:
-    """Through the engine's own reader, so with its mirrors and its use of the file cache."""
+    """Through the engine's own loader, so with its mirrors and its use of the file cache."""
     assert engine.expert_caches
-    reader = engine.expert_caches.reader
+    loader = engine.expert_caches.loader
     experts = [expert for cache in engine.expert_caches.all for expert in cache.experts]
-    one = time_reads(experts, reader, at_once=1, nbytes=SAMPLE_BYTES // 4)
-    many = time_reads(experts, reader)
-    folders = [disk.mirror.folder if disk.mirror else engine.checkpoint.folder for disk in reader.disks]
+    one = time_reads(experts, loader, at_once=1, nbytes=SAMPLE_BYTES // 4)
+    many = time_reads(experts, loader)
+    folders = [disk.mirror.folder if disk.mirror else engine.checkpoint.folder for disk in loader.disks]
     shares = {str(folder): nbytes / many.nbytes for folder, nbytes in zip(folders, many.by_disk, strict=True)}
     return Disks(one.bytes_per_second, many.bytes_per_second, shares)
 
@@ -52,16 +52,16 @@ def measure_conversation(engine: Engine, text: Sequence[int], prompt_tokens: int
     The text is taken from its middle, as the runs before this one have left the experts of its start in the cache.
     """
     assert engine.expert_caches
-    reader = engine.expert_caches.reader
+    loader = engine.expert_caches.loader
     source = islice(cycle(text), len(text) // 2, None)
     session = engine.session(shared=False)
     ids = [engine.tokenizer.bos_id]
     for _ in range(min(TURNS, (engine.context - 1) // (prompt_tokens + tokens))):
         ids += islice(source, prompt_tokens)
-        waited = reader.seconds_waited
+        waited = loader.seconds_waited
         started = time.perf_counter()
         reply = session.generate(ids, max_tokens=tokens, temperature=0, draft=False)
-        waiting_share = (reader.seconds_waited - waited) / (time.perf_counter() - started)
+        waiting_share = (loader.seconds_waited - waited) / (time.perf_counter() - started)
         stats = reply.stats
         yield Turn(stats.prefill_seconds, stats.tokens_per_second, stats.hit_rate, stats.bytes_read, waiting_share)
         ids += reply.token_ids

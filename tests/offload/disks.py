@@ -10,7 +10,7 @@ import numpy as np
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.offload.cache import ExpertCache
-from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.quant.matrix import FP4
 
 LAYERS, EXPERTS = 3, 6
@@ -42,11 +42,11 @@ def marked_layers(folder, start=0, shape=(32, 32), marked=True):
 
 @contextmanager
 def opened(layers, count, mirrors=()):
-    """A cache and its reader."""
-    with closing(Reader(mirrors)) as reader:
-        cache = ExpertCache(layers, count, reader)
+    """A cache and its loader."""
+    with closing(ExpertLoader(mirrors)) as loader:
+        cache = ExpertCache(layers, count, loader)
         with closing(cache.slots):
-            yield cache, reader
+            yield cache, loader
 
 
 def layer_of(key):

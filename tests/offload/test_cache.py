@@ -9,7 +9,7 @@ import pytest
 
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.channel import Priority
+from ds4mlx.offload.disk_queue import Priority
 from ds4mlx.offload.mirrors import Mirror
 from ds4mlx.offload.staging import ActivePrefill, Staging
 from tests.offload.disks import EXPERTS, LAYERS, fetched, holds, layer_of, marked_layers, opened
@@ -80,10 +80,10 @@ def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
     layers = marked_layers(tmp_path)
     marked_layers(copy := tmp_path / "mirror")
     mirror = Mirror(copy, {layers["0"][0].w1.parts[0].shard: Folder(copy).shard("shard")})
-    monkeypatch.setattr("ds4mlx.offload.channel.PIECE_BYTES", 300)
+    monkeypatch.setattr("ds4mlx.offload.disk_queue.PIECE_BYTES", 300)
     monkeypatch.setattr(os, "preadv", read)
     failures = 0
-    with opened(layers, count, [mirror]) as (cache, reader):
+    with opened(layers, count, [mirror]) as (cache, loader):
         staging = Staging(cache)
         prefills = [ActivePrefill([]), ActivePrefill([])]
         for _ in range(400):
@@ -93,7 +93,7 @@ def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
                 failures += 1
                 staging.reset()
                 cache.drain()
-                reader.reconnect()
+                loader.reconnect()
     assert 0 < failures < 100
 
 
@@ -112,20 +112,20 @@ def test_the_least_recently_used_goes(tmp_path):
 
 
 def test_staging_moves_what_is_in_its_way_and_copies_what_the_cache_holds(tmp_path):
-    with opened(marked_layers(tmp_path), 9) as (cache, reader):
+    with opened(marked_layers(tmp_path), 9) as (cache, loader):
         for key in range(9):
             assert fetched(cache, [key])
         staging = Staging(cache)
         prefill = ActivePrefill([])
         staged(staging, prefill, layer_of(6), [6, 7, 8, 9])  # the last three keys lay where the area now is
-        assert reader.bytes_read == 10 * cache.experts[0].nbytes
+        assert loader.bytes_read == 10 * cache.experts[0].nbytes
         prefill.finished = True
         staging.make_room(1)
         assert cache.capacity == 9 and fetched(cache, [6, 7, 8]) and cache.hits == 3
 
 
 def test_steps_and_other_prompts_leave_a_prefill_its_staged_experts(tmp_path):
-    with opened(marked_layers(tmp_path), 15) as (cache, reader):
+    with opened(marked_layers(tmp_path), 15) as (cache, loader):
         staging = Staging(cache)
         long, short = ActivePrefill([]), ActivePrefill([])
         staged(staging, long, layer_of(0), range(6))
@@ -138,7 +138,7 @@ def test_steps_and_other_prompts_leave_a_prefill_its_staged_experts(tmp_path):
             staging.make_room(3)
             assert fetched(cache, [key + 1, key + 2, key + 3])
         staged(staging, long, layer_of(6), range(6, 12))
-        assert reader.bytes_read == (12 + 1 + 6) * cache.experts[0].nbytes
+        assert loader.bytes_read == (12 + 1 + 6) * cache.experts[0].nbytes
 
 
 def test_a_slot_is_not_refilled_under_queued_work(tmp_path):

@@ -14,7 +14,7 @@ from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import allocate
 from ds4mlx.folders import cache_folder
 from ds4mlx.metal.ops.grouped import sorted_expert_outputs
-from ds4mlx.offload.channel import Priority
+from ds4mlx.offload.disk_queue import Priority
 from ds4mlx.offload.slots import Slots
 from ds4mlx.quant.matrix import ExpertStack, Form, Format
 from tests.checkpoint.small import small_config

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing
 
 from ds4mlx.checkpoint.catalog import Catalog
-from ds4mlx.offload.reader import Reader
+from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.timing import time_reads
 from ds4mlx.tools.doctor.check import Check
 from ds4mlx.units import format_bytes
@@ -15,8 +15,8 @@ _LEAST_JUDGED = 10**8  # bytes: a smaller sample times Python and not the disk
 
 def check_disk(catalog: Catalog) -> Iterator[Check]:
     """Reads past the file cache."""
-    with closing(Reader(page_cache=False)) as reader:
-        timing = time_reads([expert for layer in catalog.experts.values() for expert in layer], reader)
+    with closing(ExpertLoader(page_cache=False)) as loader:
+        timing = time_reads([expert for layer in catalog.experts.values() for expert in layer], loader)
     speed = timing.bytes_per_second
     detail = f"{format_bytes(speed)}/s over {format_bytes(timing.nbytes)} of experts"
     figures = {"bytes_per_second": speed, "bytes": timing.nbytes}

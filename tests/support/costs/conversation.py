@@ -53,7 +53,7 @@ def imitated_routing(tokens, seed=0):
 class _CountingSlots:
     """In place of `Slots`: it moves no bytes."""
 
-    def __init__(self, forms, count, reader):
+    def __init__(self, forms, count, loader):
         self.count = count
         self.reads = 0
         self.copies = 0

@@ -1,14 +1,16 @@
 """What reaches the disk, and in which order, for experts of the released size."""
 
 import os
+import threading
 import time
 
 import pytest
 
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import OpenShard
+from ds4mlx.disk_wait import is_waiting_for_disk
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.channel import PIECE_BYTES, THREADS, Priority
+from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS, Priority
 from ds4mlx.offload.mirrors import Mirror
 from ds4mlx.offload.timing import time_reads
 from tests.offload.disks import RELEASED, HeldDisk, fetched, layer_of, marked_layers, opened
@@ -50,6 +52,22 @@ def test_a_miss_waits_behind_at_most_one_piece_a_thread(layers, disk):
         disk.finish()
 
 
+def test_a_read_that_is_waited_for_overtakes_all_other_guesses(layers, disk):
+    with opened(layers, 8) as (cache, _):
+        cache.guess(layer_of(0), [0, 1, 2], 3, Priority.GUESS)
+        disk.wait_for(1)
+        assert not disk.sizes(cache.experts[2])
+        waiter = threading.Thread(target=cache.slots.wait, args=[2])
+        guessed = len(disk.started)
+        waiter.start()
+        disk.wait_for(guessed + 9)
+        assert sum(disk.sizes(cache.experts[2])) == cache.experts[2].nbytes and not disk.sizes(cache.experts[1])
+        assert is_waiting_for_disk(waiter)
+        disk.finish()
+        waiter.join()
+        assert not is_waiting_for_disk(waiter)
+
+
 def test_a_wrong_guess_reads_under_half_of_its_bytes_and_a_right_one_is_read_once(layers, disk):
     with opened(layers, 4) as (cache, _):
         cache.guess(layer_of(0), [0, 1], 2, Priority.GUESS)
@@ -71,11 +89,11 @@ def test_a_slow_mirror_gets_little_but_is_tried_again(layers, tmp_path, monkeypa
     monkeypatch.setattr(
         OpenShard, "read", lambda file, *_: time.sleep(delay * (file.path.parent == mirror.folder) + 1e-3)
     )
-    with opened(layers, 1, [mirror]) as (_, reader):
-        own, mirrored = time_reads(experts, reader, at_once=1).by_disk
+    with opened(layers, 1, [mirror]) as (_, loader):
+        own, mirrored = time_reads(experts, loader, at_once=1).by_disk
         assert 0 < mirrored < own / 4
         delay = 0
-        own, mirrored = time_reads(experts * 30, reader, at_once=1, nbytes=5 * 10**9).by_disk
+        own, mirrored = time_reads(experts * 30, loader, at_once=1, nbytes=5 * 10**9).by_disk
         assert mirrored > 0
 
 

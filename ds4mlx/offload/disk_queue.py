@@ -55,7 +55,7 @@ Piece = Read | Copy
 
 @dataclass(eq=False)
 class Transfer:
-    """The pieces that fill one slot. Once it is given to a `Reader`, only that changes it."""
+    """The pieces that fill one slot. Once it is given to an `ExpertLoader`, only that changes it."""
 
     pieces: Sequence[Piece]
     priority: Priority
@@ -74,7 +74,7 @@ class Transfer:
         return self.finished == len(self.pieces)
 
 
-class Channel:
+class DiskQueue:
     """One source of bytes, with its queue and its measured speed: the model's disk, a mirror, or memory."""
 
     def __init__(self, lock: threading.Lock, page_cache: bool, mirror: Mirror | None = None) -> None:

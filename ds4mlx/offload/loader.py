@@ -11,8 +11,9 @@ import time
 from collections.abc import Iterable, Sequence
 from operator import methodcaller
 
+from ds4mlx.disk_wait import waiting_for_disk
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.channel import THREADS, Channel, Copy, Piece, Priority, Transfer
+from ds4mlx.offload.disk_queue import THREADS, Copy, DiskQueue, Piece, Priority, Transfer
 from ds4mlx.offload.mirrors import Mirror
 
 _COPY_THREADS = 4
@@ -20,8 +21,8 @@ _COPY_THREADS = 4
 log = logging.getLogger("ds4mlx")
 
 
-class Reader:
-    """A pool of threads that runs transfers. Each piece of a read goes to the disk that should finish it first.
+class ExpertLoader:
+    """The threads that run transfers. Each piece of a read goes to the disk that should finish it first.
 
     A mirror that fails is left out, and the other disks read its pieces. A failure of the model's own disk is an error.
     """
@@ -30,12 +31,12 @@ class Reader:
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._closed = False
-        self._memory = Channel(self._lock, page_cache)
-        self.disks = [Channel(self._lock, page_cache, mirror) for mirror in (None, *mirrors)]
+        self._memory = DiskQueue(self._lock, page_cache)
+        self.disks = [DiskQueue(self._lock, page_cache, mirror) for mirror in (None, *mirrors)]
         self.seconds_waited = 0.0
         self._threads = [
-            threading.Thread(target=self._work, args=(channel,), name="ds4mlx-experts", daemon=True)
-            for channel in self.disks * THREADS + [self._memory] * _COPY_THREADS
+            threading.Thread(target=self._work, args=(queue,), name="ds4mlx-experts", daemon=True)
+            for queue in self.disks * THREADS + [self._memory] * _COPY_THREADS
         ]
         for thread in self._threads:
             thread.start()
@@ -67,7 +68,7 @@ class Reader:
         """Wait until a transfer writes no more: it is complete, or has failed or been cancelled."""
         self.promote(transfer)
         started = time.perf_counter()
-        with self._lock:
+        with waiting_for_disk(), self._lock:
             while transfer.running or not (transfer.complete or transfer.cancelled):
                 self._progress.wait()
         self.seconds_waited += time.perf_counter() - started
@@ -82,8 +83,8 @@ class Reader:
         """End the threads, once the pieces in flight are done."""
         with self._lock:
             self._closed = True
-            for channel in *self.disks, self._memory:
-                channel.wake.notify_all()
+            for queue in *self.disks, self._memory:
+                queue.wake.notify_all()
         for thread in self._threads:
             thread.join()
 
@@ -96,36 +97,36 @@ class Reader:
                 min(disks, key=methodcaller("seconds_until", piece)).put(transfer, piece)
 
     def _remove(self, transfer: Transfer) -> list[Piece]:
-        return [piece for channel in (*self.disks, self._memory) for piece in channel.remove(transfer)]
+        return [piece for queue in (*self.disks, self._memory) for piece in queue.remove(transfer)]
 
-    def _work(self, channel: Channel) -> None:
-        while self._run_next(channel):
+    def _work(self, queue: DiskQueue) -> None:
+        while self._run_next(queue):
             pass
 
-    def _run_next(self, channel: Channel) -> bool:
+    def _run_next(self, queue: DiskQueue) -> bool:
         """Wait for a piece and run it. An idle thread holds no piece, and so keeps no slot's memory alive."""
         with self._lock:
-            while not (job := None if self._closed else channel.start()):
+            while not (job := None if self._closed else queue.start()):
                 if self._closed:
                     return False
-                channel.wake.wait()
+                queue.wake.wait()
             transfer, piece = job
             transfer.running += 1
         failure = None
         try:
-            channel.run(piece)
+            queue.run(piece)
         except Exception as error:
             failure = error
         with self._lock:
-            channel.finish(piece)
-            if channel is not self._memory:
+            queue.finish(piece)
+            if queue is not self._memory:
                 for disk in self.disks:
                     disk.age()
             transfer.running -= 1
             if failure is None:
                 transfer.finished += 1
-            elif channel.mirror and isinstance(failure, CheckpointError):
-                self._disconnect(channel, failure)
+            elif queue.mirror and isinstance(failure, CheckpointError):
+                self._disconnect(queue, failure)
                 self._queue(transfer, [] if transfer.cancelled else [piece])
             else:
                 transfer.error = failure
@@ -135,11 +136,11 @@ class Reader:
                 self._progress.notify_all()
         return True
 
-    def _disconnect(self, disk: Channel, error: CheckpointError) -> None:
+    def _disconnect(self, disk: DiskQueue, error: CheckpointError) -> None:
         assert disk.mirror
         if disk.connected:
             log.warning("Experts are now read without the mirror %s. %s", disk.mirror.folder, error)
         disk.connected = False
-        for queue in disk.queues.values():
-            for transfer in list(queue):
+        for transfers in disk.queues.values():
+            for transfer in list(transfers):
                 self._queue(transfer, disk.remove(transfer))

@@ -34,6 +34,7 @@ class Catalog:
         self.files = files
         _check_version(files.config(), files)
         manifest = Manifest(files)
+        self.manifest = manifest
         self.document = manifest.document
         self.arrays: dict[str, Tensor] = {}
         self.matrices: dict[str, StoredMatrix] = {}

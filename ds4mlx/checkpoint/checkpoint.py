@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.files import Folder
-from ds4mlx.checkpoint.identity import identity, identity_v1, vision_identity
+from ds4mlx.checkpoint.identity import fingerprint, identity, identity_v1, vision_identity
 from ds4mlx.checkpoint.threads import DaemonThreadPool
 
 _THREADS = 16  # an SSD needs about this many reads in flight to reach its speed
@@ -21,6 +21,7 @@ class Checkpoint(Catalog):
         files = Folder(Path(folder))
         super().__init__(files)
         self.folder = files.path
+        self.fingerprint = fingerprint(files, self.manifest)
         self.threads = DaemonThreadPool(_THREADS, "ds4mlx-read")
 
     @cached_property

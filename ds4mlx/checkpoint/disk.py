@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+from huggingface_hub.utils import tqdm
 
 from ds4mlx.errors import ResourceError
 from ds4mlx.units import format_bytes
@@ -30,6 +33,19 @@ class Meter:
 
     def finish(self) -> None:
         self.advance(self._total)
+
+
+@contextmanager
+def console_progress() -> Iterator[ProgressCallback]:
+    """A bar on standard error for one stage. It is the Hub's own, so HF_HUB_DISABLE_PROGRESS_BARS hides it."""
+    with tqdm(unit="B", unit_scale=True, name="ds4mlx") as bar:
+
+        def report(stage: str, done: int, total: int) -> None:
+            if bar.total != total:
+                bar.reset(total)
+            bar.update(done - bar.n)
+
+        yield report
 
 
 def nearest_folder(path: Path) -> Path:

@@ -1,53 +1,57 @@
 """The question before a download: this much, onto which disk?"""
 
-import argparse
 import os
 import sys
+from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 from ds4mlx import hub
+from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import free_bytes
 from ds4mlx.cli.files import typed_path
+from ds4mlx.cli.ui.display import progress_bars
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import DownloadError
+from ds4mlx.files import as_path
 from ds4mlx.hub import lookup
-from ds4mlx.hub.download import begun
 from ds4mlx.hub.stores import CacheStore, Store
-from ds4mlx.preferences import recall
 from ds4mlx.units import format_bytes
 
 VOLUMES = Path("/Volumes")  # where macOS mounts other disks
 
 
-def confirm_download(source: str, args: argparse.Namespace) -> Path | None:
-    """The `download_dir` for a model, once the user has agreed to whatever must be downloaded."""
-    found = hub.locate(source, args.revision, args.download_dir)
-    if isinstance(found, hub.Located):
-        if args.download_dir and args.download_dir.absolute() in found.folder.parents:
-            lookup.remember_cache(args.download_dir.absolute())
-        return args.download_dir
-    download = planned_download(found, args.download_dir)
-    describe(download)
-    if download.missing_bytes and not args.yes:
-        if not sys.stdin.isatty():
-            raise DownloadError("There is no terminal to ask in. Add --yes to download, and --download-dir for a disk.")
-        download = ask(download)
-    store = download.store
-    remember_store(store, is_chosen=download.is_chosen)
-    return store.cache if isinstance(store, CacheStore) else None
+def obtain(ref: hub.ModelRef, *, yes: bool, memory: int | str | None = None) -> hub.Model:
+    """`hub.resolve` for a command that will run the model: it asks before a download, and shows its progress."""
+
+    def confirm(download: hub.Download) -> hub.Download:
+        describe(download)
+        if download.missing_bytes and not yes:
+            if not sys.stdin.isatty():
+                raise DownloadError(
+                    "There is no terminal to ask in. Add --yes to download, and --download-dir for a disk."
+                )
+            download = ask(download)
+        _require_memory(download.check(), memory)
+        remember_store(download.store, is_chosen=download.is_chosen)
+        return download
+
+    with ExitStack() as stack:
+        bars = cache(lambda: stack.enter_context(progress_bars()))  # not before, or they would cover the question
+        model = hub.resolve(ref, confirm=confirm, progress=lambda *report: bars()(*report))
+    if ref.download_dir and model.id:
+        folder = as_path(ref.download_dir).absolute()
+        if folder in model.folder.parents:
+            lookup.remember_cache(folder)
+    return model
 
 
-def planned_download(model: hub.HubModel, download_dir: Path | None) -> hub.Download:
-    """Into `download_dir`; or else where it has begun, where the user last chose, or the Hub's own cache."""
-    remembered = recall("download_dirs")
-    if download_dir or begun(model) or not remembered:
-        return hub.pending(model, download_dir)
-    if not Path(remembered[0]).is_dir():
-        raise DownloadError(
-            f"Your models are kept in {remembered[0]}, which is not there now. "
-            "Connect its disk, or choose another folder with --download-dir."
-        )
-    return hub.Download.of_model(model, CacheStore(Path(remembered[0]), model.id), is_chosen=False)
+def _require_memory(catalog: Catalog, memory: int | str | None) -> None:
+    from ds4mlx.engine.memory.budget import Budget
+    from ds4mlx.engine.memory.footprint import Footprint
+    from ds4mlx.engine.memory.plan import make_plan
+
+    make_plan(Footprint.of(catalog), Budget.here(memory))
 
 
 def remember_store(store: Store, *, is_chosen: bool) -> None:
@@ -73,7 +77,7 @@ def describe(download: hub.Download) -> None:
 def ask(download: hub.Download) -> hub.Download:
     """The download that the user agrees to, which may be to another folder."""
     while download.missing_bytes and (folder := _other_folder(download)):
-        download = hub.pending(download.repository.model, folder)
+        download = hub.Download.plan(download.repository.model, folder)
         describe(download)
     return download
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import ds4mlx
 from ds4mlx import hub
-from ds4mlx.cli.downloads import confirm_download
-from ds4mlx.cli.models import catalog_of, local_folder
-from ds4mlx.cli.options import DEMO, load_options, named_model
+from ds4mlx.cli.downloads import obtain
+from ds4mlx.cli.options import load_options, model_ref
 from ds4mlx.cli.remote import RemoteEngine, server_of
 from ds4mlx.cli.ui.display import note, progress_bars
 from ds4mlx.server.discovery import ServerRecord, running_servers, using
@@ -23,13 +22,12 @@ _POLL_SECONDS = 0.2
 
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
     """Load the model that `add_model_arguments` describes. `defaults` are arguments of `load`; flags override them."""
-    source = named_model(args)
-    source = None if source == DEMO else source
-    download_dir = None if source is None else confirm_download(source, args)
+    ref = model_ref(args)
     options = defaults | load_options(args)
+    obtain(ref, yes=args.yes, memory=options.get("memory"))
     load = args.launch.load if args.launch else ds4mlx.load
     with progress_bars() as progress:
-        return load(source, revision=args.revision, download_dir=download_dir, progress=progress, **options)
+        return load(ref.source, revision=ref.revision, download_dir=ref.download_dir, progress=progress, **options)
 
 
 @contextmanager
@@ -59,7 +57,7 @@ def shared_engine(
 def _require_vision_tower(args: argparse.Namespace) -> None:
     from ds4mlx.text.attachments import no_vision_tower
 
-    catalog = catalog_of(named_model(args) or DEMO, args)
+    catalog = hub.catalog(model_ref(args))
     if not catalog.config.vision:
         raise no_vision_tower(catalog.config)
 
@@ -67,11 +65,11 @@ def _require_vision_tower(args: argparse.Namespace) -> None:
 def _find_server(args: argparse.Namespace) -> ServerRecord | None:
     if not running_servers():
         return None
-    source = named_model(args) or DEMO
-    folder = local_folder(source, args)
-    if not (folder and folder.exists()):
+    model = hub.find(model_ref(args))
+    if not (model and model.folder.exists()):
         return None
-    if source != DEMO and _is_undecided(folder):
+    folder = model.folder.resolve()
+    if not model.is_demo and _is_undecided(folder):
         note("Waiting for a server that is loading its model, which may be this one. --local does not wait.")
         while _is_undecided(folder):
             time.sleep(_POLL_SECONDS)

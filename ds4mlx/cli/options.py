@@ -9,10 +9,13 @@ import shlex
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ds4mlx.errors import InputError
 from ds4mlx.files import as_path
+
+if TYPE_CHECKING:
+    from ds4mlx.hub import ModelRef
 
 DEMO = "demo"
 RELEASE = "v4.1"
@@ -137,6 +140,12 @@ def named_model(args: argparse.Namespace) -> str | None:
     if args.model and args.model_flag and args.model != args.model_flag:
         raise InputError(f"Two models are named, {args.model} and {args.model_flag}. Give one.")
     return args.model or args.model_flag
+
+
+def model_ref(args: argparse.Namespace, default: str = DEMO) -> "ModelRef":
+    from ds4mlx.hub import ModelRef
+
+    return ModelRef(named_model(args) or default, args.revision, args.download_dir)
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.distributed.image_encoder import DistributedImageEncoder
 from ds4mlx.engine.distributed.planning import agree_on_vision, common_plan
 from ds4mlx.engine.distributed.sharding import ShardedWeights, tensor_parallel
-from ds4mlx.engine.engine import DEMO_NAME, Engine
+from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.engine.memory.budget import Budget, parse_size
 from ds4mlx.engine.memory.claims import claiming
@@ -144,8 +144,8 @@ class _Loader:
     def open(self, source: PathLike, revision: str | None, download_dir: PathLike | None) -> None:
         """Find or download the model, and read its headers and its tokenizer."""
         with self._alone():
-            fits = partial(self._planned, budget=self._budget)
-            self._model = hub.resolve(source, revision, download_dir, self._progress, fits)
+            ref = hub.ModelRef(source, revision, download_dir)
+            self._model = hub.resolve(ref, confirm=self._require_fit, progress=self._progress)
             self._checkpoint = self._held.enter_context(Checkpoint(self._model.folder))
         if self._ranks:
             agree_on_vision(self._ranks, self._checkpoint)
@@ -180,7 +180,7 @@ class _Loader:
                 held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
             ops = Ops(kernels, exact, ranks.gather if ranks else None)
             runner, expert_caches = self._runner(ops, dtype, page_cache)
-        name = DEMO_NAME if self._model.folder == hub.DEMO else self._model.name
+        name = self._model.name
         sequences = int(max_sequences or _default_sequences(plan))
         engine = Engine(
             name, self._checkpoint, self._tokenizer, runner, plan, held.pop_all(), expert_caches, ranks, sequences
@@ -197,6 +197,10 @@ class _Loader:
         with self._alone():
             if engine.expert_caches:
                 engine.expert_caches.warm(self._progress, remember=remember_experts)
+
+    def _require_fit(self, download: hub.Download) -> hub.Download:
+        self._planned(download.check(), self._budget)
+        return download
 
     def _planned(self, catalog: Catalog, budget: Budget) -> Plan:
         return make_plan(Footprint.of(catalog, self._ranks.size if self._ranks else 1), budget, **self._plan_options)

@@ -2,18 +2,17 @@
 
 from __future__ import annotations
 
-import logging
-from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback, free_bytes, require_space
-from ds4mlx.checkpoint.files import CONFIG, TOKENIZER, Folder
+from ds4mlx.checkpoint.files import CONFIG, TOKENIZER
 from ds4mlx.checkpoint.manifest import Manifest
-from ds4mlx.errors import ResourceError
+from ds4mlx.errors import DownloadError, ResourceError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.hub import lookup
-from ds4mlx.hub.lookup import Located
-from ds4mlx.hub.names import HubModel, parse
+from ds4mlx.hub.names import HubModel
 from ds4mlx.hub.partial import PartialFile
 from ds4mlx.hub.remote import RemoteFile
 from ds4mlx.hub.repository import Repository
@@ -44,11 +43,36 @@ class Download:
         repository.require([TOKENIZER, *manifest.shards])
         return cls(repository, store, manifest.downloads(), is_chosen=is_chosen)
 
+    @classmethod
+    def plan(cls, model: HubModel, download_dir: PathLike | None = None) -> Download:
+        """Into `download_dir`; or else where the model has begun, where the user last chose, or the Hub's cache."""
+        if download_dir:
+            return cls.of_model(model, CacheStore(as_path(download_dir).absolute(), model.id), is_chosen=True)
+        if begun := [store for store in lookup.stores(model.id) if store.path.is_dir()]:
+            return cls.of_model(model, max(begun, key=lambda store: disk_bytes(store.path)), is_chosen=False)
+        cache = lookup.caches()[0]
+        if cache != lookup.default_cache() and not cache.is_dir():
+            raise DownloadError(
+                f"Your models are kept in {cache}, which is not there now. "
+                "Connect its disk, or choose another folder with --download-dir."
+            )
+        return cls.of_model(model, CacheStore(cache, model.id), is_chosen=False)
+
+    @cached_property
+    def catalog(self) -> Catalog:
+        """The model's checked headers, read from the Hub."""
+        return Catalog(self.repository)
+
+    def check(self) -> Catalog:
+        """Refuses a model that does not fit the disk or would not load, before hours are spent on it."""
+        self.require_space()
+        return self.catalog
+
     @property
     def fits(self) -> bool:
         return self.missing_bytes <= self.free_bytes
 
-    def run(self, progress: ProgressCallback | None = None) -> Located:
+    def run(self, progress: ProgressCallback | None = None) -> Path:
         try:
             with self.store.locked(wait=True):
                 self._delete_remnants()
@@ -65,7 +89,7 @@ class Download:
                 f"Cannot write to {self.store.path}: {error.strerror or error}. Put that right and run this again."
             ) from error
         meter.finish()
-        return Located(folder, self.store.id)
+        return folder
 
     def require_space(self) -> None:
         remedy = "choose another disk with `ds4mlx pull --to` or --download-dir"
@@ -91,50 +115,3 @@ class Download:
                     remnants -= {partial.data_path, partial.journal_path}
                 for remnant in remnants:
                     remnant.unlink()
-
-
-def resolve(
-    source: PathLike,
-    revision: str | None = None,
-    download_dir: PathLike | None = None,
-    progress: ProgressCallback | None = None,
-    check: Callable[[Catalog], object] = id,
-) -> Located:
-    """The model on this machine, downloaded first if need be and if `check` raises nothing."""
-    found = find(source, revision, download_dir)
-    if isinstance(found, Located):
-        return found
-    download = pending(found, download_dir)
-    download.require_space()
-    check(Catalog(download.repository))  # refuse a model that would not load before spending hours on it
-    return download.run(progress)
-
-
-def find(source: PathLike, revision: str | None = None, download_dir: PathLike | None = None) -> Located | HubModel:
-    """`locate`, with a notice if an older release stands in for the current one."""
-    found = lookup.locate(source, revision, download_dir)
-    wanted = parse(source, revision)
-    if isinstance(wanted, HubModel) and found.id != wanted.id:
-        notice = "Using %s, which is already here. `ds4mlx pull %s` downloads the current release, %s."
-        logging.getLogger("ds4mlx").warning(notice, found.id, source, wanted.id)
-    return found
-
-
-def pending(model: HubModel, download_dir: PathLike | None = None) -> Download:
-    """The download into `download_dir`. Without one, it goes on wherever it has begun, or else in the Hub's cache."""
-    if download_dir:
-        return Download.of_model(model, CacheStore(as_path(download_dir).absolute(), model.id), is_chosen=True)
-    store = begun(model) or CacheStore(lookup.default_cache(), model.id)
-    return Download.of_model(model, store, is_chosen=False)
-
-
-def begun(model: HubModel) -> Store | None:
-    """The place that holds the most of a model, if any holds some."""
-    present = [store for store in lookup.stores(model.id) if store.path.is_dir()]
-    return max(present, key=lambda store: disk_bytes(store.path), default=None)
-
-
-def catalog(source: PathLike, revision: str | None = None, download_dir: PathLike | None = None) -> Catalog:
-    """A model's checked description. For one on the Hub, only the config and the headers are fetched."""
-    found = find(source, revision, download_dir)
-    return Catalog(Folder(found.folder) if isinstance(found, Located) else Repository(found))

@@ -13,7 +13,7 @@ from huggingface_hub import utils
 
 from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, DOWNLOAD_RECORD, INDEX, JOURNAL, VISION_SHARD, Folder
 from ds4mlx.errors import CheckpointError, InputError
-from ds4mlx.files import as_path
+from ds4mlx.files import PathLike, as_path
 from ds4mlx.generations import supported_type
 from ds4mlx.hub import lookup
 from ds4mlx.hub.names import RELEASES, parse
@@ -35,13 +35,20 @@ class LocalModel:
     store: Store | None = None  # none for a conversion, or an absent model
 
 
-def models(download_dir: Path | None = None) -> list[LocalModel]:
+def models(download_dir: PathLike | None = None) -> list[LocalModel]:
     """The models that ds4mlx can run, or has begun to download. Others in the Hub's cache are left out."""
     found = {model.path: model for cache in lookup.caches(download_dir) for model in _cached(cache)}
     for path, model_id in lookup.known_places().items():
         if path not in found and (model := _at(path, model_id)):
             found[path] = model
     return sorted(found.values(), key=lambda model: (model.name, model.path))
+
+
+def by_preference(download_dir: PathLike | None = None) -> list[LocalModel]:
+    """The models here: DeepSeek's releases first, newest first, and then the others by name."""
+    releases = [model_id for family in RELEASES.values() for model_id in family]
+    ranks = {model_id: rank for rank, model_id in enumerate(releases)}
+    return sorted(models(download_dir), key=lambda model: ranks.get(model.name, len(ranks)))
 
 
 def named(source: str, download_dir: Path | None = None) -> LocalModel:

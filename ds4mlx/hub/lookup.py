@@ -3,49 +3,16 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import NamedTuple
 
 from huggingface_hub import constants
 
 from ds4mlx.checkpoint.files import CONFIG, INDEX, TOKENIZER, Folder
 from ds4mlx.checkpoint.manifest import Manifest
-from ds4mlx.errors import CheckpointError, DownloadError
+from ds4mlx.errors import DownloadError
 from ds4mlx.files import PathLike, as_path
-from ds4mlx.hub.names import HubModel, parse
+from ds4mlx.hub.names import HubModel
 from ds4mlx.hub.stores import CacheStore, FolderStore, Store
 from ds4mlx.preferences import recall, remember
-
-
-class Located(NamedTuple):
-    """A model's folder, and its Hub id if it was asked for by a Hub name."""
-
-    folder: Path
-    id: str | None = None
-
-    @property
-    def name(self) -> str:
-        return self.id.partition("/")[2] if self.id else self.folder.absolute().name
-
-
-def locate(source: PathLike, revision: str | None = None, download_dir: PathLike | None = None) -> Located | HubModel:
-    """Where `source` is on this machine, or else the Hub model that would have to be downloaded.
-
-    A short name gives the newest of its releases that is whole.
-    """
-    model = parse(source, revision)
-    if isinstance(model, Path):
-        return Located(model)
-    for model_id in model.id, *model.older:
-        for store in stores(model_id, download_dir):
-            if (folder := store.folder(model.revision)) and is_whole(folder):
-                return Located(folder, model_id)
-    path = as_path(source)
-    if path.as_posix() == model.id and path.parent.is_dir():
-        raise CheckpointError(
-            f"There is no folder {path.name} in {path.parent.absolute()}. Check the path. "
-            f"If you meant the Hub's model of that name, write hf.co/{model.id}."
-        )
-    return model
 
 
 def is_whole(path: Path) -> bool:
@@ -104,13 +71,20 @@ def is_unplugged(path: Path) -> bool:
     return not path.exists() and bool(absent_disk(path) or not any(path.parent.glob("*")))
 
 
+def unplugged_place(model: HubModel) -> Path | None:
+    """A place that held the model, and is on a disk that is not connected."""
+    absent = []
+    for model_id in model.id, *model.older:
+        absent.append(absent_disk(CacheStore(default_cache(), model_id).path))
+        absent += [path for path, holds in known_places().items() if holds == model_id and is_unplugged(path)]
+    return next(filter(None, absent), None)
+
+
 def require_connected(model: HubModel, destination: Store, *, is_chosen: bool) -> None:
     """Refuses to download what may be on an unplugged disk, unless the user has just chosen the destination."""
     absent = [absent_disk(destination.path)]
     if not is_chosen:
-        for model_id in model.id, *model.older:
-            absent.append(absent_disk(CacheStore(default_cache(), model_id).path))
-            absent += [path for path, holds in known_places().items() if holds == model_id and is_unplugged(path)]
+        absent.append(unplugged_place(model))
     if destination.path.is_dir():  # its files may be links to another disk too
         links = [*destination.blobs.glob("*"), *(file for folder in destination.folders() for file in folder.glob("*"))]
         absent += [absent_disk(destination.blobs)]

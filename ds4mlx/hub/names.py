@@ -14,6 +14,7 @@ from ds4mlx.errors import InputError
 from ds4mlx.files import PathLike, as_path
 
 DEMO = Path(__file__).parent.parent / "demo"
+DEMO_NAME = "ds4mlx-demo"
 
 RELEASES = {
     "v4.1": (
@@ -43,14 +44,15 @@ class HubModel(NamedTuple):
 
 
 def parse(source: PathLike, revision: str | None = None) -> Path | HubModel:
-    """What `source` names. A path that exists comes first, and anything that is no Hub name is taken for a path."""
+    """What `source` names. A path that exists comes before a Hub name, and any other text is taken for a path."""
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"A model is a folder, a Hub id, a short name such as 'v4.1', or 'demo', not {source!r}.")
+    if source == "demo":
+        return DEMO
     path = as_path(source)
     if isinstance(source, str) and not os.path.lexists(path):
-        if source == "demo":
-            return DEMO
-        if model := parse_hub_name(source, revision):
+        model = parse_hub_name(source, revision)
+        if model:
             return model
     if revision is not None and path.exists():
         raise InputError(f"{source} is a folder, and a revision applies only to a Hub id. Leave it out.")

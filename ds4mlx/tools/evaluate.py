@@ -78,7 +78,8 @@ def evaluate(
         if value is not None and not (isinstance(value, Integral) and value >= least):
             raise InputError(f"{name} must be a whole number from {least} up, not {value!r}.")
     with ExitStack() as held, machine.awake():
-        folders = [hub.resolve(source, progress=progress).folder for source in (model, against) if source is not None]
+        refs = [hub.ModelRef(source) for source in (model, against) if source is not None]
+        folders = [hub.resolve(ref, progress=progress).folder for ref in refs]
         checkpoints = [held.enter_context(Checkpoint(folder)) for folder in folders]
         context = context or min(CONTEXT, *(checkpoint.config.max_position_embeddings for checkpoint in checkpoints))
         cut = passages(_common_tokenizer(checkpoints), text, context, max_tokens)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+import shutil
 
 import pytest
 
 import ds4mlx
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.config import Config
+from ds4mlx.hub import Model
 from ds4mlx.kv_cache import container
 from ds4mlx.tools.convert.recipe import Recipe
 from tests.checkpoint.editing import edited_json, edited_tensors
@@ -112,3 +114,16 @@ def test_a_fitted_conversion_keeps_the_recipe_that_it_began_with(small, tmp_path
     if not earlier:
         with pytest.raises(ds4mlx.InputError, match="differs in"):
             ds4mlx.convert(small, tmp_path, fit="32GB")
+
+
+def test_the_fingerprint_follows_every_write_and_survives_a_move(scratch_copy, tmp_path):
+    with Checkpoint(scratch_copy) as checkpoint:
+        opened = checkpoint.fingerprint
+    moved = shutil.copytree(scratch_copy, tmp_path / "moved")
+    (moved / "chat.safetensors").write_bytes(b"the user's own")
+    assert Model(moved).fingerprint() == opened
+    seen = {opened}
+    for name in "model-00005-of-00008.safetensors", "config.json", "tokenizer.json":
+        (moved / name).write_bytes((moved / name).read_bytes())
+        seen.add(Model(moved).fingerprint())
+    assert len(seen) == 4

@@ -1,13 +1,12 @@
-import argparse
 import io
 import shutil
 
 import pytest
 
 from ds4mlx import DownloadError
-from ds4mlx.cli.downloads import confirm_download
-from ds4mlx.cli.options import add_download_arguments
-from ds4mlx.hub import resolve
+from ds4mlx.cli.downloads import obtain
+from ds4mlx.hub import ModelRef
+from ds4mlx.hub.lookup import remember_cache
 from tests.hub.mock import MODEL, hub  # noqa: F401
 
 
@@ -20,13 +19,12 @@ def published(hub, v4_tiny, monkeypatch, tmp_path):  # noqa: F811
 
 @pytest.fixture
 def confirm(monkeypatch):
-    def confirm(*flags, typed=None):
+    def confirm(download_dir=None, yes=False, typed=None):
+        """Returns the cache that holds the model afterwards."""
         keyboard = io.StringIO(typed)
         keyboard.isatty = lambda: typed is not None
         monkeypatch.setattr("sys.stdin", keyboard)
-        parser = argparse.ArgumentParser()
-        add_download_arguments(parser)
-        return confirm_download(MODEL, parser.parse_args(map(str, flags)))
+        return obtain(ModelRef(MODEL, None, download_dir), yes=yes).folder.parents[2]
 
     return confirm
 
@@ -37,7 +35,7 @@ def test_a_script_is_told_the_size_and_must_say_yes(confirm, published, capsys, 
     shown = capsys.readouterr().err
     assert all(part in shown for part in ("Download  ", "Free  ", str(tmp_path / "hub-cache")))
     assert not any(name.endswith(".safetensors") for name in published.downloads)
-    assert confirm("--yes") == tmp_path / "hub-cache"
+    assert confirm(yes=True) == tmp_path / "hub-cache"
 
 
 @pytest.mark.parametrize("typed", ["n\n", "", "\nwhat\n"])
@@ -50,9 +48,8 @@ def test_another_folder_is_shown_agreed_and_remembered(confirm, published, capsy
     disk = tmp_path / "My SSD"
     assert confirm(typed=f"{tmp_path}/My\\ SSD \ny\n") == disk
     assert f"Into      {disk}" in capsys.readouterr().err
-    resolve(MODEL, None, disk)
     published.reachable = False
-    assert confirm() is None and resolve(MODEL).folder.is_relative_to(disk)
+    assert confirm() == disk
     assert capsys.readouterr().err == ""
 
 
@@ -70,13 +67,12 @@ def test_a_full_disk_takes_no_yes(confirm, monkeypatch, capsys):
 
 
 def test_a_model_on_an_earlier_disk_is_not_downloaded_again(confirm, tmp_path):
-    first = confirm("--yes", "--download-dir", tmp_path / "first")
-    confirm("--yes", "--download-dir", tmp_path / "second")
-    resolve(MODEL, None, first)
-    assert confirm() is None and resolve(MODEL).folder.is_relative_to(first)
+    first = confirm(tmp_path / "first", yes=True)
+    remember_cache(tmp_path / "second")
+    assert confirm() == first
 
 
 def test_an_unplugged_disk_is_explained(confirm, tmp_path):
-    shutil.rmtree(confirm("--yes", "--download-dir", tmp_path / "disk"))
+    shutil.rmtree(confirm(tmp_path / "disk", yes=True))
     with pytest.raises(DownloadError, match="Connect its disk"):
-        confirm("--yes")
+        confirm(yes=True)

@@ -51,7 +51,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds4mlx import hub
     from ds4mlx.cli.ui.display import print_json, progress_bars
     from ds4mlx.tools.convert import convert
 
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> None:
     text = None if args.calibrate is None else read_text("-" if str(args.calibrate) == "-" else args.calibrate)
     with progress_bars() as progress, _listed(args):
         conversion = convert(
-            hub.DEMO if args.source == DEMO else args.source,
+            args.source,
             args.out,
             args.recipe,
             fit=args.fit,

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
-from ds4mlx.cli.options import DEMO, add_model_arguments, load_options, named_model, path, tokens
+from ds4mlx.cli.options import add_model_arguments, load_options, model_ref, path, tokens
 from ds4mlx.cli.ui.wording import counted
 from ds4mlx.errors import InputError
 
@@ -27,34 +26,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ds4mlx.cli.downloads import obtain
     from ds4mlx.cli.ui.display import print_json, progress_bars
+    from ds4mlx.hub import ModelRef
     from ds4mlx.tools.evaluate import evaluate
 
     text = read_text(args.text if args.text == "-" else path(args.text))
     if not text.strip():
         raise InputError(f"{'Standard input' if args.text == '-' else args.text} is empty. Give a text to score.")
-    model = _folder(named_model(args) or DEMO, args)
-    against = (
-        None if args.against is None else _folder(args.against, argparse.Namespace(**vars(args) | {"revision": None}))
-    )
+    model = obtain(model_ref(args), yes=args.yes, memory=args.memory).folder
+    against = None
+    if args.against is not None:
+        against = obtain(ModelRef(args.against, None, args.download_dir), yes=args.yes, memory=args.memory).folder
     with progress_bars() as progress:
         result = evaluate(model, text, against, max_tokens=args.max_tokens, progress=progress, **load_options(args))
     if args.json:
         print_json(dataclasses.asdict(result))
     else:
         _report(result)
-
-
-def _folder(source: str, args: argparse.Namespace) -> Path:
-    from ds4mlx import hub
-    from ds4mlx.cli.downloads import confirm_download
-    from ds4mlx.cli.ui.display import progress_bars
-
-    if source == DEMO:
-        return hub.DEMO
-    download_dir = confirm_download(source, args)
-    with progress_bars() as progress:
-        return hub.resolve(source, args.revision, download_dir, progress).folder
 
 
 def _report(result: Evaluation) -> None:

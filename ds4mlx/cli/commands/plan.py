@@ -38,10 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def plan_of(name: str, args: argparse.Namespace, budget: Budget, **compute: str) -> Plan:
     """The plan for a model as a command line names it, from its headers. `compute` is `kernels` and `dtype`."""
-    from ds4mlx.cli.models import catalog_of
+    from ds4mlx import hub
     from ds4mlx.engine.memory.footprint import Footprint
 
-    return _planner(args, budget, **compute)(Footprint.of(catalog_of(name, args)))
+    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
+    return _planner(args, budget, **compute)(Footprint.of(catalog))
 
 
 def _planner(args: argparse.Namespace, budget: Budget, **compute: Any) -> Callable[[Footprint], Plan]:
@@ -52,7 +53,7 @@ def _planner(args: argparse.Namespace, budget: Budget, **compute: Any) -> Callab
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds4mlx.cli.models import catalog_of
+    from ds4mlx import hub
     from ds4mlx.cli.ui.display import print_json
     from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.footprint import Footprint
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError("--mac sets the budget itself. Leave out either it or --memory.")
     budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(args.memory)
     name = named_model(args) or RELEASE
-    catalog = catalog_of(name, args)
+    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
     planner = _planner(args, budget)
     plan = planner(Footprint.of(catalog, args.ranks))
     measured = measure_disk(catalog) if plan.slots and not (args.mac or args.disk_speed) else None

@@ -28,15 +28,14 @@ def run(args: argparse.Namespace) -> None:
     from huggingface_hub import constants
 
     from ds4mlx import hub
-    from ds4mlx.checkpoint.catalog import Catalog
     from ds4mlx.cli import downloads
     from ds4mlx.cli.ui.display import progress_bars
     from ds4mlx.engine.machine import awake
 
     model = _model(args)
     if constants.is_offline_mode() and not args.to:
-        found = hub.locate(f"hf.co/{model.id}", model.revision, args.download_dir)
-        if isinstance(found, hub.Located):
+        found = hub.find(hub.ModelRef(f"hf.co/{model.id}", model.revision, args.download_dir))
+        if found:
             print(printable(f"{model.id} is in {found.folder}. HF_HUB_OFFLINE is set, so no update was looked for."))
             return
     download = _planned(model, args)
@@ -44,11 +43,10 @@ def run(args: argparse.Namespace) -> None:
         downloads.describe(download)
         if sys.stdin.isatty() and not (args.yes or download.is_chosen):
             download = downloads.ask(download)
-        download.require_space()
-        Catalog(download.repository)  # refuse a model that would not load before spending hours on it
+        download.check()
     downloads.remember_store(download.store, is_chosen=download.is_chosen)
     with awake(), progress_bars() as progress:
-        folder = download.run(progress).folder
+        folder = download.run(progress)
     state = "has been downloaded" if download.missing_bytes else "is up to date"
     print(printable(f"{model.id} {state}: {format_bytes(download.total_bytes)} in {folder}"))
     name = model.id if not model.older else args.model
@@ -67,11 +65,10 @@ def _model(args: argparse.Namespace) -> HubModel:
 
 
 def _planned(model: HubModel, args: argparse.Namespace) -> Download:
-    from ds4mlx.cli.downloads import planned_download
     from ds4mlx.hub import Download
     from ds4mlx.hub.stores import FolderStore
 
     model = model._replace(older=())
     if args.to:
         return Download.of_model(model, FolderStore.choose(args.to.absolute(), model.id), is_chosen=True)
-    return planned_download(model, args.download_dir)
+    return Download.plan(model, args.download_dir)

@@ -71,14 +71,13 @@ def convert(
     """
     machine.configure_mlx()
     check_choices(recipe, engram_bits, dense_bits, fitting=fit is not None, calibrating=calibration_text is not None)
-    found = hub.find(source, revision, download_dir)
-    folder = found.folder if isinstance(found, hub.Located) else None
+    ref = hub.ModelRef(source, revision, download_dir)
+    found = hub.find(ref)
+    folder = found.folder if found else None
     if calibration_text is not None:
         _check_calibration(calibration_text, source, folder)
     output = Output(as_path(out), folder)
-    catalog, identity = (
-        _open_folder(found.folder, output) if isinstance(found, hub.Located) else _open_hub(found, output)
-    )
+    catalog, identity = _open_folder(folder, output) if folder else _open_hub(ref.hub_model(), output)
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
     if (bits := fewest_expert_bits(catalog)) < RELEASED_BITS:

@@ -54,7 +54,7 @@ def can_run_kernels() -> bool:
 
 def examine(sizes: str) -> Iterator[Finding]:
     """A finding for each kernel, at the sizes of "v4.1", "v4" or the "demo"."""
-    config = _RELEASES.get(sizes) or hub.catalog(hub.DEMO).config
+    config = _RELEASES.get(sizes) or hub.catalog(hub.ModelRef("demo")).config
     for op in Ops("ops").all:
         finding = Finding(op.name)
         try:

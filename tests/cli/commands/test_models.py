@@ -11,7 +11,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import ds4mlx
 from ds4mlx.cli import main
-from ds4mlx.hub import resolve
+from ds4mlx.hub import ModelRef, resolve
 from tests.hub.mock import MODEL
 
 OTHER = "someone/fine-tune"
@@ -61,7 +61,7 @@ def test_a_model_is_partial_until_a_pull_finishes_it(hub, run, impatient, monkey
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert listed(run) == {MODEL: "whole"}  # though the repository has other files
     assert listed(run, "size")[MODEL] == pytest.approx(
-        sum(f.stat().st_size for f in resolve(MODEL).folder.iterdir()), abs=40
+        sum(f.stat().st_size for f in resolve(ModelRef(MODEL)).folder.iterdir()), abs=40
     )
     assert "no update was looked for" in run("pull", MODEL)
 
@@ -87,7 +87,7 @@ def test_a_pull_to_a_folder_is_found_by_name_and_rm_keeps_the_users_files(hub, r
     assert (folder / SHARD).read_bytes() == (small / SHARD).read_bytes()
     assert not list(folder.rglob("*.incomplete"))
     requests = hub.requests
-    assert resolve(MODEL).folder == folder
+    assert resolve(ModelRef(MODEL)).folder == folder
     assert hub.requests == requests
 
     (folder / "notes.txt").write_text("Mine.")
@@ -115,8 +115,10 @@ def test_rm_frees_the_hubs_shared_store_of_what_no_other_model_uses(run, cache):
     run("pull", MODEL)
     run("pull", OTHER)
     sizes = listed(run, "size")
-    blobs = [shard.resolve() for model in (MODEL, OTHER) for shard in resolve(model).folder.glob("*.safetensors")]
-    own = (resolve(MODEL).folder / SHARD).resolve()
+    blobs = [
+        shard.resolve() for model in (MODEL, OTHER) for shard in resolve(ModelRef(model)).folder.glob("*.safetensors")
+    ]
+    own = (resolve(ModelRef(MODEL)).folder / SHARD).resolve()
     for blob in blobs:
         xet_hash = "0" * 64 if blob == own else blob.name
         size = blob.stat().st_size

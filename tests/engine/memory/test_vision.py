@@ -54,5 +54,5 @@ def test_the_tower_takes_nothing_from_text(release, size):
 
 @pytest.fixture(scope="module")
 def release(hollow):
-    sizes = Footprint.of(hub.catalog(hollow))
+    sizes = Footprint.of(hub.catalog(hub.ModelRef(hollow)))
     return replace(sizes, config=V41_FLASH)

@@ -9,7 +9,7 @@ import pytest
 
 from ds4mlx import CheckpointError, DownloadError, InputError, ResourceError, convert
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.hub import resolve
+from ds4mlx.hub import ModelRef, resolve
 from tests.checkpoint.small import small_config
 from tests.hub.mock import MODEL
 from tests.support.make_checkpoint import make_checkpoint
@@ -213,7 +213,7 @@ def test_a_hub_model_that_is_already_here_is_not_fetched_again(hub, small, tmp_p
     hub.publish(small)
     with pytest.raises(InputError, match="download it first"):
         convert(MODEL, tmp_path / "out", "q2", calibration_text="Hello")
-    folder, requests = resolve(MODEL).folder, hub.requests
+    folder, requests = resolve(ModelRef(MODEL)).folder, hub.requests
     convert(MODEL, tmp_path / "out")
     assert hub.requests == requests and not (tmp_path / "out" / ENGRAM).is_symlink()
     assert (tmp_path / "out" / ENGRAM).samefile(folder / SOURCE_ENGRAM)

@@ -6,7 +6,7 @@ from ds4mlx import ResourceError, convert
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.files import VISION_SHARD
 from ds4mlx.cli import main
-from ds4mlx.hub import resolve
+from ds4mlx.hub import ModelRef, resolve
 from tests.checkpoint.editing import INDEX, edited_json, read_shard, read_tensors
 from tests.hub.mock import MODEL
 from tests.tools.convert.test_output import contents, stamps
@@ -69,7 +69,7 @@ def test_from_the_hub_no_layer_is_fetched_again(hub, small, tmp_path, ranges):
 
 def test_a_download_without_the_tower_gets_it_from_pull_and_then_so_does_its_conversion(hub, small, tmp_path, caplog):
     hub.publish(small)
-    folder = resolve(MODEL).folder
+    folder = resolve(ModelRef(MODEL)).folder
     (folder / TOWER).resolve().unlink()
     (folder / TOWER).unlink()
     convert(MODEL, tmp_path / "out")

@@ -10,10 +10,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ds4mlx import hub
-from ds4mlx.cli.downloads import confirm_download, say
-from ds4mlx.cli.models import local_folder
-from ds4mlx.cli.options import DEMO, RELEASE, generate_options, load_options, named_model
-from ds4mlx.cli.ui.display import console, progress_bars
+from ds4mlx.cli.downloads import obtain, say
+from ds4mlx.cli.options import DEMO, RELEASE, generate_options, load_options, model_ref, named_model
+from ds4mlx.cli.ui.display import console
 from ds4mlx.errors import Error, InputError
 from ds4mlx.preferences import private_file, recall
 from ds4mlx.records import locked
@@ -41,7 +40,8 @@ def _find(args: argparse.Namespace, stack: ExitStack) -> ServerRecord | None:
     if not (servers := running_servers()):
         return None
     model = named_model(args)
-    folder = None if model is None else local_folder(model, args)
+    found = hub.find(model_ref(args))
+    folder = found and found.folder.resolve()
     wanted = [server for server in servers if model is None or Path(server.folder) == folder]
     if not wanted:
         raise InputError(
@@ -60,10 +60,7 @@ def _start(args: argparse.Namespace, stack: ExitStack) -> ServerRecord:
     if not (model := named_model(args)):
         model, args.revision = _default_model(args.revision)
         flags += ["--model", model, *(["--revision", args.revision] if args.revision else [])]
-    if model != DEMO:
-        download_dir = confirm_download(model, args)
-        with progress_bars() as progress:
-            hub.resolve(model, args.revision, download_dir, progress)
+    obtain(model_ref(args, model), yes=args.yes, memory=args.memory)
     lease = servers_folder() / "launched.lease"
     stack.enter_context(using(str(lease)))
     log = private_file(servers_folder() / "launched.log")

@@ -12,12 +12,21 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 import mlx.core as mx
+import numpy as np
 
 from ds4mlx.errors import ResourceError
 
 _KEEP_ALIVE_SECONDS = 0.5
 _OLDEST_MACOS = 15  # the first with residency sets
 _DESCRIPTORS = 4096  # macOS refuses more than 10,240
+_WIRED_MARGIN = (32 << 20) - 1  # covers MLX's 1 MiB heap, and 1,900 small buffers that Metal rounds up to a page
+
+_filler: list[mx.array] = []  # see `freeze_wired`
+
+
+def on_metal() -> bool:
+    """Whether MLX computes on a Mac's GPU. MLX's CUDA back end also calls its device `mx.gpu`."""
+    return mx.metal.is_available() and mx.default_device() == mx.gpu
 
 
 def configure_mlx() -> None:
@@ -55,10 +64,14 @@ class _Shared:
         self._holders = 0
         self._undo = ExitStack()
 
+    @property
+    def is_set(self) -> bool:
+        return self._holders > 0
+
     @contextmanager
     def __call__(self, *values: int) -> Iterator[None]:
         with self._lock:
-            if not self._holders and mx.default_device() == mx.gpu:
+            if not self._holders and on_metal():
                 self._undo.enter_context(self._setting(*values))
             self._holders += 1
         try:
@@ -70,10 +83,44 @@ class _Shared:
                     self._undo.close()
 
 
-@_Shared
+@contextmanager
 def wired() -> Iterator[None]:
-    """Keep MLX's memory resident. Unwired, each token pages the weights in again, and is tens of times slower."""
-    before = mx.set_wired_limit(int(mx.device_info()["max_recommended_working_set_size"]))
+    """Keep the arrays that are allocated from here until `freeze_wired` in physical memory, until the context ends.
+
+    With unwired weights, each token pages them in again, which is tens of times slower.
+    """
+    with _wiring():
+        if on_metal():
+            mx.set_wired_limit(_working_set())
+        yield
+    freeze_wired()  # if another engine is open, or temporaries would take the place of this one's weights
+
+
+def freeze_wired() -> None:
+    """Keep the arrays that exist now wired, and wire no later one.
+
+    Buffers that keep joining and leaving Metal's residency sets have been seen to panic macOS. MLX wires any new buffer
+    that fits under its limit, and unwires arbitrary ones if the limit is too low, so the limit must be met exactly.
+    MLX does not say how much is wired. So set the limit a little high, and fill the rest with ever smaller arrays.
+    """
+    if not (_wiring.is_set and on_metal()) or sys.is_finalizing():
+        return
+    _filler.clear()
+    mx.clear_cache()
+    active = mx.get_active_memory()
+    margin = min(_WIRED_MARGIN, active // 128)
+    mx.set_wired_limit(min(active + margin, _working_set()))
+    for power in reversed(range(margin.bit_length())):
+        _filler.append(mx.array(np.zeros(1 << power, np.uint8)))
+
+
+def _working_set() -> int:
+    return int(mx.device_info()["max_recommended_working_set_size"])
+
+
+@_Shared
+def _wiring() -> Iterator[None]:
+    before = mx.set_wired_limit(_working_set())
     done = threading.Event()
     thread = threading.Thread(target=_keep_alive, args=(done,), name="ds4mlx-keep-alive", daemon=True)
     thread.start()
@@ -81,8 +128,10 @@ def wired() -> Iterator[None]:
     done.set()
     if not sys.is_finalizing():  # when a daemon thread would never end
         thread.join()
-        mx.synchronize()
+        with suppress(RuntimeError):  # the memory must be unwired even if the GPU has failed
+            mx.synchronize()
         mx.set_wired_limit(before)
+        _filler.clear()
 
 
 @_Shared

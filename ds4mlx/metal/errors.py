@@ -16,12 +16,17 @@ _FAILURE = re.compile(
     r"|Unable to construct residency set"
     r"|Unable to reach MTLCompilerService"
 )
+_BANNED = re.compile(r"Submissions ?Ignored")
 _KILLED = re.compile(r"Impacting ?Interactivity|Time ?out|Error ?Hang|GPU Hang|Innocent ?Victim", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"malloc\]|Insufficient Memory|OutOfMemory")
 
 
 class CommandBufferKilled(ResourceError):
     """GPU work that macOS stopped because it ran for too long. The same work may succeed in smaller pieces."""
+
+
+class GPUBanned(ResourceError):
+    """After repeated GPU errors, macOS ignores all later work of the process. Only a new process can use the GPU."""
 
 
 def gpu_failure(error: BaseException) -> ResourceError | None:
@@ -32,6 +37,11 @@ def gpu_failure(error: BaseException) -> ResourceError | None:
     if not (isinstance(error, RuntimeError) and _FAILURE.search(str(error))):
         return None
     detail = " ".join(str(error).split()).rstrip(".")
+    if _BANNED.search(detail):
+        return GPUBanned(
+            f"After earlier GPU errors, macOS ignores this process's work ({detail}). "
+            "Start ds4mlx again, with a smaller --prefill-chunk if this came during a prompt."
+        )
     if _OUT_OF_MEMORY.search(detail):
         return ResourceError(
             f"The GPU ran out of memory ({detail}). Close other programs, or lower --memory or --context."

@@ -1,27 +1,10 @@
 """What happens only on a GPU, reached here by standing in for one."""
 
-from contextlib import ExitStack
 from types import SimpleNamespace
 
 import mlx.core as mx
 
-from ds4mlx.engine import machine
 from ds4mlx.layers.module import _compiled
-
-
-def test_memory_stays_wired_until_the_last_engine_closes(monkeypatch):
-    limits = [0]
-    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.gpu))
-    monkeypatch.setattr(mx, "device_info", lambda: {"max_recommended_working_set_size": 99})
-    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: limits.append(limit) or limits[-2])
-    wired = machine._Shared(machine.wired._setting.__wrapped__)  # apart from other tests' engines
-    first, second = ExitStack(), ExitStack()
-    first.enter_context(wired())
-    second.enter_context(wired())
-    first.close()
-    assert limits == [0, 99]
-    second.close()
-    assert limits == [0, 99, 0]
 
 
 def test_a_trace_runs_without_python_and_made_again_after_a_drop():

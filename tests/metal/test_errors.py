@@ -3,7 +3,7 @@
 import pytest
 
 from ds4mlx.errors import ResourceError
-from ds4mlx.metal.errors import CommandBufferKilled, gpu_failure
+from ds4mlx.metal.errors import CommandBufferKilled, GPUBanned, gpu_failure
 
 
 def failed(description, code):
@@ -19,7 +19,7 @@ def failed(description, code):
         (failed("Discarded (victim of GPU error/recovery)", "InnocentVictim"), CommandBufferKilled, "try again"),
         (failed("Insufficient Memory", "OutOfMemory"), ResourceError, "--memory"),
         (failed("Caused GPU Address Fault Error", "PageFault"), ResourceError, "--kernels ops"),
-        (failed("Ignored (for causing prior/excessive GPU errors)", "SubmissionsIgnored"), ResourceError, "Start"),
+        (failed("Ignored (for causing prior/excessive GPU errors)", "SubmissionsIgnored"), GPUBanned, "Start"),
         ("[metal::malloc] Resource limit (499000) exceeded.", ResourceError, "--memory"),
         ("[malloc] Unable to allocate 1024 bytes.", ResourceError, "--memory"),
         ("[Event::Event] Failed to create Metal shared event.", ResourceError, "Start"),

@@ -128,9 +128,9 @@ def test_a_planted_lack_of_memory(mac):
 @pytest.mark.mac(dry=True)
 def test_the_device_has_its_limits_and_a_dry_run_may_reach_them(mac):
     info = mx.device_info()
-    assert (info["memory_size"], info["max_recommended_working_set_size"]) == (64 << 30, 48 << 30)
+    assert (info["memory_size"], info["max_recommended_working_set_size"]) == (64 << 30, 55_662_776_156)
     with pytest.raises(ValueError, match="wired limit"):
-        mx.set_wired_limit((48 << 30) + 1)
+        mx.set_wired_limit(55_662_776_157)
 
     def gibibytes(count):
         product = mx.ones((count << 14, 1)) @ mx.ones((1, 1 << 14))

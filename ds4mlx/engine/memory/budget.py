@@ -10,6 +10,7 @@ from numbers import Real
 
 import mlx.core as mx
 
+from ds4mlx.engine.machine import on_metal
 from ds4mlx.engine.memory.chips import split_chip
 from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
@@ -18,6 +19,9 @@ USABLE_SHARE = 0.95
 """Of the GPU's working set. Above it, MLX empties its buffer cache at every miss, and each token allocates afresh."""
 
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?)B?|B)?\s*", re.IGNORECASE)
+# The GPU's share of a Mac's memory, from each size in GiB up. Owners report these for 64, 128 and 256 GB. For smaller
+# Macs, and on macOS 15, about three quarters is usual.
+_WORKING_SET_SHARES = {256: 0.87, 128: 0.84, 64: 0.81, 0: 0.75}
 _LEFT_TO_MACOS = 8 << 30
 _CPU_BUFFER = 1 << 32  # MLX's CPU products index a stack with 31 bits, and no weight array has items under 2 bytes
 
@@ -29,7 +33,7 @@ class Budget:
     bytes: int
     physical: int  # the machine's memory
     buffer: int  # the largest array that it allows
-    gpu: bool
+    gpu: bool  # a Mac's, through Metal
     chip: str = ""
     asked: int = 0  # if that was more than can be given
     working_set: int = 0  # what macOS lets the GPU use
@@ -37,7 +41,7 @@ class Budget:
     @classmethod
     def here(cls, memory: int | str | None = None) -> Budget:
         """`memory`, as far as this machine can give it. On a Mac the limit is 95% of the GPU's working set."""
-        if mx.default_device() == mx.gpu:
+        if on_metal():
             info = mx.device_info()
             working_set = int(info["max_recommended_working_set_size"])
             default = cls._of_gpu(working_set, int(info["memory_size"]))
@@ -60,8 +64,8 @@ class Budget:
         physical = parse_size(size)
         if physical % 2**30:
             physical = int(physical / 1e9 * 2**30)
-        working_set = int(physical * (0.75 if physical < 200e9 else 0.81))
-        return replace(cls._of_gpu(working_set, physical), chip=chip)
+        share = next(share for least, share in _WORKING_SET_SHARES.items() if physical >= least << 30)
+        return replace(cls._of_gpu(int(share * physical), physical), chip=chip)
 
     @classmethod
     def supposed(cls, memory: int | str | None = None) -> Budget:

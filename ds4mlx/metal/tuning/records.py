@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import platform
+import os
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,7 @@ def setting() -> dict[str, str]:
             source.update(file.read_bytes())
     return {
         "chip": f"{device.get('device_name')} ({device.get('architecture')})",
-        "os": platform.platform(),
+        "os": os.uname().version,  # `platform.platform` would fork
         "mlx": mx.__version__,  # type: ignore[attr-defined]
         "source": source.hexdigest()[:16],
     }

@@ -16,8 +16,14 @@ from ds4mlx.units import format_bytes
 
 
 def best_fit(catalog: Catalog, mac: int | str, engram_bits: int = 8, dense_bits: int | None = None) -> Recipe:
-    """The best recipe that a Mac with this much memory holds whole, drafter and all, at its default limit."""
+    """The best recipe that a Mac with this much memory holds whole, with its drafter.
+
+    On a Mac of that size the budget is its own, which may have been raised. Elsewhere it is the default for the size.
+    """
     budget = Budget.of_mac(mac)
+    here = Budget.here()
+    if here.gpu and here.physical == budget.physical:
+        budget = here
     config = catalog.config
 
     def plan(recipe: Recipe) -> Plan:

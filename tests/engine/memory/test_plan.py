@@ -77,8 +77,8 @@ def test_a_refusal_says_what_would_fit_and_is_right(release):
     assert make_plan(release, small, tokens(context), prefill_chunk=4096).fits
 
 
-def test_what_0_1_converted_for_256_gb_stays_resident_and_is_told_the_cost(catalog):
-    recipe = next(recipe for recipe in _ladder(catalog.config, 8) if recipe.expert_bits.count(2) == 23)
+def test_a_conversion_that_barely_fits_stays_resident_and_is_told_the_cost(catalog):
+    recipe = next(recipe for recipe in _ladder(catalog.config, 8) if recipe.expert_bits.count(2) == 13)
     sizes = Footprint.of(catalog, form=recipe.form)
     plan = make_plan(sizes, Budget.of_mac("256GB"))
     assert (plan.mode, plan.drafter) == ("resident", "dropped") and plan.context >= 131_072
@@ -141,6 +141,14 @@ def test_fit_picks_the_best_resident_mix(catalog):
     plan = make_plan(Footprint.of(catalog, form=recipe.form), Budget.of_mac("256GB"))
     assert set(recipe.expert_bits) == {2, 3} and plan.drafter == "resident" and plan.budget.bytes - plan.total < 1.8e9
     assert (plan.context, plan.prefill_chunk, advice(plan)) == (1 << 20, 4096, None)
+    assert recipe.expert_bits.count(2) <= 21
+    with pytest.raises(ds4mlx.ResourceError, match="Even q2"):
+        best_fit(catalog, "128GB", 8)
+
+
+@pytest.mark.mac("256GB", working_set=260 * 10**9)
+def test_fit_takes_the_raised_limit_of_the_mac_that_it_is_for(catalog, mac):
+    assert best_fit(catalog, "256GB", 8).expert_bits.count(2) < 12
     with pytest.raises(ds4mlx.ResourceError, match="Even q2"):
         best_fit(catalog, "128GB", 8)
 

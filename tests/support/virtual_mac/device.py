@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 
 _GIB = 1 << 30
+_WORKING_SET_SHARES = {256: 0.87, 128: 0.84, 64: 0.81, 36: 0.75, 0: 2 / 3}  # from each size in GiB up
 
 
 @dataclass(frozen=True)
@@ -26,5 +27,5 @@ class Device:
                 raise ValueError(f"{memory!r} is not a Mac's memory. Write it like 64GB.")
             memory = int(match[1]) * _GIB
         chip = ("Apple M4 Max", "applegpu_g16s") if memory <= 128 * _GIB else ("Apple M3 Ultra", "applegpu_g15d")
-        share = 2 / 3 if memory <= 32 * _GIB else 0.75 if memory <= 128 * _GIB else 0.81
+        share = next(share for least, share in _WORKING_SET_SHARES.items() if memory >= least * _GIB)
         return cls(*chip, memory, working_set or int(share * memory), int(0.61 * memory))

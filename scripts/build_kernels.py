@@ -26,8 +26,8 @@ import mlx.core as mx
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
 from ds4mlx.engine.warmup import collect_calls
-from ds4mlx.metal.calls import Call
 from ds4mlx.metal.launch import Declined, Launcher, Undecided
+from ds4mlx.metal.selfcheck import Call
 from tests.support.costs.graphs import as_on_metal, graph
 from tests.support.costs.traced import hollow_runner
 

@@ -17,8 +17,8 @@ from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.kv_cache.state import Cache
-from ds4mlx.metal.calls import Call
 from ds4mlx.metal.dispatch import Ops
+from ds4mlx.metal.selfcheck import Call
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.sampling import Sampler, SamplingParams
 

@@ -12,7 +12,7 @@ from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts, ResidentExperts
 from ds4mlx.layers.linear import Linear
 from ds4mlx.layers.module import Module, compiled_for_decode
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.ops.matvec import working_dtype
 
 RoutingHook = Callable[[mx.array, mx.array, mx.array], None]

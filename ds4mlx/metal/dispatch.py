@@ -13,8 +13,6 @@ import mlx.core as mx
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.errors import KernelError
 from ds4mlx.metal import launch
-from ds4mlx.metal.calls import Call
-from ds4mlx.metal.matmuls import CheckedMatmul
 from ds4mlx.metal.op import Arguments, Op, P, R
 from ds4mlx.metal.ops import (
     attention,
@@ -30,14 +28,12 @@ from ds4mlx.metal.ops import (
     router,
     selection,
 )
-from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, reason
+from ds4mlx.metal.ops.matmul import CheckedMatmul
+from ds4mlx.metal.selfcheck import FAILURES, Call, batch_invariant_reference, fault_of, reason
 from ds4mlx.metal.tuning.tuner import Tuner
 from ds4mlx.quant.matrix import ExpertStack
 
 Kernels = Literal["auto", "metal", "ops"]
-
-STEP_LAUNCHES = 950
-"""About how many GPU launches a V4.1-Flash step takes with every kernel in use."""
 
 
 class Ops:
@@ -202,8 +198,4 @@ class Ops:
 
 
 def _kernel_notice(op: Op[..., Any]) -> str:
-    cost = f"For V4.1-Flash, that adds about {op.fallback_launches:,} GPU launches to a token's {STEP_LAUNCHES}."
-    return (
-        f"The {op.name} kernel failed its self-check (%s), so plain MLX does its work: replies are right, but slower. "
-        f"{'Only the reading of prompts is affected.' if op.prefill_rows else cost}"
-    )
+    return f"The {op.name} kernel failed its self-check (%s), so plain MLX does its work, more slowly."

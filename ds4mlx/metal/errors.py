@@ -5,6 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from ds4mlx.errors import ResourceError
 
@@ -74,3 +79,12 @@ def explaining() -> Iterator[None]:
         if failure := gpu_failure(error):
             raise failure from error
         raise
+
+
+def to_numpy(array: mx.array) -> NDArray[Any]:
+    """A copy on the host of an array that may still be lazy or queued, or else the GPU's failure.
+
+    MLX raises a failure only once. `np.array` alone would swallow it, try again, and return garbage.
+    """
+    mx.eval(array)
+    return np.array(array)

@@ -33,6 +33,9 @@ NATIVE = "mlx"
 BY_ROW = "mlx by row"
 """The same on one row at a time, which is sure to keep rows independent."""
 
+MOST_THREADS = 256
+"""In a threadgroup. Metal allows 1024, but fewer to a kernel that uses many registers, and how few varies by chip."""
+
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
 _MOST_PLANS = 1024  # shapes follow the context's length, so a long run would otherwise collect plans without end
 
@@ -147,6 +150,17 @@ class Launcher:
 
 def _decline(choice: str | None, inputs: Sequence[mx.array]) -> list[mx.array]:
     raise Declined(choice)
+
+
+def threads_for(items: int) -> int:
+    """A threadgroup of whole SIMD groups that gives each item a thread, if it can."""
+    return min(32 * math.ceil(items / 32), MOST_THREADS)
+
+
+def spread(items: int, y: int, z: int = 1) -> tuple[tuple[int, int, int], int]:
+    """A Launch's `threadgroups` and `threads` for at least one thread an item along x."""
+    threads = threads_for(items)
+    return (math.ceil(items / threads), y, z), threads
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

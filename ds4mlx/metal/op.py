@@ -1,20 +1,74 @@
-"""An operation: a plain-MLX reference that says what it computes, and a launcher for the kernel that does it fast."""
+"""An operation: a plain-MLX reference, a launcher for the kernel that does it fast, and how the two are compared."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import mlx.core as mx
+import numpy as np
+from numpy.typing import NDArray
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
-from ds4mlx.metal.compare import close
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.launch import Launcher
 
 P = ParamSpec("P")
 R = TypeVar("R")
 Arguments = tuple[Any, ...]
+
+_SHORT_ROW = 8  # fewer values than this can all be small by chance, so they give no scale
+_OUTLIERS = 32  # one value in this many is left out of a row's RMS
+_UNDERFLOW = 1e-30  # a GPU flushes denormals to zero
+
+
+def arrays(result: Any) -> Sequence[mx.array]:
+    """An operation's result, one array or a tuple of them, as a sequence."""
+    return (result,) if isinstance(result, mx.array) else result
+
+
+def close(got: Any, expected: Any, args: Arguments, slack: float = 1) -> bool:
+    """Integers, infinities and NaNs are equal; other floats agree to a few roundings of the coarsest dtype involved."""
+    coarse = any(isinstance(a, mx.array) and a.dtype == mx.bfloat16 for a in (args[0], *arrays(expected)))
+    tolerance = slack * (2**-6 if coarse else 1e-4)
+    for a, b in zip(arrays(got), arrays(expected), strict=True):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
+            return False
+        if mx.issubdtype(b.dtype, mx.floating):
+            same = _rows_close(_rows(a), _rows(b), tolerance)
+        else:
+            same = bool(mx.array_equal(a, b))
+        if not same:
+            return False
+    return True
+
+
+def _rows(x: mx.array) -> NDArray[np.float64]:
+    """On the host, so that the GPU does not judge itself. A vector is one row."""
+    return to_numpy(x.astype(mx.float32)).astype(np.float64).reshape(len(x) if x.ndim > 1 else 1, -1)
+
+
+def _rows_close(got: NDArray[np.float64], expected: NDArray[np.float64], tolerance: float) -> bool:
+    """Each error is small beside its row's peak, and each row's RMS error is small beside its RMS.
+
+    Activations have outliers hundreds of times their RMS, which would hide any error in the other values. So both
+    RMS figures leave out the row's largest values.
+    """
+    finite = np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return False
+    sizes = np.abs(np.where(finite, expected, 0))
+    errors = np.abs(np.where(finite, got, 0) - np.where(finite, expected, 0))
+    counts = finite.sum(axis=1)
+    peaks = np.where(counts < _SHORT_ROW, sizes.max(), sizes.max(axis=1))
+    if not (errors <= tolerance * peaks[:, None] + _UNDERFLOW).all():
+        return False
+    for row in np.flatnonzero(counts >= _OUTLIERS):
+        ordinary = np.argsort(-sizes[row])[counts[row] // _OUTLIERS :]
+        if np.linalg.norm(errors[row, ordinary]) > tolerance * np.linalg.norm(sizes[row, ordinary]) + _UNDERFLOW:
+            return False
+    return True
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +89,6 @@ class Op(Generic[P, R]):
     routed: bool = False  # its second argument is each row's slots in a stack of experts
     activations: tuple[int, ...] = (0,)  # the places of the arguments that a check may fill with any floats
     batch_invariant: bool = False  # the reference is so by itself, on a GPU too
-    fallback_launches: int = 0  # about how many the reference adds to a V4.1-Flash step or draft; a test counts them
     version: int = 1  # raise it when the kernel's bits change, so that stored state that it made is computed again
 
     @property

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
-from ds4mlx.metal.compare import arrays
+from ds4mlx.metal.op import arrays
 
 R = TypeVar("R")
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.offload.disk_queue import Priority
 from ds4mlx.offload.staging import ActivePrefill, Staging
 from ds4mlx.quant.matrix import ExpertStack

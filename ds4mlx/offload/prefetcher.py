@@ -13,7 +13,7 @@ import numpy as np
 
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.moe import MoE, Router
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.offload.experts import PromptChunk, StreamedExperts
 from ds4mlx.offload.staging import ActivePrefill
 

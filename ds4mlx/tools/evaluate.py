@@ -27,7 +27,7 @@ from ds4mlx.engine import machine
 from ds4mlx.engine.loading import load
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.files import PathLike
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.tools.passages import Passage, check_text, final_states, passages

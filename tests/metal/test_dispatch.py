@@ -5,10 +5,10 @@ import pytest
 
 from ds4mlx.layers.module import _compiled
 from ds4mlx.metal import dispatch, launch
-from ds4mlx.metal.compare import close
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.errors import gpu_failure
 from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
+from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.grouped import expert_outputs
 from ds4mlx.metal.tuning import records, trials, tuner
 from ds4mlx.quant.matrix import FP4, FP8, ExpertStack

@@ -7,10 +7,9 @@ import pytest
 
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
-from ds4mlx.metal.calls import Call
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Launcher
-from ds4mlx.metal.selfcheck import batch_invariant_reference, fault_of, independent
+from ds4mlx.metal.selfcheck import Call, batch_invariant_reference, fault_of, independent
 from tests.goldens import DATA
 
 slow = pytest.mark.slow

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import simulate
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from tests.support.virtual_mac import VirtualMac
 
 MIB = 1 << 20

@@ -20,7 +20,7 @@ from ds4mlx.engine.state.sequence import SNAPSHOT_INTERVAL, NotFinite, Sequence
 from ds4mlx.images.processor import Images
 from ds4mlx.kv_cache.buffers import SPARE_ROWS
 from ds4mlx.logprobs import Scores, score
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.sampling import Sampler
 
 MAX_UNREAD = SPARE_ROWS - MAX_DECODE_TOKENS

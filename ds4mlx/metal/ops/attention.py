@@ -10,8 +10,7 @@ import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import MOST_THREADS, spread
-from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
+from ds4mlx.metal.launch import MOST_THREADS, Constant, Launch, Launcher, Shape, spread
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants, rotate
 from ds4mlx.metal.tiles import invariant, tiled
@@ -201,5 +200,4 @@ ATTEND = Op(
     examples=_examples,
     most_rows=math.inf,
     batch_invariant=True,
-    fallback_launches=1600,
 )

@@ -9,8 +9,7 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import threads_for
-from ds4mlx.metal.launch import Launch, Launcher, Shape
+from ds4mlx.metal.launch import Launch, Launcher, Shape, threads_for
 from ds4mlx.metal.op import Arguments, Op
 
 
@@ -61,5 +60,4 @@ ENGRAM_GATE = Op(
     examples=_examples,
     most_rows=math.inf,
     activations=(0, 1),
-    fallback_launches=30,
 )

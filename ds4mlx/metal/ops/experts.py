@@ -12,8 +12,8 @@ import mlx.core as mx
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
-from ds4mlx.metal.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form, Matrix
 
@@ -141,7 +141,7 @@ def _down_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argum
     )
 
 
-EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True, fallback_launches=240)
+EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True)
 EXPERT_DOWN = Op(
     expert_down,
     row_args=4,
@@ -149,5 +149,4 @@ EXPERT_DOWN = Op(
     examples=_down_examples,
     routed=True,
     activations=(0, 3),
-    fallback_launches=160,
 )

@@ -13,11 +13,10 @@ import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS, Config
 from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
-from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
-from ds4mlx.metal.layouts import Tile, operands, options
+from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape, spread
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.experts import copies_matrices, expert_sum, expert_up, gathered, unweighted_down
+from ds4mlx.metal.ops.layouts import Tile, operands, options
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form
 

@@ -13,11 +13,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
-from ds4mlx.metal.compare import close
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import spread, threads_for
-from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
-from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape, spread, threads_for
+from ds4mlx.metal.op import Arguments, Op, close
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.quant.matrix import DENSE, Matrix
 
@@ -272,7 +270,6 @@ HC_INPUT = Op(
     most_rows=math.inf,
     activations=(0, 1),
     batch_invariant=True,
-    fallback_launches=4000,
 )
 HC_WRITE = Op(
     hc_write,
@@ -282,7 +279,6 @@ HC_WRITE = Op(
     most_rows=math.inf,
     activations=(0, 1),
     batch_invariant=True,
-    fallback_launches=20,
 )
 HC_READ = Op(
     hc_read,
@@ -291,5 +287,4 @@ HC_READ = Op(
     examples=_read_examples,
     most_rows=math.inf,
     batch_invariant=True,
-    fallback_launches=20,
 )

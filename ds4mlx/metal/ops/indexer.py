@@ -12,8 +12,7 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Launch, Launcher, Shape
+from ds4mlx.metal.launch import Launch, Launcher, Shape, spread
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants
 from ds4mlx.metal.tiles import tiled
@@ -129,7 +128,6 @@ INDEX_SCORES = Op(
     examples=_score_examples,
     most_rows=math.inf,
     activations=(1,),
-    fallback_launches=230,
 )
 BLOCK_SCORES = Op(
     block_scores,
@@ -138,5 +136,4 @@ BLOCK_SCORES = Op(
     examples=_block_examples,
     most_rows=math.inf,
     batch_invariant=True,
-    fallback_launches=10,
 )

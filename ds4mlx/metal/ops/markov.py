@@ -9,10 +9,9 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from ds4mlx.config import Config
-from ds4mlx.metal.compare import close
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.launch import Launch, Launcher, Shape
-from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.op import Arguments, Op, close
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.quant.matrix import DENSE, Matrix
 
@@ -129,5 +128,4 @@ MARKOV_CHAIN = Op(
     examples=_examples,
     agrees=_agrees,
     activations=(0, 1),
-    fallback_launches=60,
 )

@@ -8,10 +8,9 @@ import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import random_matrix, random_rows
-from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape, dtype_name
-from ds4mlx.metal.layouts import Layout, layouts, operands, options
+from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape, dtype_name, spread
 from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.ops.layouts import Layout, layouts, operands, options
 from ds4mlx.metal.tiles import by_row, tiled
 from ds4mlx.quant.matrix import DENSE, FP8, Form, Matrix
 
@@ -166,15 +165,9 @@ def _activate_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[A
     yield gate, up, config.swiglu_limit
 
 
-LINEAR = Op(
-    linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear, fallback_launches=170
-)
-LINEAR_PAIR = Op(
-    linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair, fallback_launches=60
-)
-SWIGLU = Op(
-    swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu, fallback_launches=80
-)
+LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear)
+LINEAR_PAIR = Op(linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair)
+SWIGLU = Op(swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu)
 ACTIVATE = Op(
     activate,
     row_args=2,

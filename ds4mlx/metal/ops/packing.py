@@ -9,8 +9,7 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import spread
-from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape
+from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape, spread
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.quant.rows import E2M1_MAX, E4M3_MAX, RowFormat, attention_formats, pack, q4p, unpack
 
@@ -109,5 +108,4 @@ PACK_ROWS = Op(
     agrees=_agrees,
     most_rows=math.inf,
     batch_invariant=True,
-    fallback_launches=800,
 )

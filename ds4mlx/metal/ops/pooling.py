@@ -9,8 +9,7 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import threads_for
-from ds4mlx.metal.launch import Launch, Launcher, Shape
+from ds4mlx.metal.launch import Launch, Launcher, Shape, threads_for
 from ds4mlx.metal.op import Arguments, Op
 
 
@@ -77,6 +76,4 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
             yield members, values, gates, ape, draw.normal(width, dtype=dtype, mean=1, spread=0.2), config.rms_norm_eps
 
 
-POOL = Op(
-    pool, row_args=1, launch=_launch, examples=_examples, most_rows=math.inf, activations=(1, 2), fallback_launches=40
-)
+POOL = Op(pool, row_args=1, launch=_launch, examples=_examples, most_rows=math.inf, activations=(1, 2))

@@ -8,10 +8,9 @@ from collections.abc import Iterator
 import mlx.core as mx
 
 from ds4mlx.config import Config
-from ds4mlx.metal.compare import close
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.launch import Launch, Launcher, Shape
-from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.op import Arguments, Op, close
 
 
 def route(
@@ -76,6 +75,4 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield draw.normal(rows, experts, spread=3), *choice, k, config.routed_scaling_factor
 
 
-ROUTE = Op(
-    route, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, most_rows=math.inf, fallback_launches=280
-)
+ROUTE = Op(route, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, most_rows=math.inf)

@@ -9,8 +9,7 @@ import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.grids import threads_for
-from ds4mlx.metal.launch import Launch, Launcher, Shape
+from ds4mlx.metal.launch import Launch, Launcher, Shape, threads_for
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.tiles import tiled
 
@@ -88,5 +87,4 @@ TOP_K = Op(
     examples=_examples,
     most_rows=math.inf,
     batch_invariant=True,
-    fallback_launches=100,
 )

@@ -10,8 +10,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from ds4mlx.metal.compare import arrays
-from ds4mlx.metal.op import Arguments
+from ds4mlx.metal.op import Arguments, arrays
 
 _BATCH_SECONDS = 0.008  # forty times the wait for a result
 _MOST_CALLS = 256

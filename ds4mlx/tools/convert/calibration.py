@@ -14,7 +14,7 @@ from ds4mlx.checkpoint.schema import Entry
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.engine.loading import load
 from ds4mlx.files import atomic_write
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.metal.ops.matvec import activate, linear
 from ds4mlx.quant.host import Floats
 from ds4mlx.tools.passages import final_states, passages

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from ds4mlx.config import Config
 from ds4mlx.engine.engine import Engine
-from ds4mlx.metal.host import to_numpy
+from ds4mlx.metal.errors import to_numpy
 from ds4mlx.tools.doctor.check import Check
 from ds4mlx.tools.doctor.prompts import OPEN_QUESTION, attention_limits, retrieval_question
 

@@ -6,10 +6,10 @@ import pytest
 
 from ds4mlx.config import MAX_SHORT_TOKENS
 from ds4mlx.metal import launch
-from ds4mlx.metal.compare import close
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.launch import NATIVE, Launcher, Undecided
+from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.grouped import (
     EXPERT_OUTPUTS,
     expert_outputs,

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from ds4mlx.checkpoint.weights import compact_scales
-from ds4mlx.metal.compare import arrays
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.launch import Launcher, Undecided
-from ds4mlx.metal.layouts import Layout, layouts
+from ds4mlx.metal.op import arrays
 from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_down
+from ds4mlx.metal.ops.layouts import Layout, layouts
 from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format, Matrix
 

@@ -31,7 +31,7 @@ def test_a_faulty_kernel_is_dropped_with_one_notice(gpu, monkeypatch, caplog, fa
         assert mx.array_equal(linear(ops, rows), linear(Ops("ops"), rows))
     assert list(ops.dropped) == ["linear"]
     (notice,) = caplog.messages
-    assert "linear kernel" in notice and "ds4mlx doctor" in notice and "170 GPU launches" in notice
+    assert "linear kernel" in notice and "ds4mlx doctor" in notice and "more slowly" in notice
 
 
 def test_metal_is_unchecked(gpu, monkeypatch, caplog):

@@ -4,10 +4,10 @@ import mlx.core as mx
 import pytest
 
 from ds4mlx.metal import launch
-from ds4mlx.metal.compare import close
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows
 from ds4mlx.metal.launch import BY_ROW, NATIVE
+from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.metal.tuning import records, trials, tuner
 from ds4mlx.metal.tuning.benchmark import Timing, winner

@@ -11,10 +11,8 @@ from typing import Any, Generic
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
-from ds4mlx.metal.calls import Call
-from ds4mlx.metal.compare import close
-from ds4mlx.metal.op import Arguments, Op, R
-from ds4mlx.metal.selfcheck import FAILURES, evenly_spaced, expected_result, reason, rows_of
+from ds4mlx.metal.op import Arguments, Op, R, close
+from ds4mlx.metal.selfcheck import FAILURES, Call, evenly_spaced, expected_result, reason, rows_of
 from ds4mlx.metal.tiles import in_pieces
 
 _TILE = 64  # MLX has other kernels for a row count that is no multiple of its tile

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4mlx.metal.compare import close
+from ds4mlx.metal.op import close
 
 
 def agrees(got, expected):

@@ -9,6 +9,7 @@ import mlx.core as mx
 
 from ds4mlx.kv_cache.state import Cache
 from ds4mlx.layers.batch import Batch, Span
+from ds4mlx.layers.experts import ResidentExperts
 from ds4mlx.layers.hyper import Streams
 from ds4mlx.models.model import Model
 
@@ -18,7 +19,8 @@ def can_overlap(model: Model) -> bool:
     block = model.layers[0]
     needs_ids = 0 in model.engrams or block.ffn.gate.tid2eid is not None
     stateful = 0 in model.taps or block.attn.compressor is not None or len(model.layers) == 1
-    return mx.default_device() == mx.gpu and not (needs_ids or stateful or block.ffn.needs_host or block.all_reduce)
+    needs_host = not isinstance(block.ffn.experts, ResidentExperts) or block.ffn.routing_hooks
+    return mx.default_device() == mx.gpu and not (needs_ids or stateful or needs_host or block.all_reduce)
 
 
 class FirstLayer:

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
-from ds4mlx.layers.module import Module
+from ds4mlx.layers.module import Module, compiled_for_decode
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.quant.matrix import ExpertStack
 
 
+class Routing(NamedTuple):
+    """The arguments of a layer's routed experts."""
+
+    x: mx.array  # [tokens, dim]
+    chosen: mx.array  # int32 [tokens, k]
+    weights: mx.array  # float32 [tokens, k]
+    shared: mx.array  # the shared expert's output, [tokens, dim]
+
+
 class Experts(Module, ABC):
     """The routed experts of one layer that this rank holds. `limit` is the clamp of their SwiGLU."""
-
-    needs_host: bool
-    """Whether a decode step must read the router's choices on the host, and so cannot be compiled."""
 
     def __init__(self, ops: Ops, limit: float, held: range) -> None:
         super().__init__(ops)
@@ -25,11 +32,7 @@ class Experts(Module, ABC):
 
     @abstractmethod
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
-        """The shared expert's output plus the weighted outputs of the chosen experts that are `held`.
-
-        x is [tokens, dim], and the router's `chosen` and `weights` are [tokens, k]. `shared` and the result are
-        [tokens, dim], and the result is float32.
-        """
+        """The shared expert's output plus the weighted outputs of the chosen experts that are `held`, as float32."""
 
     def _apply(
         self, x: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, stack: ExpertStack, absent: int = 0
@@ -44,14 +47,13 @@ class Experts(Module, ABC):
 class ResidentExperts(Experts):
     """Routed experts in memory: `stack` has the ones that are `held`, of the layer's `count`."""
 
-    needs_host = False
-
     def __init__(self, ops: Ops, limit: float, held: range, stack: ExpertStack, count: int) -> None:
         super().__init__(ops, limit, held)
         self.stack = stack
         slots = [expert - held.start if expert in held else -1 for expert in range(count)]
         self._slot_of = mx.array(slots) if len(held) < count else None
 
+    @compiled_for_decode
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
         if self._slot_of is None:
             return self._apply(x, chosen, weights, shared, self.stack)

@@ -9,7 +9,7 @@ import mlx.core as mx
 from ds4mlx.config import MAX_DECODE_TOKENS, LayerSpec
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.context import BuildContext
-from ds4mlx.layers.experts import Experts, ResidentExperts
+from ds4mlx.layers.experts import Experts, ResidentExperts, Routing
 from ds4mlx.layers.linear import Linear
 from ds4mlx.layers.module import Module, compiled_for_decode
 from ds4mlx.metal.errors import to_numpy
@@ -84,20 +84,13 @@ class MoE(Module):
         self.experts = _make_experts(ctx, spec.experts)
         self.routing_hooks: list[RoutingHook] = []
 
-    @property
-    def needs_host(self) -> bool:
-        """Whether Python must see each routing decision, so that a step cannot be compiled."""
-        return self.experts.needs_host or bool(self.routing_hooks)
-
-    def __call__(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> mx.array:
-        """x [tokens, dim] to float32 [tokens, dim]. The other arguments are the router's `inputs`."""
+    def route(self, x: mx.array, hashed: mx.array | None, image_mask: mx.array | None) -> Routing:
+        """The router and the shared expert: all but the routed experts. The last arguments are `Router.inputs`."""
         chosen, weights = self.gate(x, hashed, image_mask)
-        for hook in self.routing_hooks:
-            hook(x, chosen, weights)
         shared = self.shared_experts(x)
         if not self.adds_shared_expert:  # it runs all the same, so that every rank meets the same kernels
             shared = shared * 0
-        return self.experts(x, chosen, weights, shared)
+        return Routing(x, chosen, weights, shared)
 
 
 def _make_experts(ctx: BuildContext, count: int) -> Experts:

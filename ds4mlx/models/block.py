@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
@@ -13,6 +13,7 @@ from ds4mlx.kv_cache.state import LayerCache
 from ds4mlx.layers.attention import Attention, SparseAttention
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.context import BuildContext
+from ds4mlx.layers.experts import Routing
 from ds4mlx.layers.hyper import HyperConnection, Streams
 from ds4mlx.layers.indexer import SharedKV
 from ds4mlx.layers.module import Module, compiled_for_decode
@@ -31,8 +32,8 @@ class ForwardState:
 
     def copy(self) -> ForwardState:
         """A state that can be advanced without changing this one."""
-        shared = [replace(source) for source in self.shared]
-        return replace(self, shared=shared, engram_rows=dict(self.engram_rows), taps=list(self.taps))
+        shared = [SharedKV(kv.rows, kv.keys, kv.topk_indices, kv.candidates) for kv in self.shared]
+        return ForwardState(self.batch, self.streams, shared, dict(self.engram_rows), list(self.taps))
 
 
 class Block(Module):
@@ -50,27 +51,34 @@ class Block(Module):
 
     def __call__(self, state: ForwardState, caches: Sequence[LayerCache], keep: int) -> None:
         """Write all of the state's tokens to their sequences' caches, and take the last `keep` through the block."""
+        if routing := self.route(state, caches, keep):
+            self.merge(state, self.ffn.experts(*routing))
+
+    def route(self, state: ForwardState, caches: Sequence[LayerCache], keep: int) -> Routing | None:
+        """The block up to its routed experts. Returns their arguments, or None if no token goes on."""
         x, streams = self.hc_attn(state.streams)
         y = self.attn(x, state.batch, caches, state.shared, keep)
         if keep < len(x):  # a prefill chunk, whose earlier tokens no later layer needs
             state.batch = state.batch.tail(keep)
             streams = streams.tail(keep)
             if keep == 0:
-                return
+                return None
         if self.all_reduce:
             y = self.all_reduce(y).astype(x.dtype)
+        routing, state.streams = self._route(y, streams, *self.ffn.gate.inputs(state.batch))
+        for hook in self.ffn.routing_hooks:
+            hook(routing.x, routing.chosen, routing.weights)
+        return routing
 
-        feed_forward = self._feed_forward if self.ffn.needs_host else self._compiled_feed_forward
-        y, streams = feed_forward(y, streams, *self.ffn.gate.inputs(state.batch))
+    def merge(self, state: ForwardState, y: mx.array) -> None:
+        """The rest of the block, given the experts' output."""
         if self.all_reduce:
             y = self.all_reduce(y)
-        state.streams = streams.add(y)
+        state.streams = state.streams.add(y)
 
-    def _feed_forward(
+    @compiled_for_decode
+    def _route(
         self, attended: mx.array, streams: Streams, hashed: mx.array | None, image_mask: mx.array | None
-    ) -> tuple[mx.array, Streams]:
-        """The experts' output, and the streams to add it to."""
+    ) -> tuple[Routing, Streams]:
         x, streams = self.hc_ffn(streams.add(attended))
-        return self.ffn(x, hashed, image_mask), streams
-
-    _compiled_feed_forward = compiled_for_decode(_feed_forward)
+        return self.ffn.route(x, hashed, image_mask), streams

@@ -15,6 +15,7 @@ from ds4mlx.layers.attention import SparseAttention
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.engram import Engram, NgramHash
+from ds4mlx.layers.experts import Routing
 from ds4mlx.layers.hyper import StreamMean, Streams, make_collapse
 from ds4mlx.layers.indexer import SharedKV
 from ds4mlx.layers.linear import Embedding, Linear, RMSNorm
@@ -60,10 +61,8 @@ class Model(Module):
         state = self.begin(batch)
         if first is not None:
             state.streams = first
-        unread = sorted(self.engrams)
         for layer in range(0 if first is None else 1, len(self.layers)):
-            if unread and not state.engram_rows:  # one table at a time, so that the nearest one's rows come soonest
-                self.prefetch(unread.pop(0), state)
+            self.prefetch_next(layer, state)
             # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.
             if layer and (layer % _LAYERS_PER_FLUSH == 0 or layer in self.engrams):
                 mx.async_eval(state.streams)
@@ -92,15 +91,29 @@ class Model(Module):
         if layer in self.engrams and layer not in state.engram_rows:
             state.engram_rows[layer] = self.engrams[layer].read(state.batch)
 
+    def prefetch_next(self, layer: int, state: ForwardState) -> None:
+        """`prefetch` for the first table at `layer` or above. With one table at a time, its rows come soonest."""
+        if not state.engram_rows and (above := [other for other in self.engrams if other >= layer]):
+            self.prefetch(min(above), state)
+
     def advance(self, layer: int, state: ForwardState, caches: Sequence[LayerCache], keep: int) -> None:
         """Take the state through one layer, given each sequence's cache of it. The last `keep` tokens go on."""
+        if routing := self.route(layer, state, caches, keep):
+            self.merge(layer, state, self.layers[layer].ffn.experts(*routing))
+
+    def route(self, layer: int, state: ForwardState, caches: Sequence[LayerCache], keep: int) -> Routing | None:
+        """`advance` up to the routed experts. Returns their arguments, or None if no token goes on."""
         if layer in self.engrams:
             rows = state.engram_rows.pop(layer).result()
             state.streams = self.engrams[layer](state.streams, state.batch, rows)
         if layer in self.taps:
             self._tap(layer, state)
-        self.layers[layer](state, caches, keep)
-        if keep and layer + 1 == len(self.layers) and layer + 1 in self.taps:
+        return self.layers[layer].route(state, caches, keep)
+
+    def merge(self, layer: int, state: ForwardState, y: mx.array) -> None:
+        """The rest of `advance`, given the experts' output."""
+        self.layers[layer].merge(state, y)
+        if layer + 1 == len(self.layers) and layer + 1 in self.taps:
             self._tap(layer + 1, state)
 
     def hidden_states(self, state: ForwardState) -> mx.array:

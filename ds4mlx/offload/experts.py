@@ -70,8 +70,6 @@ class StreamedExperts(Experts):
     The host must see the router's choices, so each layer waits for the GPU once.
     """
 
-    needs_host = True
-
     def __init__(self, ctx: BuildContext, held: range, staging: Staging, expert_keys: range) -> None:
         super().__init__(ctx.ops, ctx.config.swiglu_limit, held)
         self.cache = staging.cache

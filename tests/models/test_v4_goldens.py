@@ -78,8 +78,8 @@ def test_attention(engine, layer):
 @pytest.mark.parametrize("layer", [0, 3], ids=["by token id", "by score"])
 def test_experts(engine, layer):
     ffn = engine.runner.model.layers[layer].ffn
-    output = ffn(LAYERS[f"layers.{layer}.ffn_in"], *ffn.gate.inputs(Batch([Span(V4_IDS[:40], 0)])))
-    assert relative(output, LAYERS[f"layers.{layer}.ffn_out"]).max() <= 1e-4
+    routing = ffn.route(LAYERS[f"layers.{layer}.ffn_in"], *ffn.gate.inputs(Batch([Span(V4_IDS[:40], 0)])))
+    assert relative(ffn.experts(*routing), LAYERS[f"layers.{layer}.ffn_out"]).max() <= 1e-4
 
 
 def check_drafts(engine, count=17):

@@ -56,6 +56,6 @@ class ApiError(Exception):
 
     def document(self, path: str) -> dict:
         error = {"type": _KINDS.get(self.status, "invalid_request_error"), "message": self.message}
-        if path.startswith("/v1/messages"):
+        if "/messages" in path:
             return {"type": "error", "error": error}
         return {"error": error | {"param": None, "code": self.code}}

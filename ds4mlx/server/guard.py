@@ -1,7 +1,8 @@
-"""Who may talk to the server."""
+"""Who may talk to the server, and whose cached data a request may use."""
 
 from __future__ import annotations
 
+import hashlib
 import hmac
 import ipaddress
 from collections.abc import Iterable
@@ -11,7 +12,44 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ds4mlx.errors import InputError
 from ds4mlx.server.errors import ApiError
+
+OWNER = ""
+"""The `caller` of a request that has the owner's secret. Any other request's is a digest of its key."""
+
+_OPEN_PATHS = {"/health"}  # they need no key
+
+
+class AllowList:
+    """The hosts and origins that are let in: the loopback ones, and those of `--allow-host`.
+
+    An entry is a host, with or without a port and `http://`; an app's origin, such as `app://obsidian.md`; or all the
+    origins of an app's scheme, such as `vscode-webview://*`.
+    """
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.hosts = {"localhost", "127.0.0.1", "::1"}
+        self._app_origins: set[str] = set()
+        for entry in entries:
+            name = entry.strip().lower()
+            scheme, separator, _ = name.partition("://")
+            if separator and scheme.strip("*") not in ("http", "https", ""):
+                self._app_origins.add(name.rstrip("/"))
+            elif "*" in name:
+                raise InputError(
+                    f"--allow-host {entry} would let web sites use the server. Name one host, or an app's scheme as in "
+                    "'vscode-webview://*'."
+                )
+            elif _is_address(name):
+                self.hosts.add(name)
+            elif host := _hostname(name if separator else f"//{name}"):
+                self.hosts.add(host)
+
+    def has_origin(self, origin: str) -> bool:
+        origin = origin.lower()
+        scheme = origin.partition("://")[0]
+        return _hostname(origin) in self.hosts or bool({origin, f"{scheme}://*"} & self._app_origins)
 
 
 class Guard:
@@ -19,47 +57,68 @@ class Guard:
 
     Any page can make a browser post to a local port, which shows in Origin; and it can read the answer by pointing its
     own name at this machine, which shows in Host.
+
+    A request that is let in gets `request.state.caller`. Only requests of one caller share cached prompts and stored
+    responses, so that a client cannot test guesses against another's conversations.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, names: Iterable[str]) -> None:
+    def __init__(self, app: ASGIApp, allowed: AllowList, api_key: str | None, secret: str) -> None:
         self._app = app
-        self._key = api_key
-        self._names = {"localhost", "127.0.0.1", "::1", *filter(None, map(_given_hostname, names))}
+        self._allowed = allowed
+        self._api_key = api_key
+        self._secret = secret
         self._with_cors = CORSMiddleware(
-            self._answer, allow_origin_regex=".*", allow_methods=["*"], allow_headers=["*"], allow_private_network=True
+            self._check_key,
+            allow_origin_regex=".*",
+            allow_methods=["*"],
+            allow_headers=["*"],
+            allow_private_network=True,
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        failure = self._check_names(Headers(scope=scope))
-        await (failure.response(scope["path"]) if failure else self._with_cors)(scope, receive, send)
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """The key is checked after CORS, since a browser sends none with its preflight."""
-        failure = self._check_key(Headers(scope=scope), scope["path"])
-        await (failure.response(scope["path"]) if failure else self._app)(scope, receive, send)
-
-    def _check_names(self, headers: Headers) -> ApiError | None:
+        headers = Headers(scope=scope)
         host = _hostname("//" + headers.get("host", ""))
-        if host not in self._names and not (self._key and _is_address(host)):
-            return ApiError(
-                403, f"The host name {host!r} is not this server's. Restart it with --allow-host to add it."
+        origin = headers.get("origin")
+        if host not in self._allowed.hosts and not (self._api_key and _is_address(host)):
+            message = f"The host name {host!r} is not this server's. Restart it with --allow-host to add it."
+        elif origin is not None and not self._allowed.has_origin(origin):
+            message = (
+                f"Requests from the origin {origin!r} are refused. To let it in, restart the server with --allow-host "
+                "and that origin, or with --allow-host 'SCHEME://*' for an app whose origin changes."
             )
-        if "origin" in headers and _hostname(headers["origin"]) not in self._names:
-            return ApiError(403, "Requests from other sites' web pages are refused. --allow-host lets one in.")
-        return None
+        else:
+            await self._with_cors(scope, receive, send)
+            return
+        await ApiError(403, message).response(scope["path"])(scope, receive, send)
 
-    def _check_key(self, headers: Headers, path: str) -> ApiError | None:
-        if self._key and path != "/health":
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            offered = headers.get("x-api-key", ""), bearer.strip() if scheme.lower() == "bearer" else ""
-            if not any(hmac.compare_digest(key.encode("latin-1"), self._key.encode()) for key in offered):
-                return ApiError(401, "Send the server's API key as a bearer token or in x-api-key.", "invalid_api_key")
-        return None
+    async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """The key is checked after CORS, since a browser sends none with its preflight."""
+        if (caller := self._caller(scope)) is None:
+            error = ApiError(401, "Send the server's API key as a bearer token or in x-api-key.", "invalid_api_key")
+            await error.response(scope["path"])(scope, receive, send)
+        else:
+            scope.setdefault("state", {})["caller"] = caller
+            await self._app(scope, receive, send)
+
+    def _caller(self, scope: Scope) -> str | None:
+        """Who has sent a request, or None if it lacks a key that it needs."""
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token.strip() if scheme.lower() == "bearer" else ""
+        offered = [key.encode("latin-1") for key in (bearer, headers.get("x-api-key", ""))]
+
+        def has(key: str) -> bool:
+            return any(hmac.compare_digest(each, key.encode()) for each in offered)
+
+        if has(self._secret):
+            return OWNER
+        if self._api_key and scope["path"] not in _OPEN_PATHS:
+            return _digest(self._api_key.encode()) if has(self._api_key) else None
+        return _digest(offered[0] or offered[1])
 
 
-def _given_hostname(name: str) -> str:
-    """The host in a name, a name with a port, an address or a URL."""
-    return name.lower() if _is_address(name) else _hostname(name if "//" in name else f"//{name.strip()}")
+def _digest(key: bytes) -> str:
+    return hashlib.sha256(key).hexdigest()[:32]
 
 
 def _hostname(url: str) -> str:

@@ -1,19 +1,13 @@
-"""`/metrics`, in Prometheus's text format. The names are vLLM's where they fit, so that its dashboards work."""
+"""The server's Prometheus metrics. The names are vLLM's where they fit, so that its dashboards work."""
 
 from __future__ import annotations
 
-import json
-import math
-import threading
-from collections import Counter
-from collections.abc import Iterator
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ds4mlx.engine.engine import Engine
 from ds4mlx.engine.events import Stats
 
-CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-
-_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600, math.inf)  # seconds
+_BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds
 
 _COUNTERS = {  # each with the field of Stats that it adds up
     "vllm:prompt_tokens_total": ("prompt_tokens", "Tokens of prompts."),
@@ -25,72 +19,53 @@ _COUNTERS = {  # each with the field of Stats that it adds up
     "ds4mlx:expert_cache_hits_total": ("expert_hits", "Streamed experts that a request's steps found in memory."),
     "ds4mlx:expert_cache_misses_total": ("expert_misses", "Streamed experts that a request's steps waited for."),
 }
-_HISTOGRAMS = {
-    "vllm:time_to_first_token_seconds": "From a request's arrival to its first token.",
-    "vllm:request_time_per_output_token_seconds": "The mean time of a request's tokens.",
-    "vllm:e2e_request_latency_seconds": "From a request's arrival to its end.",
-}
 
 
 class Metrics:
-    """A server's counters and histograms. Any thread may add to them, and a request's tokens count when it ends."""
+    """The gauges, counters and histograms of one server. A reply's tokens are counted when it ends."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._lock = threading.Lock()
-        self._totals = Counter[str]()
-        self._reasons = Counter[str]()
-        self._buckets = {name: Counter[float]() for name in _HISTOGRAMS}
-        self._sums = dict.fromkeys(_HISTOGRAMS, 0.0)
+        self._registry = registry = CollectorRegistry()
+        labels = ["model_name"]
 
-    def first_token(self, seconds: float) -> None:
-        with self._lock:
-            self._observe("vllm:time_to_first_token_seconds", seconds)
+        def gauge(name: str, description: str) -> Gauge:
+            return Gauge(name, description, labels, registry=registry).labels(engine.name)
 
-    def finished(self, stats: Stats, reason: str, seconds: float) -> None:
-        with self._lock:
-            self._totals.update({name: getattr(stats, field) for name, (field, _) in _COUNTERS.items()})
-            self._reasons[reason] += 1
-            self._observe("vllm:e2e_request_latency_seconds", seconds)
-            if stats.tokens_per_second:
-                self._observe("vllm:request_time_per_output_token_seconds", 1 / stats.tokens_per_second)
+        def histogram(name: str, description: str) -> Histogram:
+            return Histogram(name, description, labels, registry=registry, buckets=_BUCKETS).labels(engine.name)
 
-    def text(self) -> str:
-        with self._lock:
-            return "".join(f"{line}\n" for line in self._lines())
+        self._running = gauge("vllm:num_requests_running", "Requests that the scheduler has admitted.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Requests that wait for a place or for memory.")
+        self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of the KV caches' budget in use, from 0 to 1.")
+        self._first_token = histogram(
+            "vllm:time_to_first_token_seconds", "From a request's arrival to its first token."
+        )
+        self._per_token = histogram("vllm:request_time_per_output_token_seconds", "The mean time of a reply's tokens.")
+        self._latency = histogram("vllm:e2e_request_latency_seconds", "From a request's arrival to its end.")
+        self._finished = Counter(
+            "vllm:request_success_total", "Requests that have ended.", [*labels, "finished_reason"], registry=registry
+        )
+        self._totals = [
+            (field, Counter(name, description, labels, registry=registry).labels(engine.name))
+            for name, (field, description) in _COUNTERS.items()
+        ]
 
-    def _observe(self, name: str, seconds: float) -> None:
-        self._sums[name] += seconds
-        self._buckets[name].update(bound for bound in _BUCKETS if seconds <= bound)
+    def record_first_token(self, seconds: float) -> None:
+        self._first_token.observe(seconds)
 
-    def _lines(self) -> Iterator[str]:
-        running, waiting, usage = self._engine.occupancy
-        for name, value, description in (
-            ("vllm:num_requests_running", running, "Requests that the scheduler has admitted."),
-            ("vllm:num_requests_waiting", waiting, "Requests that wait for a place or for memory."),
-            ("vllm:kv_cache_usage_perc", usage, "The share of the KV caches' budget that is in use, from 0 to 1."),
-        ):
-            yield from _heading(name, "gauge", description)
-            yield self._sample(name, value)
-        for name, (_, description) in _COUNTERS.items():
-            yield from _heading(name, "counter", description)
-            yield self._sample(name, self._totals[name])
-        yield from _heading("vllm:request_success_total", "counter", "Requests that have ended.")
-        for reason, count in self._reasons.items():
-            yield self._sample("vllm:request_success_total", count, finished_reason=reason)
-        for name, description in _HISTOGRAMS.items():
-            yield from _heading(name, "histogram", description)
-            for bound in _BUCKETS:
-                limit = str(float(bound)) if bound < math.inf else "+Inf"
-                yield self._sample(f"{name}_bucket", self._buckets[name][bound], le=limit)
-            yield self._sample(f"{name}_sum", self._sums[name])
-            yield self._sample(f"{name}_count", self._buckets[name][math.inf])
+    def record_reply(self, stats: Stats, finish_reason: str, seconds: float) -> None:
+        for field, counter in self._totals:
+            counter.inc(getattr(stats, field))
+        self._finished.labels(self._engine.name, finish_reason).inc()
+        self._latency.observe(seconds)
+        if stats.tokens_per_second:
+            self._per_token.observe(1 / stats.tokens_per_second)
 
-    def _sample(self, name: str, value: float, **labels: str) -> str:
-        labels = {"model_name": self._engine.name, **labels}
-        pairs = ",".join(f"{key}={json.dumps(text, ensure_ascii=False)}" for key, text in labels.items())
-        return f"{name}{{{pairs}}} {value}"
-
-
-def _heading(name: str, kind: str, description: str) -> list[str]:
-    return [f"# HELP {name} {description}", f"# TYPE {name} {kind}"]
+    def text(self) -> bytes:
+        """All the metrics, in Prometheus's text format."""
+        running, waiting, kv_usage = self._engine.occupancy
+        self._running.set(running)
+        self._waiting.set(waiting)
+        self._kv_usage.set(kv_usage)
+        return generate_latest(self._registry)

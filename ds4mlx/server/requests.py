@@ -92,14 +92,14 @@ class RequestReader:
         if type(limit := defaults.get("max_tokens", 1)) is not int or limit < 1:
             raise InputError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
 
-    def conversation(self, api: Api, data: bytes) -> GenerationRequest:
+    def conversation(self, api: Api, caller: str, data: bytes) -> GenerationRequest:
         body = self._body(data)
         with self._refusing_long_prompts():
             prompt = self._prompt(api, body, self._engine.context)
         params = self._params(body, logprobs=None if api is MESSAGES else options.read_chat_logprobs(body))
         return self._generation(body, [prompt], api.writer, params, self._limit(body, api.limit_name, MAX_TOKENS))
 
-    def completion(self, data: bytes) -> GenerationRequest:
+    def completion(self, caller: str, data: bytes) -> GenerationRequest:
         body = self._body(data)
         given = completions.read_prompts(body)
         if len(given) * options.read_choice_count(body) > options.MAX_CHOICES:

@@ -10,25 +10,27 @@ import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import uvicorn
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import Error, InputError
 from ds4mlx.server.body import BodyBudget, has_more_text
 from ds4mlx.server.discovery import DEFAULT_PORT
 from ds4mlx.server.errors import ApiError
-from ds4mlx.server.guard import Guard
-from ds4mlx.server.http import HttpServer
-from ds4mlx.server.metrics import CONTENT_TYPE
+from ds4mlx.server.guard import OWNER, AllowList, Guard
+from ds4mlx.server.model_names import NO_THINK_SUFFIX
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, SECRET_HEADER, NativeRequest
 from ds4mlx.server.requests import CHAT, MESSAGES, RESPONSES, GenerationRequest, RequestReader
 from ds4mlx.server.response import GenerationResponse
@@ -38,6 +40,9 @@ if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
 
 T = TypeVar("T")
+
+_BASE_PATHS = "/v1", "", "/beta", "/anthropic/v1", "/anthropic"  # all but the first are for DeepSeek's base addresses
+_MAX_CONNECTIONS = 1024  # a quarter of the descriptors, so that the expert cache and the prefix cache have theirs
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,9 @@ class Settings:
     total_body_limit: int = 512 << 20  # bytes, of all the requests that have not been answered yet
     keep_alive: float = 5.0  # seconds
     stream_tool_calls: bool = False
+    # The owner's key. It opens the private routes, and shares the prefix cache of the owner's own commands.
+    secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    in_use: Callable[[], AbstractContextManager[object]] = nullcontext  # entered for each POST, until it is answered
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -67,6 +75,7 @@ def listen(settings: Settings) -> socket.socket:
         raise InputError(f"Other machines could reach {host or 'every address'}, so it needs --api-key.")
     if not 0 <= port < 1 << 16:
         raise InputError(f"A port is a number from 0 to 65535, not {port}.")
+    AllowList(settings.names)  # refuses a bad entry
     raise_file_limit()
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
@@ -97,7 +106,8 @@ class Server:
     """The HTTP server of one engine."""
 
     def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
-        self.secret = secrets.token_urlsafe()  # opens the private routes
+        self.secret = settings.secret
+        self.url = _url(*listener.getsockname()[:2])
         self._engine = engine
         self._listener = listener
         self._settings = settings
@@ -106,16 +116,13 @@ class Server:
         self._reader = ThreadPoolExecutor(1)  # tokenizing takes time and memory: off the event loop, one at a time
         self._created = int(time.time())
 
-    @property
-    def url(self) -> str:
-        return _url(*self._listener.getsockname()[:2])
-
     def run(self) -> None:
         """Serves until `stop`."""
         settings = self._settings
-        app = BodyBudget(self._app(), settings.total_body_limit)
+        app = partial(self._marking_use, BodyBudget(self._app(), settings.total_body_limit))
         config = uvicorn.Config(
-            Guard(app, settings.api_key, [settings.host, *settings.names]),
+            Guard(app, AllowList([settings.host, *settings.names]), settings.api_key, settings.secret),
+            limit_concurrency=_MAX_CONNECTIONS,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -124,8 +131,8 @@ class Server:
             timeout_keep_alive=120,  # longer than clients keep an idle connection, or closing it races their reuse
             timeout_graceful_shutdown=2,
         )
-        http = HttpServer(config, self._listener)
-        thread = threading.Thread(target=http.run, name="http", daemon=True)
+        http = uvicorn.Server(config)
+        thread = threading.Thread(target=http.run, args=([self._listener],), name="http", daemon=True)
         thread.start()
         try:
             self._worker.run()
@@ -138,20 +145,24 @@ class Server:
         """Ends the replies under way, keeping their prefixes. May be called from any thread, or a signal handler."""
         self._worker.stopping = True
 
+    async def _marking_use(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
+        with self._settings.in_use() if scope["method"] == "POST" else nullcontext():
+            await app(scope, receive, send)
+
     def _app(self) -> Starlette:
-        readers: dict[str, Callable[[bytes], GenerationRequest]] = {
-            "/v1/chat/completions": partial(self._requests.conversation, CHAT),
-            "/v1/responses": partial(self._requests.conversation, RESPONSES),
-            "/v1/messages": partial(self._requests.conversation, MESSAGES),
-            "/v1/completions": self._requests.completion,
-        }
+        apis = [
+            ("POST", "/chat/completions", partial(self._generate, partial(self._requests.conversation, CHAT))),
+            ("POST", "/responses", partial(self._generate, partial(self._requests.conversation, RESPONSES))),
+            ("POST", "/messages", partial(self._generate, partial(self._requests.conversation, MESSAGES))),
+            ("POST", "/completions", partial(self._generate, self._requests.completion)),
+            ("POST", "/messages/count_tokens", self._count),
+            ("GET", "/models", self._list_models),
+            ("GET", "/models/{name:path}", self._get_model),
+        ]
         routes = [
-            *(Route(path, partial(self._generate, read), methods=["POST"]) for path, read in readers.items()),
-            Route("/v1/messages/count_tokens", self._count, methods=["POST"]),
+            *(Route(base + path, answer, methods=[method]) for base in _BASE_PATHS for method, path, answer in apis),
             Route("/tokenize", partial(self._answer, self._requests.tokenize), methods=["POST"]),
             Route("/detokenize", partial(self._answer, self._requests.detokenize), methods=["POST"]),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._models),
             Route(GENERATE_PATH, self._native, methods=["POST"]),
             Route(COUNT_PATH, self._native, methods=["POST"]),
             Route("/health", self._health),
@@ -160,8 +171,9 @@ class Server:
         handled = ApiError, Error, HTTPException, Exception
         return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _refuse))
 
-    async def _generate(self, read: Callable[[bytes], GenerationRequest], request: Request) -> Response:
-        return GenerationResponse(self._worker, await self._read(request, read), self._settings.keep_alive)
+    async def _generate(self, read: Callable[[str, bytes], GenerationRequest], request: Request) -> Response:
+        generation = await self._read(request, partial(read, request.state.caller))
+        return GenerationResponse(self._worker, generation, self._settings.keep_alive)
 
     async def _count(self, request: Request) -> Response:
         return JSONResponse({"input_tokens": await self._read(request, partial(self._requests.count, MESSAGES))})
@@ -171,22 +183,37 @@ class Server:
 
     async def _native(self, request: Request) -> Response:
         """The private routes. They take every option of the library, paths too, so only the owner may use them."""
-        if not secrets.compare_digest(request.headers.get(SECRET_HEADER, "").encode(), self.secret.encode()):
+        offered = request.headers.get(SECRET_HEADER, "").encode()
+        if request.state.caller != OWNER and not secrets.compare_digest(offered, self.secret.encode()):
             raise ApiError(403, "This route is for the commands of the server's owner. The APIs are under /v1.")
         call = await self._read(request, NativeRequest.from_bytes)
         if request.scope["path"] == COUNT_PATH:
             return JSONResponse({"tokens": await asyncio.to_thread(self._engine.count_tokens, call.prompt)})
         return GenerationResponse(self._worker, call, self._settings.keep_alive)
 
-    async def _models(self, request: Request) -> Response:
-        """With the fields of both OpenAI's and Anthropic's model objects."""
-        name = request.path_params.get("name") or self._engine.name
-        model = {"id": name, "object": "model", "created": self._created, "owned_by": "ds4mlx"}
-        model |= {"type": "model", "display_name": self._engine.name, "context_length": self._engine.context}
-        model |= {"lifecycle": "active", "max_input_tokens": self._engine.context}
-        model["created_at"] = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created))
-        listing = {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
-        return JSONResponse(model if request.path_params.get("name") else listing)
+    async def _list_models(self, request: Request) -> Response:
+        names = [self._engine.name, self._engine.name + NO_THINK_SUFFIX]
+        models = [self._model(name) for name in names]
+        return JSONResponse(
+            {"object": "list", "data": models, "has_more": False, "first_id": names[0], "last_id": names[-1]}
+        )
+
+    async def _get_model(self, request: Request) -> Response:
+        return JSONResponse(self._model(request.path_params["name"]))
+
+    def _model(self, name: str) -> dict[str, Any]:
+        """A model object with OpenAI's and Anthropic's fields, and the context under each name that clients read."""
+        return {
+            "id": name,
+            "object": "model",
+            "type": "model",
+            "display_name": self._engine.name + (NO_THINK_SUFFIX if name.endswith(NO_THINK_SUFFIX) else ""),
+            "owned_by": "ds4mlx",
+            "lifecycle": "active",
+            "created": self._created,
+            "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
+            **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), self._engine.context),
+        }
 
     async def _health(self, request: Request) -> Response:
         if self._engine.failure:
@@ -194,7 +221,7 @@ class Server:
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(self._worker.metrics.text(), media_type=CONTENT_TYPE)
+        return Response(self._worker.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
         limit = self._settings.body_limit

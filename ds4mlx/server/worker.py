@@ -131,7 +131,7 @@ class Worker:
             if not job.cancelled:
                 reason = "error"
                 self._fail(job, error)
-        self.metrics.finished(stats, reason, time.monotonic() - job.arrived)
+        self.metrics.record_reply(stats, reason, time.monotonic() - job.arrived)
         if reason != "error":
             _log(job, stats, "cancelled" if reason == "abort" else reason)
         return reason not in ("abort", "error")
@@ -153,7 +153,7 @@ class Worker:
                 vars(stats).update(vars(session.stats))
                 if not started and not isinstance(event, Progress):
                     started = True
-                    self.metrics.first_token(time.monotonic() - job.arrived)
+                    self.metrics.record_first_token(time.monotonic() - job.arrived)
                 job.report(request.writer.write(event, stats))
                 if isinstance(event, Done):
                     return event.reply.finish_reason
@@ -201,7 +201,7 @@ class Worker:
                     writer.add_logprob(output)
                 case int():
                     if stats.generated_tokens == 1:
-                        self.metrics.first_token(time.monotonic() - job.arrived)
+                        self.metrics.record_first_token(time.monotonic() - job.arrived)
                     ended = output == self._engine.tokenizer.eos_id
                     text += writer.push(output)
             if text:

@@ -39,10 +39,10 @@ def test_clients_at_once_get_the_replies_that_they_get_alone_and_the_metrics_cou
     assert response.headers["content-type"].startswith("text/plain; version=0.0.4")
     samples = dict(line.rsplit(" ", 1) for line in response.read().decode().splitlines() if line[0] != "#")
     model = f'model_name="{served.engine.name}"'
-    assert samples[f"vllm:generation_tokens_total{{{model}}}"] == "48"
-    assert samples[f'vllm:request_success_total{{{model},finished_reason="length"}}'] == "12"
-    assert samples[f'vllm:time_to_first_token_seconds_bucket{{{model},le="+Inf"}}'] == "12"
-    assert samples[f"vllm:num_requests_running{{{model}}}"] == "0"
+    assert samples[f"vllm:generation_tokens_total{{{model}}}"] == "48.0"
+    assert samples[f'vllm:request_success_total{{finished_reason="length",{model}}}'] == "12.0"
+    assert samples[f'vllm:time_to_first_token_seconds_bucket{{le="+Inf",{model}}}'] == "12.0"
+    assert samples[f"vllm:num_requests_running{{{model}}}"] == "0.0"
 
 
 def test_seeded_choices_differ_and_repeat_in_any_company_and_each_streams_to_its_own_end(served):
@@ -89,7 +89,7 @@ def test_health_fails_with_the_scheduler(served, monkeypatch):
 
 @pytest.mark.slow
 def test_with_256_descriptors_300_requests_at_once_get_only_200_and_429(small):
-    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256)); runpy.run_module('ds4mlx', run_name='__main__')"  # noqa: E501
+    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 8192)); runpy.run_module('ds4mlx', run_name='__main__')"  # noqa: E501
     command = [sys.executable, "-c", limited, "serve", small, "--port", "0", "--expert-slots", "4"]
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1024), hard))

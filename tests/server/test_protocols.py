@@ -188,8 +188,8 @@ def test_counting_tokens_agrees_with_usage_and_runs_nothing(served):
 
 def test_models_and_health(served):
     for api in Chat, Messages:
-        assert [model.id for model in served.client(api).models.list()] == ["scripted"]
-    assert served.client(Chat).models.retrieve("any/name").context_length == 4096
+        assert [model.id for model in served.client(api).models.list()] == ["scripted", "scripted-nothink"]
+    assert served.client(Chat).models.retrieve("any/name").max_model_len == 4096
     assert served.ask("/health", None, method="GET") == (200, {"status": "ok"})
 
 

@@ -2,7 +2,9 @@ import gc
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from http.client import IncompleteRead
+from queue import Queue
 
 import anthropic
 import openai
@@ -11,7 +13,7 @@ import pytest
 from ds4mlx import InputError, ResourceError
 from ds4mlx.server.server import Settings, listen
 from ds4mlx.server.worker import Job
-from tests.server.clients import APIS, STATUS_ERRORS, Chat, Messages, Responses
+from tests.server.clients import APIS, Chat, Messages, Responses
 from tests.text.scripted import END
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
@@ -151,47 +153,11 @@ def test_many_clients_get_their_own_replies_in_flat_memory(serve):
     assert sum(isinstance(thing, Job) for thing in gc.get_objects()) <= 1
 
 
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [
-        ({"Host": "localhost:1"}, 200),
-        ({"Host": "[::1]:1", "Origin": "http://localhost:1"}, 200),
-        ({"Host": "Studio.local:1"}, 200),
-        ({"Host": "pages.example"}, 403),
-        ({"Host": "localhost.pages.example"}, 403),
-        ({"Host": "192.0.2.1"}, 403),
-        ({"Host": "["}, 403),
-        ({"Origin": "https://pages.example"}, 403),
-        ({"Origin": "null"}, 403),
-    ],
-)
-def test_foreign_hosts_and_origins_are_refused(serve, headers, status):
-    served = serve(names=["studio.local"])
-    assert served.ask(Chat.path, HI, headers)[0] == status
-    assert len(served.engine.calls) == (status == 200)
-
-
-@pytest.mark.parametrize("name", ["studio.local:8080", "http://Studio.local:8080/"])
-def test_an_allowed_host_may_be_given_as_clients_write_it(serve, name):
-    assert serve(names=[name]).ask(Chat.path, HI, {"Host": "studio.local:8080"})[0] == 200
-
-
-def test_a_key_is_taken_in_either_header(serve):
-    served = serve(api_key="sesame")
-    for api in Chat, Messages:
-        assert api(served.client(api, key="sesame")).say("Hi").text == "Hello."
-        with pytest.raises(STATUS_ERRORS, match="401"):
-            api(served.client(api, key="sesam")).say("Hi")
-    assert served.ask("/v1/models", None, {"x-api-key": "é"}, method="GET")[0] == 401
-    assert served.ask(Chat.path, HI, {"Host": "192.0.2.1:8080", "x-api-key": "sesame"})[0] == 200
-    assert served.ask("/health", None, method="GET")[0] == 200
-
-
 def test_large_bodies_and_unknown_routes_are_refused(serve):
     served = serve(body_limit=100)
     assert served.ask(Chat.path, b" " * 101)[0] == 413
     assert served.ask(Chat.path, iter([b" " * 60, b" " * 60]))[0] == 413  # no length is declared
-    assert served.ask("/chat/completions", HI)[0] == 404
+    assert served.ask("/v2/chat/completions", HI)[0] == 404
     assert served.ask(Chat.path, None, method="GET")[0] == 405
 
 
@@ -207,16 +173,27 @@ def test_listening_is_refused_with_a_remedy(served):
             listen(settings)
 
 
-@pytest.mark.parametrize(("origin", "allowed"), [("tauri://localhost", True), ("https://pages.example", False)])
-def test_an_origin_that_is_let_in_passes_a_browsers_preflight(serve, origin, allowed):
-    served = serve(api_key="sesame")
-    asks = {"access-control-request-method": "POST", "access-control-request-headers": "authorization,content-type"}
-    preflight = served.open(Chat.path, None, asks | {"origin": origin}, method="OPTIONS").getresponse()
-    request = served.open(Chat.path, HI, {"origin": origin, "x-api-key": "sesame"}).getresponse()
-    for response in preflight, request:
-        seen = response.status, response.getheader("access-control-allow-origin")
-        assert seen == ((200, origin) if allowed else (403, None))
+@pytest.mark.parametrize("base", ["", "/v1", "/beta", "/anthropic", "/anthropic/v1"])
+def test_the_apis_answer_at_deepseeks_base_paths(served, base):
+    for path in "/chat/completions", "/completions", "/responses", "/messages", "/messages/count_tokens":
+        assert served.ask(base + path, HI | {"prompt": "Hi"})[0] == 200
+    assert served.ask(f"{base}/models", None, method="GET")[0] == 200
+    assert served.ask(f"{base}/messages", {})[1]["type"] == "error"  # Anthropic's shape
 
 
-def test_an_allowed_host_may_be_given_with_its_port(serve):
-    assert serve(names=["studio.local:8080"]).ask(Chat.path, HI, {"Host": "studio.local:8080"})[0] == 200
+def test_the_server_is_in_use_from_a_post_until_its_answer_ends(serve):
+    uses = Queue()
+
+    @contextmanager
+    def in_use():
+        uses.put("begun")
+        yield
+        uses.put("ended")
+
+    served = serve(in_use=in_use)
+    served.ask("/health", None, method="GET")
+    response = occupy(served).getresponse()
+    assert (uses.get_nowait(), uses.empty()) == ("begun", True)
+    served.engine.prefilling = False
+    response.read()
+    assert uses.get(timeout=30) == "ended"

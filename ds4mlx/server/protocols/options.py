@@ -39,7 +39,7 @@ _IGNORED = {
 }
 _SWITCHES = {
     **dict.fromkeys(("enabled", "adaptive", "auto", "on", "true"), True),
-    **dict.fromkeys(("disabled", "none", "off", "false"), False),
+    **dict.fromkeys(("disabled", "between_tools", "none", "off", "false"), False),
 }
 
 log = logging.getLogger("ds4mlx.server")
@@ -66,7 +66,7 @@ def read_body(data: bytes) -> Json:
         return value
 
     try:
-        body = json.loads(data.decode(json.detect_encoding(data), "replace"), strict=False, object_hook=counted)
+        body = json.loads(data.decode("utf-8-sig", "replace"), strict=False, object_hook=counted)
     except ContextError:
         raise
     except (ValueError, RecursionError) as error:

@@ -22,7 +22,7 @@ def parser() -> argparse.ArgumentParser:
     add = parser.add_argument_group("with --mac").add_argument
     add("--dry", action="store_true", help="kernels and products give zeros at no cost; use with --kernels metal")
     add("--checked", action="store_true", help="check every load and store of a kernel")
-    add("--counts", action="store_true", help="at the end, print the kernel builds, launches and new Metal buffers")
+    add("--counts", action="store_true", help="at the end, print the kernel builds, launches, new buffers and wirings")
     add("--fail-build", metavar="KERNEL", action="append", help="kernels with this in their names do not build")
     add("--kill-after", metavar="N", type=int, help="kill a command buffer after N launches")
     add("--kill-rows", metavar="N", type=int, help="kill every command buffer that works on N rows or more")

@@ -160,6 +160,34 @@ def test_freed_buffers_are_reused_until_memory_is_tight(mac):
     assert [new_buffers_in_a_round() for _ in range(3)] == [2, 2, 2]
 
 
+def test_buffers_are_wired_while_they_fit_under_the_limit_and_until_they_leave_the_cache(mac):
+    earlier = filled(4 * MIB)
+    mx.set_wired_limit(8 * MIB)  # of which MLX's heap takes 1 MiB
+    assert mac.wired_bytes == earlier.nbytes
+    later = [filled(2 * MIB), filled(2 * MIB)]
+    assert mac.wired_bytes == 6 * MIB
+    later.clear()
+    assert mac.wired_bytes == 6 * MIB
+    mx.clear_cache()
+    assert (mac.wired_bytes, mac.counts.wiring_changes) == (4 * MIB, 3)
+    assert mx.set_wired_limit(4 * MIB) == 8 * MIB and not mac.wired_bytes
+
+
+def test_a_ban_fails_every_later_launch(mac):
+    mac.ban()
+    for name in "one", "another":
+        with pytest.raises(RuntimeError, match="SubmissionsIgnored"):
+            mx.eval(doubled(mx.ones(8), name))
+
+
+@pytest.mark.parametrize("call", ["platform.platform()", "subprocess.run(['/bin/true'])", "os.fork()"])
+def test_ds4mlx_may_spawn_but_not_fork(mac, call):
+    scope = {"__name__": "ds4mlx.engine"}
+    exec("import os, platform, subprocess; subprocess.run(['/bin/true'], close_fds=False)", scope)
+    with pytest.raises(AssertionError, match=r"ds4mlx\.engine forks"):
+        exec(call, scope)
+
+
 def test_quantized_products_sum_in_float32(mac):
     weights = mx.quantize(mx.ones((32, 4096)), mode="mxfp4")
     product = mx.quantized_matmul(mx.ones((1, 4096), mx.bfloat16), *weights, mode="mxfp4")

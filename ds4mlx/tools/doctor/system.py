@@ -15,10 +15,16 @@ def describe() -> dict[str, str]:
     return {
         **{name: version(name) for name in ("ds4mlx", "mlx")},
         "python": platform.python_version(),
-        "system": platform.platform(),
+        "system": _system(),
         "chip": budget.chip or f"{platform.machine()}, no Metal",
         "memory": f"{format_bytes(budget.physical)}, of which a model may take {format_bytes(budget.bytes)}",
     }
+
+
+def _system() -> str:
+    if macos := platform.mac_ver()[0]:
+        return f"macOS {macos}"
+    return f"{platform.system()} {platform.release()}"
 
 
 def describe_plan(plan: Plan) -> dict[str, str]:

@@ -1,4 +1,4 @@
-// An allocator with the rules of MLX's Metal back end: its limits, its errors, and when it reuses a buffer.
+// An allocator with the rules of MLX's Metal back end: its limits, its errors, its reuse and its wiring.
 #pragma once
 
 #include <sys/mman.h>
@@ -6,6 +6,7 @@
 #include <mutex>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "mlx/allocator.h"
 #include "mlx/backend/common/buffer_cache.h"
@@ -35,7 +36,7 @@ class Allocator : public mx::allocator::Allocator {
     limits_ = limits;
     memory_limit = cache_limit = std::min(limits.working_set * 3 / 2, limits.memory / 100 * 95);
     peak = active;
-    new_buffers = 0;
+    new_buffers = wiring_changes = 0;
     shortage = {};
     on = true;
   }
@@ -44,6 +45,22 @@ class Allocator : public mx::allocator::Allocator {
     const std::lock_guard lock(mutex);
     on = false;
     cache.clear();
+    set_wired_limit(0);
+  }
+
+  // A higher limit wires the buffers that now fit, and a lower one unwires arbitrary buffers. The caller holds the lock.
+  size_t set_wired_limit(size_t limit) {
+    if (limit > limits_.working_set) {
+      throw std::invalid_argument(
+          "[metal::set_wired_limit] Setting a wired limit larger than the maximum working set size is not allowed.");
+    }
+    std::swap(limit, wired_limit);
+    const bool too_low = HEAP_SIZE + wired > wired_limit;
+    for (auto& [_, block] : blocks_) {
+      if (!too_low) wire_if_it_fits(block);
+      if (HEAP_SIZE + wired > wired_limit) unwire(block);
+    }
+    return limit;
   }
 
   Buffer malloc(size_t size) override {
@@ -87,12 +104,29 @@ class Allocator : public mx::allocator::Allocator {
  private:
   static constexpr size_t PAGE_BYTES = 16384, ALIGNMENT = 256;
   static constexpr size_t HEAP_BYTES = 256;        // MLX takes smaller buffers from a heap, which costs next to nothing
+  static constexpr size_t HEAP_SIZE = 1 << 20;     // the heap is wired as one buffer
   static constexpr size_t MAPPED_BYTES = 4 << 20;  // from here, only the pages in use take this machine's memory
 
   struct Block {
     char* data;
     size_t size;
+    size_t wired = 0;  // its bytes in the residency sets
   };
+
+  // Metal may count a small buffer as a whole page, so this does.
+  void wire_if_it_fits(Block& block) {
+    const size_t bytes = std::max(block.size, PAGE_BYTES);
+    if (block.wired || block.size < HEAP_BYTES || HEAP_SIZE + wired + bytes > wired_limit) return;
+    block.wired = bytes;
+    wired += bytes;
+    wiring_changes++;
+  }
+
+  void unwire(Block& block) {
+    if (!block.wired) return;
+    wired -= std::exchange(block.wired, 0);
+    wiring_changes++;
+  }
 
   [[noreturn]] static void refuse(size_t size) {
     throw std::runtime_error("[malloc] Unable to allocate " + std::to_string(size) + " bytes.");
@@ -116,12 +150,14 @@ class Allocator : public mx::allocator::Allocator {
                                      : mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (!data || data == MAP_FAILED) refuse(size);
     new_buffers += size >= HEAP_BYTES;
-    const Block block{static_cast<char*>(data), size};
-    return &(blocks_[handle(block.data)] = block);
+    Block& block = blocks_[handle(static_cast<char*>(data))] = {static_cast<char*>(data), size};
+    wire_if_it_fits(block);
+    return &block;
   }
 
   void destroy(Block* block) {
-    const auto [data, size] = *block;
+    unwire(*block);
+    const auto [data, size, _] = *block;
     blocks_.erase(handle(data));
     size < MAPPED_BYTES ? std::free(data) : void(munmap(data, size));
   }
@@ -134,6 +170,7 @@ class Allocator : public mx::allocator::Allocator {
   mutable std::mutex mutex;  // guards all the members
   bool on = false;
   size_t active = 0, peak = 0, memory_limit = 0, cache_limit = 0, new_buffers = 0;
+  size_t wired = 0, wired_limit = 0, wiring_changes = 0;
   Shortage shortage;
   mx::BufferCache<Block> cache{PAGE_BYTES, [](Block* b) { return b->size; }, [this](Block* b) { destroy(b); }};
 };

@@ -60,6 +60,8 @@ NB_MODULE(virtual_mac_backend, m) {
   });
   m.def("stop", [] { allocator->stop(); });
   m.def("new_buffers", locked(+[] { return allocator->new_buffers; }));
+  m.def("wired_bytes", locked(+[] { return allocator->wired; }));
+  m.def("wiring_changes", locked(+[] { return allocator->wiring_changes; }));
   m.def("refuse", locked(+[](size_t bytes, long after, long times) { allocator->shortage = {bytes, after, times}; }));
   m.def("compile_without_fusing", [] { mx::set_compile_mode(mx::CompileMode::no_fuse); });
 
@@ -71,6 +73,7 @@ NB_MODULE(virtual_mac_backend, m) {
   m.def("reset_peak_memory", locked(+[] { allocator->peak = 0; }));
   m.def("clear_cache", locked(+[] { allocator->cache.clear(); }));
   m.def("set_memory_limit", locked(+[](size_t limit) { return std::exchange(allocator->memory_limit, limit); }));
+  m.def("set_wired_limit", locked(+[](size_t limit) { return allocator->set_wired_limit(limit); }));
   m.def("set_cache_limit", locked(+[](size_t limit) { return std::exchange(allocator->cache_limit, limit); }));
 }
 

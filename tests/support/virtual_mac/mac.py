@@ -1,7 +1,8 @@
 """The virtual Mac: switching it on, counting its work, and making it fail."""
 
+import operator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Self
 
 from tests.support.mslsim import Order, Simulator
@@ -29,11 +30,10 @@ class Counts:
     builds: int  # of custom kernels' variants, failed ones included
     launches: int  # of custom kernels
     new_buffers: int  # that the allocator's cache could not supply, from 256 bytes up
+    wiring_changes: int  # buffers that joined or left Metal's residency sets
 
     def __sub__(self, earlier: "Counts") -> "Counts":
-        return Counts(
-            self.builds - earlier.builds, self.launches - earlier.launches, self.new_buffers - earlier.new_buffers
-        )
+        return Counts(*map(operator.sub, astuple(self), astuple(earlier)))
 
 
 class VirtualMac:
@@ -76,7 +76,12 @@ class VirtualMac:
     @property
     def counts(self) -> Counts:
         """Since the Mac was switched on. A kernel counts when it is evaluated, not when it is called."""
-        return Counts(len(self.built), self.simulator.gpu.launches, backend().new_buffers())
+        return Counts(len(self.built), self.simulator.gpu.launches, backend().new_buffers(), backend().wiring_changes())
+
+    @property
+    def wired_bytes(self) -> int:
+        """The size of the buffers that are in Metal's residency sets."""
+        return backend().wired_bytes()
 
     @property
     def built(self) -> list[str]:
@@ -107,6 +112,10 @@ class VirtualMac:
         """
         message = f"[METAL] Command buffer execution failed: {COMMAND_BUFFER_ERRORS[reason]}."
         self.simulator.gpu.fail_runs(message, kernel, min_rows, after, _ALWAYS if times is None else times)
+
+    def ban(self) -> None:
+        """From now on macOS ignores every launch, as it does after repeated GPU errors."""
+        self.kill_command_buffer("banned", times=None)
 
     def refuse_memory(self, *, min_bytes: int = 4096, after: int = 0, times: int | None = 1) -> None:
         """Lets `after` allocations of at least `min_bytes` pass, and then refuses `times` of them, or all if None."""

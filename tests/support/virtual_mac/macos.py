@@ -7,6 +7,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import ModuleType
@@ -28,12 +29,7 @@ def macos(version: str, memory: int) -> Iterator[None]:
         def patch(owner: Any, name: str, value: Any) -> None:
             patches.enter_context(mock.patch.object(owner, name, value, create=True))
 
-        answers = {
-            "system": "Darwin",
-            "machine": "arm64",
-            "mac_ver": (version, ("", "", ""), "arm64"),
-            "platform": f"macOS-{version}-arm64-virtual",
-        }
+        answers = {"system": "Darwin", "machine": "arm64", "mac_ver": (version, ("", "", ""), "arm64")}
         for name, answer in answers.items():
             patch(platform, name, _answering(getattr(platform, name), answer))
         sys.__class__ = _Sys
@@ -47,6 +43,11 @@ def macos(version: str, memory: int) -> Iterator[None]:
             patch(fcntl, name, command)
         patch(fcntl, "fcntl", _fcntl(fcntl.fcntl))
         patch(subprocess.Popen, "__init__", _with_caffeinate(subprocess.Popen.__init__))
+        for owner, name in (os, "fork"), (os, "forkpty"), (subprocess, "_fork_exec"):
+            patch(owner, name, _refused_to_ds4mlx(getattr(owner, name)))
+        patch(subprocess, "_HAVE_POSIX_SPAWN_CLOSEFROM", False)  # so `close_fds=True` forks, as on macOS
+        patch(platform, "_uname_cache", None)  # `platform` forks only to fill these two
+        patch(platform, "_platform_cache", {})
 
         limits = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS, limits[1]))
@@ -69,6 +70,20 @@ class _Sys(ModuleType):
 
 def _answering(function: Callable[..., Any], answer: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: answer if _asked_by_ds4mlx() else function(*args, **kwargs)
+
+
+def _refused_to_ds4mlx(fork: Callable[..., Any]) -> Callable[..., Any]:
+    """The child of a process that uses Metal can hang. Only the simulator, which runs a compiler, and tests may fork."""
+
+    def call(*args: Any) -> Any:
+        for frame, _ in traceback.walk_stack(sys._getframe(1)):
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith("tests.") and module != __name__:
+                break
+            assert not module.startswith("ds4mlx"), f"{module} forks, which can hang on a Mac. Use posix_spawn."
+        return fork(*args)
+
+    return call
 
 
 def _sysconf(sysconf: Callable[[Any], int], memory: int) -> Callable[[Any], int]:

@@ -17,7 +17,7 @@ from .dry import dry_run
 
 _MEMORY_FUNCTIONS = (
     *("get_active_memory", "get_cache_memory", "get_peak_memory", "get_memory_limit"),
-    *("reset_peak_memory", "clear_cache", "set_memory_limit", "set_cache_limit"),
+    *("reset_peak_memory", "clear_cache", "set_memory_limit", "set_cache_limit", "set_wired_limit"),
 )
 _TAKE_A_DEVICE = (
     *("default_stream", "new_stream", "new_thread_local_stream", "new_thread_unsafe_stream"),
@@ -43,7 +43,6 @@ def metal(device: Device, dry: bool) -> Iterator[None]:
         patch(mx.metal, "is_available", lambda: True)
         patch(mx, "default_device", lambda: mx.Device(mx.gpu))
         patch(mx, "device_info", lambda d=None: asdict(device))
-        patch(mx, "set_wired_limit", _WiredLimit(device).set)
         for name in _MEMORY_FUNCTIONS:
             patch(mx, name, getattr(backend(), name))
         for name in _TAKE_A_DEVICE:
@@ -60,24 +59,6 @@ def metal(device: Device, dry: bool) -> Iterator[None]:
         backend().start(device.memory_size, working_set, device.max_buffer_length, device.resource_limit)
         patches.callback(backend().stop)
         yield
-
-
-class _WiredLimit:
-    """The state behind `mx.set_wired_limit`. Nothing is wired."""
-
-    def __init__(self, device: Device) -> None:
-        self._most = device.max_recommended_working_set_size
-        self._limit = 0
-
-    def set(self, limit: int) -> int:
-        if limit > self._most:
-            raise ValueError(
-                "[metal::set_wired_limit] Setting a wired limit larger than the maximum working set size "
-                "is not allowed."
-            )
-        previous = self._limit
-        self._limit = limit
-        return previous
 
 
 def _on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:

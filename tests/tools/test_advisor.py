@@ -29,7 +29,7 @@ def plan(capsys):
 
 @pytest.mark.slow
 def test_the_release_on_a_mac_that_streams_it_and_on_one_that_holds_it(hollow):
-    catalog = hub_module.catalog(hollow)
+    catalog = hub_module.catalog(hub_module.ModelRef(hollow))
 
     def choices(mac):
         planner = partial(make_plan, budget=Budget.of_mac(mac))

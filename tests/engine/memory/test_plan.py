@@ -24,7 +24,7 @@ from tests.hub.mock import MODEL
 
 @pytest.fixture(scope="module")
 def catalog(hollow):
-    return hub_module.catalog(hollow)
+    return hub_module.catalog(hub_module.ModelRef(hollow))
 
 
 @pytest.fixture(scope="module")

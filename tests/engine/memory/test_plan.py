@@ -78,7 +78,7 @@ def test_a_refusal_says_what_would_fit_and_is_right(release):
 
 
 def test_a_conversion_that_barely_fits_stays_resident_and_is_told_the_cost(catalog):
-    recipe = next(recipe for recipe in _ladder(catalog.config, 8) if recipe.expert_bits.count(2) == 15)
+    recipe = next(recipe for recipe in _ladder(catalog.config, 8) if recipe.expert_bits.count(2) == 14)
     sizes = Footprint.of(catalog, form=recipe.form)
     plan = make_plan(sizes, Budget.of_mac("256GB"))
     assert (plan.mode, plan.drafter) == ("resident", "dropped") and plan.context >= 131_072

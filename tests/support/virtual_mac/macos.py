@@ -73,7 +73,7 @@ def _answering(function: Callable[..., Any], answer: Any) -> Callable[..., Any]:
 
 
 def _refused_to_ds4mlx(fork: Callable[..., Any]) -> Callable[..., Any]:
-    """The child of a process that uses Metal can hang. Only the simulator, which runs a compiler, and tests may fork."""
+    """The child of a process that uses Metal can hang. The simulator, which runs a compiler, and tests may fork."""
 
     def call(*args: Any) -> Any:
         for frame, _ in traceback.walk_stack(sys._getframe(1)):

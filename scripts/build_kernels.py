@@ -26,8 +26,9 @@ import mlx.core as mx
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
 from ds4mlx.engine.warmup import collect_calls
-from ds4mlx.metal.launch import Declined, Launcher, Undecided
+from ds4mlx.metal.launch import Declined, Launcher
 from ds4mlx.metal.selfcheck import Call
+from ds4mlx.metal.tuning.tuner import options_of
 from tests.support.costs.graphs import as_on_metal, graph
 from tests.support.costs.traced import hollow_runner
 
@@ -52,12 +53,12 @@ def _launches(call: Call) -> Iterator[Any]:
     assert launch
     for rows in call.row_counts:
         args = call.op.select(call.args, mx.zeros(rows, mx.int32))
-        try:
+        if options := options_of(call.op, args):
+            for layout in options.launches:
+                yield launch(Launcher({options.job: layout}), *args)
+        else:
             with suppress(Declined):
-                yield launch(Launcher(asks=True), *args)
-        except Undecided as undecided:
-            for layout in undecided.options.launches:
-                yield launch(Launcher({undecided.options.job: layout}), *args)
+                yield launch(Launcher(), *args)
 
 
 def build(standard: str, source: str) -> str:

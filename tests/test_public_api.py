@@ -108,8 +108,8 @@ REPORTS = {  # a command line, and the fields of its report by the object that h
     },
 }
 DOCTOR_REPORT = {
-    "": f"{MACHINE} healthy kernels no_exact_speedup",
-    "kernels": "kernel fault independent seconds twin_seconds tuned_seconds inexact_seconds",
+    "": f"{MACHINE} healthy kernels",
+    "kernels": "kernel fault independent seconds twin_seconds tuned_seconds",
 }
 
 MESSAGES = {"model": "any", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}

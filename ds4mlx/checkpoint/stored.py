@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.shard import Read, Shard
+from ds4mlx.quant import packed_scales
 from ds4mlx.quant.matrix import DENSE, Form, Format, Matrix
 
 Bytes = NDArray[np.uint8]
@@ -92,7 +93,8 @@ def layout(form: Form) -> list[tuple[tuple[int, int], mx.Dtype]]:
     format, rows, columns, dtype, _ = form
     if format == DENSE:
         return [((rows, columns), dtype)]
-    scaling = [((rows, columns // format.group), dtype)] * (2 if format.mode == "affine" else 1)
+    scales = (rows, packed_scales.blocks_in(form.groups) if form.packed else form.groups)
+    scaling = [(scales, dtype)] * (2 if format.mode == "affine" else 1)
     return [((rows, columns * format.bits // 32), mx.uint32), *scaling]
 
 

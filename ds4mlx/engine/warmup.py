@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,10 @@ from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.kv_cache.state import Cache
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.metal.selfcheck import Call
+from ds4mlx.metal.launch import Declined, Launcher
+from ds4mlx.metal.selfcheck import Call, independent
+from ds4mlx.metal.tuning.trials import order_sensitive_inputs
+from ds4mlx.metal.tuning.tuner import Tuner
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.sampling import Sampler, SamplingParams
 
@@ -54,7 +57,8 @@ def warm_up(
     calls = run(partial(together, partial(collect_calls, runner, ops))) if ops.kernels == "auto" else []
     if experts:
         run(experts.drain)  # no slot may change between a kernel and its reference
-    tasks: list[Callable[[], None]] = [partial(_prepare, ops, call) for call in calls]
+    tuner = Tuner(ops.choices)
+    tasks: list[Callable[[], None]] = [partial(_prepare, ops, tuner, call) for call in calls]
     tasks += _model_runs(runner)
     for done, task in enumerate(tasks):
         run(partial(together, task))
@@ -85,9 +89,29 @@ def _context_lengths(config: Config) -> list[int]:
     return sorted({period * math.ceil(length / period) for length in lengths})
 
 
-def _prepare(ops: Ops, call: Call) -> None:
-    for rows in call.row_counts:
-        mx.eval(getattr(ops, call.op.name)(*call.heavy_tailed(rows)))
+def _prepare(ops: Ops, tuner: Tuner, call: Call) -> None:
+    """Tune a call's kernel and check it at each row count. The most rows come first, as a job is timed on those."""
+    op = call.op
+    for rows in reversed(call.row_counts):
+        args = call.heavy_tailed(rows)
+        if op.name not in ops.dropped:
+            tuner.tune(op, args)
+        mx.eval(getattr(ops, op.name)(*args))
+    if ops.exact and op.row_args and not op.prefill_rows and op.name not in ops.dropped:
+        _check_row_counts(ops, call)
+
+
+def _check_row_counts(ops: Ops, call: Call) -> None:
+    """Drop a step's kernel unless a row has the same bits at every row count, each of which is compiled separately."""
+    op = call.op
+    assert op.launch
+    run = partial(op.launch, Launcher(ops.choices))
+    args = call.heavy_tailed(MAX_DECODE_TOKENS)
+    if op.is_matmul:
+        args = order_sensitive_inputs(op, args)
+    with suppress(Declined):
+        invariant = independent(op, run, args, run(*args), range(1, MAX_DECODE_TOKENS))
+        ops.judge(op, None if invariant else "a row's result depends on the number of rows", args)
 
 
 def _model_runs(runner: ModelRunner) -> Iterator[Callable[[], None]]:

@@ -30,7 +30,6 @@ from ds4mlx.metal.ops import (
 )
 from ds4mlx.metal.ops.matmul import CheckedMatmul
 from ds4mlx.metal.selfcheck import FAILURES, Call, batch_invariant_reference, fault_of, reason
-from ds4mlx.metal.tuning.tuner import Tuner
 from ds4mlx.quant.matrix import ExpertStack
 
 Kernels = Literal["auto", "metal", "ops"]
@@ -43,8 +42,8 @@ class Ops:
     variant also runs the reference on the same arguments, and a kernel that fails to build or to match is dropped.
     Unless `exact`, work that falls to MLX is done for all of a step's rows at once, which may change their bits.
 
-    "auto" also tunes each job that has several layouts, at its first call. In a run over several machines, `gather`
-    gives every rank's value, so that all take the same decisions; all must make the same calls.
+    In a run over several machines, `gather` gives every rank's value, so that all drop the same kernels; all must make
+    the same calls.
     """
 
     def __init__(
@@ -52,10 +51,9 @@ class Ops:
     ) -> None:
         self.exact = exact
         self.kernels = "ops" if kernels == "auto" and not launch.available() else kernels
-        self.choices: dict[str, str] = {}  # job to layout
+        self.choices: dict[str, str] = {}  # job to layout, which the warm-up fills by tuning
         self.dropped: dict[str, str] = {}  # operation name to reason
         self.all: list[Op[..., Any]] = []
-        self._tuner = Tuner(exact)
         self._gather = gather
         self._checks_matmuls = kernels != "metal" and launch.available()
         self.collected: dict[Hashable, Call] | None = None  # while `collecting`
@@ -110,12 +108,12 @@ class Ops:
         reference = batch_invariant_reference(op) if self.exact else native
         if op.prefill_rows:
             plain = self._matmul(op, partial(native, **parts), op.reference) if op.native else reference
-            step = prefill = self._kernel(op, plain, plain)
+            step = prefill = self._kernel(op, plain)
         elif op.native:
-            step = self._kernel(op, reference, native)
+            step = self._kernel(op, reference)
             prefill = self._matmul(op, partial(native, **parts), step)
         else:
-            step = self._kernel(op, reference, native)
+            step = self._kernel(op, reference)
             prefill = step if op.most_rows > MAX_DECODE_TOKENS else reference
 
         def dispatch(*args: Any, **hints: Any) -> R:
@@ -127,18 +125,13 @@ class Ops:
 
         return dispatch
 
-    def _kernel(self, op: Op[..., R], reference: Callable[..., R], native: Callable[..., R]) -> Callable[..., R]:
-        """The kernel, tuned and checked as its variants are met, or `reference` once it has been dropped."""
+    def _kernel(self, op: Op[..., R], reference: Callable[..., R]) -> Callable[..., R]:
+        """The kernel, checked as its variants are met, or `reference` once it has been dropped."""
         if self.kernels == "ops" or op.launch is None:
             return reference
         run = op.launch
         name = op.name
         launcher = launch.Launcher(self.choices, checks=self.kernels == "auto")
-        instead = {
-            None: reference,
-            launch.NATIVE: native,
-            launch.BY_ROW: batch_invariant_reference(op),
-        }
 
         def kernel(*args: Any, **hints: Any) -> R:
             if name in self.dropped:
@@ -146,12 +139,8 @@ class Ops:
             launcher.unchecked.clear()  # what an interrupted call has left
             try:
                 result = run(launcher, *args)
-            except launch.Declined as declined:
-                return instead[declined.choice](*args, **hints)
-            except launch.Undecided as undecided:
-                options = undecided.options
-                self.choices[options.job] = self._of_ranks(self._tuner.choose(op, options, args), op, args)[0]
-                return kernel(*args, **hints)
+            except launch.Declined:
+                return reference(*args, **hints)
             except FAILURES as error:
                 fault: str | None = reason(error)
                 if self.kernels == "metal":
@@ -160,7 +149,7 @@ class Ops:
                 if not launcher.unchecked:
                     return result
                 fault = fault_of(op, result, args)
-            if self._judge(op, name, _kernel_notice(op), fault, args):
+            if self.judge(op, fault, args):
                 return reference(*args, **hints)
             launcher.accept()
             return result
@@ -175,6 +164,11 @@ class Ops:
             f"{MAX_DECODE_TOKENS} tokens at a time: replies are right, but long prompts are several times slower."
         )
         return CheckedMatmul(op, fast, safe, partial(self._judge, op, f"{op.name} in prefill", notice))
+
+    def judge(self, op: Op[..., Any], fault: str | None, args: Arguments) -> str | None:
+        """Drop the kernel if any rank has found a fault in it on these arguments, and return that fault."""
+        notice = f"The {op.name} kernel failed its self-check (%s), so plain MLX does its work, more slowly."
+        return self._judge(op, op.name, notice, fault, args)
 
     def _judge(self, op: Op[..., Any], name: str, notice: str, fault: str | None, args: Arguments) -> str | None:
         """The fault that any rank has found, if one has. Then `name` is dropped, and the user is told."""
@@ -193,9 +187,5 @@ class Ops:
         """
         if self._gather is None or op.routed or op is markov.MARKOV_CHAIN:
             return [decision]
-        mx.eval(args[: op.row_args])  # so that all have run the same collectives, whether they tuned or not
+        mx.eval(args[: op.row_args])  # so that all have run the same collectives
         return self._gather(decision)
-
-
-def _kernel_notice(op: Op[..., Any]) -> str:
-    return f"The {op.name} kernel failed its self-check (%s), so plain MLX does its work, more slowly."

@@ -11,7 +11,7 @@ import hashlib
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
 from typing import Any, NamedTuple, TypeVarTuple
 
@@ -26,12 +26,6 @@ Prepared = Callable[[Sequence[Any]], list[mx.array]]
 
 Sizes = TypeVarTuple("Sizes")
 _Variant = tuple[str, int]  # a kernel's name, and its row count
-
-NATIVE = "mlx"
-"""The choice of MLX's own operation, on all of a step's rows at once, over a kernel's layouts."""
-
-BY_ROW = "mlx by row"
-"""The same on one row at a time, which is sure to keep rows independent."""
 
 MOST_THREADS = 256
 """In a threadgroup. Metal allows 1024, but fewer to a kernel that uses many registers, and how few varies by chip."""
@@ -56,31 +50,20 @@ class Launch(NamedTuple):
 
 
 class LaunchOptions(NamedTuple):
-    """Launches that do one job, by the name of their layout."""
+    """Launches that do one job and give the same bits, by the name of their layout. Tuning chooses among them."""
 
-    job: str  # the same for every row count, as the choice must be
+    job: str
     launches: Mapping[str, Launch]
     nbytes: int  # of the weights that one row reads
-    prefill: bool = False  # a long prompt's job, which MLX does unless tuning finds a layout faster
 
     @property
-    def candidates(self) -> list[str]:
-        """What tuning chooses among. The first is used where it has not chosen."""
-        return [NATIVE, *self.launches] if self.prefill else [*self.launches, NATIVE, BY_ROW]
-
-
-class Undecided(Exception):
-    """The signal that a job has no layout yet. The caller chooses one, and calls again."""
-
-    def __init__(self, options: LaunchOptions) -> None:
-        self.options = options
+    def default(self) -> str:
+        """The layout to use where tuning has not chosen."""
+        return next(iter(self.launches))
 
 
 class Declined(Exception):
-    """The signal that no kernel is to run: there is none for these arguments, or MLX's own operation was chosen."""
-
-    def __init__(self, choice: str | None = None) -> None:
-        self.choice = choice
+    """The signal that there is no kernel for these arguments."""
 
 
 class Launcher:
@@ -89,14 +72,14 @@ class Launcher:
     A decode step makes some 800 of these calls, so all but the first are one dictionary look-up. A plan may also give
     LaunchOptions, which `choices` (job to layout) decides, or None if the kernel does not cover such sizes.
 
-    A launcher that `asks` raises Undecided for a job that `choices` lacks. One that `checks` also asks, and lists a
-    variant in `unchecked` at every launch until `accept` is called, so an interrupted check is simply done again.
+    A launcher that `checks` lists a variant in `unchecked` at every launch until `accept` is called, so an interrupted
+    check is simply done again.
     """
 
-    def __init__(self, choices: Mapping[str, str] | None = None, asks: bool = False, checks: bool = False) -> None:
+    def __init__(self, choices: Mapping[str, str] | None = None, checks: bool = False) -> None:
         self.choices = {} if choices is None else choices
+        self.offered: LaunchOptions | None = None  # the last that a plan gave
         self.unchecked: set[_Variant] = set()
-        self._asks = asks or checks
         self._checks = checks
         self._accepted: set[_Variant] = set()
         self._prepared: dict[tuple[Any, ...], Prepared] = {}
@@ -118,17 +101,11 @@ class Launcher:
 
     def _resolve(self, plan: Launch | LaunchOptions | None) -> Prepared:
         if plan is None:
-            return partial(_decline, None)
+            return _decline
         if isinstance(plan, Launch):
             return self._prepare(plan)
-        if self._asks and plan.job not in self.choices:
-            raise Undecided(plan)
-        choice = self.choices.get(plan.job)
-        if choice is None or choice not in plan.candidates:
-            choice = plan.candidates[0]
-        if choice in (NATIVE, BY_ROW):
-            return partial(_decline, choice)
-        return self._prepare(plan.launches[choice])
+        self.offered = plan
+        return self._prepare(plan.launches[self.choices.get(plan.job, plan.default)])
 
     def _prepare(self, launch: Launch) -> Prepared:
         shapes, dtypes = zip(*launch.outputs.values(), strict=True)
@@ -148,8 +125,8 @@ class Launcher:
         )
 
 
-def _decline(choice: str | None, inputs: Sequence[mx.array]) -> list[mx.array]:
-    raise Declined(choice)
+def _decline(inputs: Sequence[mx.array]) -> list[mx.array]:
+    raise Declined
 
 
 def threads_for(items: int) -> int:

@@ -28,6 +28,11 @@ def arrays(result: Any) -> Sequence[mx.array]:
     return (result,) if isinstance(result, mx.array) else result
 
 
+def same_bits(a: Any, b: Any) -> bool:
+    """Whether two results are equal in every array."""
+    return all(mx.array_equal(x, y, equal_nan=True).item() for x, y in zip(arrays(a), arrays(b), strict=True))
+
+
 def close(got: Any, expected: Any, args: Arguments, slack: float = 1) -> bool:
     """Integers, infinities and NaNs are equal; other floats agree to a few roundings of the coarsest dtype involved."""
     coarse = any(isinstance(a, mx.array) and a.dtype == mx.bfloat16 for a in (args[0], *arrays(expected)))

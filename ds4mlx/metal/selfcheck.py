@@ -126,7 +126,7 @@ def rows_of(result: Any, rows: mx.array) -> Any:
 def independent(op: Op[..., Any], run: Callable[..., Any], args: Arguments, whole: Any, counts: Iterable[int]) -> bool:
     """Whether the last rows of `args`, run by themselves in each of these `counts`, repeat their bits in `whole`."""
     return all(
-        mx.array_equal(alone, together[-count:]).item()
+        mx.array_equal(alone, together[-count:], equal_nan=True).item()
         for count in counts
         for alone, together in zip(arrays(run(*op.select(args, slice(-count, None)))), arrays(whole), strict=True)
     )

@@ -7,7 +7,6 @@ import pytest
 
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.engine.state.sequence import Sequence
-from ds4mlx.metal.launch import NATIVE
 from tests.support.costs.graphs import Graph, as_on_metal, graph
 from tests.support.costs.schedule import schedule
 from tests.support.costs.traced import cache_at, flops, glue_bytes, hollow_runner, step_graph
@@ -90,13 +89,9 @@ def test_a_short_prompt_gathers_no_product(runner, tokens):
     assert not traced.named("GatherQMM") and len(traced.named("grouped_matmul")) == 2 * (runner.depth - 1)
 
 
-@pytest.mark.parametrize("tile", [NATIVE, pytest.param("32x16", marks=pytest.mark.slow)])
-def test_the_last_8k_of_a_128k_prompt(runner, tile):
-    runner.model.ops.choices["long prompts, 6 of 2304x5120 mxfp4 + 5120x2304 mxfp4 + 2304x5120 mxfp4 on bfloat16"] = (
-        tile
-    )
+def test_the_last_8k_of_a_128k_prompt(runner):
     traced = prefill(runner, 131_072 - 8192, 131_072)
-    assert bool(traced.named("GatherQMM")) == (tile == NATIVE)
+    assert not traced.named("GatherQMM")
     assert traced.waits <= 130 and glue_bytes(traced) / 8192 <= 12e6
     assert all(node.inputs[0].dtype == mx.bfloat16 for node in traced.named("QuantizedMatmul"))
     buffers = [Graph([node for wave in buffer.waves for node in wave]) for buffer in schedule(traced).buffers]

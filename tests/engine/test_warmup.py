@@ -7,9 +7,11 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.runner import Segment
-from ds4mlx.engine.warmup import STAGE, warm_up
-from ds4mlx.metal import dispatch
+from ds4mlx.engine.warmup import STAGE, _check_row_counts, warm_up
+from ds4mlx.metal import dispatch, launch
+from ds4mlx.metal.selfcheck import Call
 from ds4mlx.metal.tuning.tuner import Tuner
+from tests.metal.test_kernels import CONFIGS
 from tests.support.costs.traced import cache_at
 
 pytestmark = pytest.mark.usefixtures("warms_up")
@@ -26,7 +28,7 @@ def decisions(monkeypatch):
     """Every check and every tuning, each passed at once, so that a dry Mac's zeros drop nothing."""
     made = []
     monkeypatch.setattr(dispatch, "fault_of", lambda op, *_: made.append(op.name))
-    monkeypatch.setattr(Tuner, "choose", lambda _, op, options, args: made.append(options.job) or "default")
+    monkeypatch.setattr(Tuner, "tune", lambda _, op, args: made.append(op.name))
     return made
 
 
@@ -68,6 +70,27 @@ def test_no_good_kernel_is_dropped_and_no_reply_changes(mac, monkeypatch):
     warmed = reply()
     monkeypatch.setattr("ds4mlx.engine.loading.warm_up", lambda *_: None)
     assert warmed == reply()
+
+
+@pytest.mark.parametrize("name", ["hc_read", pytest.param("linear", marks=slow)])
+def test_a_kernel_whose_bits_depend_on_the_row_count_is_dropped(mac, monkeypatch, name):
+    """With three rows, the planted fault changes the last bit of a float32 sum, which no reference can notice."""
+
+    def faulty(launch):
+        header, body = assemble(launch)
+        if next(iter(launch.outputs.values()))[0][0] == 3:
+            header = header.replace("parts[i];", "parts[i] * 1.0000002f;").replace("float4(0.0f)", "float4(1e-7f)")
+        return header, body
+
+    assemble = launch.assemble
+    ops = dispatch.Ops()
+    op = next(op for op in ops.all if op.name == name)
+    call = Call(op, next(op.examples(CONFIGS["v41-tiny"], 8, mx.float32)))
+    _check_row_counts(ops, call)
+    assert not ops.dropped
+    monkeypatch.setattr(launch, "assemble", faulty)
+    _check_row_counts(ops, call)
+    assert ops.dropped == {name: "a row's result depends on the number of rows"}
 
 
 @pytest.mark.mac(dry=True)

@@ -10,7 +10,6 @@ from ds4mlx.metal.errors import gpu_failure
 from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
 from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.grouped import expert_outputs
-from ds4mlx.metal.tuning import records, trials, tuner
 from ds4mlx.quant.matrix import FP4, FP8, ExpertStack
 
 F32 = mx.float32
@@ -51,18 +50,13 @@ def test_ctrl_c_in_a_trace_spoils_no_later_call(mac):
     assert compiled(mx.ones(1)).item() == 2
 
 
-@pytest.mark.parametrize("tuning", [False, True], ids=["check", "tuning"])
 @pytest.mark.parametrize("reason", ["interactivity", "memory", "timeout"])
-def test_a_metal_failure_is_no_finding(mac, monkeypatch, tmp_path, reason, tuning):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(trials, "_MOST_TRIALS", 2)
-    monkeypatch.setattr(tuner, "LEAST_BYTES", 0 if tuning else 1 << 30)
+def test_a_metal_failure_is_no_finding(mac, reason):
     ops = Ops()
     mac.kill_command_buffer(reason, kernel="linear")
     with pytest.raises(RuntimeError) as raised:
         linear(ops)
-    assert gpu_failure(raised.value) and not ops.dropped and not records.Records().read()
-    monkeypatch.setattr(tuner, "LEAST_BYTES", 1 << 30)
+    assert gpu_failure(raised.value) and not ops.dropped
     mac.kill_command_buffer(reason, kernel="linear")
     with pytest.raises(RuntimeError):  # so the variant is still checked, and evaluated for that
         linear(ops)

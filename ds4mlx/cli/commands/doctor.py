@@ -89,11 +89,6 @@ def _check_kernels(sizes: str, report: _Report) -> None:
     report.say(_KERNEL_ROW.format(f"{sizes} kernels", "us a token", "tuned", "reference", "result"))
     for finding in doctor.examine(sizes):
         report.add_finding(finding)
-    if gain := report.no_exact_speedup:
-        report.say()
-        report.say(
-            f"With --no-exact, matrix products would take {1 / gain:.0%} of the time; drafts could change a reply."
-        )
 
 
 class _Report:
@@ -132,11 +127,6 @@ class _Report:
             verdict = f"FAILS: {finding.fault or 'the bits of a token depend on the other tokens'}"
         self.say(_KERNEL_ROW.format(finding.kernel, *times, verdict))
 
-    @property
-    def no_exact_speedup(self) -> float | None:
-        inexact = sum(finding.inexact_seconds for finding in self._findings)
-        return sum(finding.tuned_seconds for finding in self._findings) / inexact if inexact else None
-
     def finish(self) -> int:
         """Prints the verdict, or the JSON, and returns the exit status."""
         from ds4mlx.cli.ui.display import print_json
@@ -154,7 +144,6 @@ class _Report:
                     "healthy": not failures,
                     "checks": [asdict(check) for check in self._checks],
                     "kernels": [asdict(finding) for finding in self._findings],
-                    "no_exact_speedup": self.no_exact_speedup,
                 }
             )
         return 1 if failures else 0

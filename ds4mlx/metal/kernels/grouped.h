@@ -21,9 +21,10 @@ METAL_FUNC void multiply_tiles(const device X* x, const device uint* codes, Scal
     float scale[DEPTH], bias[DEPTH];
     UNROLLED for (int d = 0; d < DEPTH; d++) {
       load_words<BITS>(codes + (outputs[d] * (WIDTH / 32) + chunk) * BITS, packed + d * BITS);
-      const size_t group = outputs[d] * (WIDTH / GROUP) + chunk / (GROUP / 32);
-      scale[d] = ENCODING == AFFINE ? float(scales[group]) : e8m0_scale<ENCODING>(uint(scales[group]));
-      bias[d] = ENCODING == AFFINE ? float(biases[group]) : 0.0f;
+      const uint group = chunk / (GROUP / 32);
+      const size_t at = scale_index<ENCODING, GROUP>(outputs[d], group);
+      scale[d] = ENCODING == AFFINE ? float(scales[at]) : e8m0_scale<ENCODING>(uint(scales[at]), group, biases);
+      bias[d] = ENCODING == AFFINE ? float(biases[at]) : 0.0f;
     }
 
     UNROLLED for (int piece = 0; piece < 2; piece++) {

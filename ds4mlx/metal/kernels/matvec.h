@@ -4,12 +4,17 @@
 // chunks, so that together they load whole cache lines. Each lane does so for DEPTH matrix rows, which share its loads
 // of x and keep that many loads in flight, and uses each weight for all rows of x before it goes on.
 //
-// A sum's order depends on the layout, never on ROWS. Every product is an explicit fma, which leaves the compiler
-// nothing to contract: so a row of x gives the same bits in any company.
+// A sum's order depends on LANES and SIMDS, never on ROWS or DEPTH. Every product is an explicit fma, which leaves
+// the compiler nothing to contract: so a row's bits depend neither on the other rows nor on tuning.
 
 #include "weights.h"
 
 #define TILE (32 / LANES * DEPTH)
+#ifdef B_OUTPUTS
+#define WHOLE_TILES (A_OUTPUTS % TILE == 0 && B_OUTPUTS % TILE == 0)
+#else
+#define WHOLE_TILES (A_OUTPUTS % TILE == 0)
+#endif
 
 // Which rows of x, X_STRIDE apart, a SIMD group multiplies: the first `count` of `index`.
 struct Rows {
@@ -44,36 +49,43 @@ METAL_FUNC void add_piece(const device X* x, const thread Rows& rows, const thre
 // Writes `products`, [ROWS, TILE], for the tile that starts at matrix row `first`, counted through the whole stack.
 // Only `count` rows are left from there; with none, the products are zeros. The SIMD group takes share `part` of
 // `parts` of the columns. Scales and biases are of any pointer type, as MLX puts tiny arrays in constant memory.
-// SCALE_ROWS rows share their scales: either one, or a multiple of TILE.
+// Packed scales have their exceptions in place of biases. SCALE_ROWS rows share their scales: either one, or a
+// multiple of TILE.
 template <int ENCODING, int BITS, int GROUP, int SCALE_ROWS, typename Weight, typename Scales>
 METAL_FUNC void multiply(const device X* x, const thread Rows& rows, const device Weight* matrix, Scales scales,
                          Scales biases, size_t first, uint count, uint part, uint parts, uint lane,
                          threadgroup float* products) {
-  constexpr bool microscaled = ENCODING == MXFP8 || ENCODING == MXFP4;
+  constexpr bool microscaled = ENCODING == MXFP8 || ENCODING == MXFP4 || ENCODING == PACKED_MXFP4;
   constexpr int columns = BITS >= 16 ? 8 : BITS == 8 ? 16 : 32, words = columns * BITS / 32, chunks = WIDTH / columns;
   const device uint* codes = (const device uint*)matrix + first * size_t(chunks * words);
-  scales += first / SCALE_ROWS * size_t(WIDTH / GROUP);
-  biases += first * size_t(WIDTH / GROUP);
+  if (microscaled || ENCODING == AFFINE) scales += scale_index<ENCODING, GROUP>(first / SCALE_ROWS, 0);
+  if (ENCODING == AFFINE) biases += scale_index<ENCODING, GROUP>(first, 0);
   const uint mine = lane / LANES * DEPTH, end = count > 0 ? chunks : 0;
 
   float sums[ROWS * DEPTH] = {0};
   for (uint chunk = part * LANES + lane % LANES; chunk < end; chunk += parts * LANES) {
-    uint packed[DEPTH * words];
+    const uint group = chunk / (GROUP / columns);
+    uint packed[DEPTH * words], stored[DEPTH];
     float scale[DEPTH], bias[DEPTH], factors[DEPTH];
     UNROLLED for (int d = 0; d < DEPTH; d++) {
-      const uint at = metal::min(mine + d, count - 1) * chunks + chunk;
-      const uint group = (SCALE_ROWS == 1 ? at : chunk) / (GROUP / columns);
-      load_words<words>(codes + at * words, packed + d * words);
-      scale[d] = ENCODING == AFFINE ? float(scales[group]) : 1.0f;
-      bias[d] = ENCODING == AFFINE ? float(biases[group]) : 0.0f;
-      factors[d] = microscaled ? e8m0_scale<ENCODING>(uint(scales[group])) : 1.0f;
+      // In whole tiles a lane's rows are a constant distance apart, so one address serves them all.
+      const size_t row = WHOLE_TILES ? size_t(mine) + d : size_t(metal::min(mine + d, count - 1));
+      const size_t at = scale_index<ENCODING, GROUP>(SCALE_ROWS == 1 ? row : size_t(0), group);
+      load_words<words>(codes + (row * chunks + chunk) * words, packed + d * words);
+      stored[d] = microscaled ? uint(scales[at]) : 0u;
+      scale[d] = ENCODING == AFFINE ? float(scales[at]) : 1.0f;
+      bias[d] = ENCODING == AFFINE ? float(biases[at]) : 0.0f;
+    }
+    // Apart from the loads, so that none of them waits behind the branch of an exception.
+    UNROLLED for (int d = 0; d < DEPTH; d++) {
+      factors[d] = microscaled ? e8m0_scale<ENCODING>(stored[d], group, biases) : 1.0f;
     }
     UNROLLED for (int piece = 0; piece < columns / 8; piece++) {
       float weights[DEPTH * 8];
       UNROLLED for (int d = 0; d < DEPTH; d++) {
         decode<ENCODING, BITS>(packed + d * words, piece, scale[d], bias[d], weights + 8 * d);
       }
-      add_piece(x + chunk * columns + 8 * piece, rows, weights, factors, sums);
+      add_piece(x + size_t(chunk) * columns + 8 * piece, rows, weights, factors, sums);
     }
   }
 

@@ -3,7 +3,7 @@
 
 #define UNROLLED _Pragma("clang loop unroll(full)")
 
-enum Encoding { BFLOAT16, FLOAT16, FLOAT32, MXFP8, MXFP4, AFFINE };
+enum Encoding { BFLOAT16, FLOAT16, FLOAT32, MXFP8, MXFP4, PACKED_MXFP4, AFFINE };
 
 // In loads as wide as the count of words, and so their alignment, allows.
 template <int WORDS>
@@ -18,14 +18,34 @@ METAL_FUNC void load_words(const device uint* from, thread uint* words) {
   }
 }
 
-// Two FP8 or FP4 codes whose `magnitude` bits lie where a half has them, each with its sign just above. An addition
-// carries the signs to the top. The exponent's bias is still a half's: `e8m0_scale` makes up for that.
-METAL_FUNC uint signed_halves(uint word, uint magnitude, uint sign) {
-  return ((word & (magnitude | sign)) + (0x80008000u - sign)) & (magnitude | 0x80008000u);
+// Two FP8 or FP4 codes of `word`, as halves. Moving them `left` puts their magnitudes and signs at the bits given, and
+// an addition carries the signs to the top. They are masked first, so that the shift and the addition can be one
+// instruction. The exponent's bias is still a half's: `e8m0_scale` makes up for that.
+METAL_FUNC uint signed_halves(uint word, int left, uint magnitude, uint sign) {
+  const uint code = magnitude | sign;
+  const uint moved = left >= 0 ? (word & (code >> left)) * (1u << left) : (word & (code << -left)) >> -left;
+  return (moved + (0x80008000u - sign)) & (magnitude | 0x80008000u);
 }
 
-template <int ENCODING>
-METAL_FUNC float e8m0_scale(uint exponent) {
+// Where the scale of a row's `group` is stored. Packed scales take a word for each 24: see quant/packed_scales.py.
+template <int ENCODING, int GROUP, typename Index>
+METAL_FUNC Index scale_index(Index row, uint group) {
+  constexpr uint block = ENCODING == PACKED_MXFP4 ? 24 : 1;
+  return row * ((WIDTH / GROUP + block - 1) / block) + group / block;
+}
+
+// The factor for the decoded FP8 or FP4 weights of `group`, from what is stored at its `scale_index`.
+template <int ENCODING, typename Exceptions>
+METAL_FUNC float e8m0_scale(uint stored, uint group, Exceptions exceptions) {
+  uint exponent = stored;
+  if (ENCODING == PACKED_MXFP4) {
+    const uint base = stored >> 24, place = group % 24;
+    exponent = base + (stored >> place & 1);
+    if (base == 255) {
+      const uint block = metal::min(stored & 0xFFFFFFu, uint(exceptions[0]));
+      exponent = uint(exceptions[2 + 6 * block + place / 4]) >> 8 * (place % 4) & 0xFFu;
+    }
+  }
   return as_type<float>(exponent << 23) * (ENCODING == MXFP8 ? 256.0f : 16384.0f);
 }
 
@@ -61,10 +81,10 @@ METAL_FUNC void decode(const thread uint* words, int piece, float scale, float b
     } else if (ENCODING == MXFP8) {
       const uint word = words[2 * piece + i / 2];
       const int low = i / 2 * 4 + i % 2;
-      widen(signed_halves(i % 2 ? word >> 1 : word << 7, 0x3F803F80u, 0x40004000u), values, low, low + 2);
-    } else if (ENCODING == MXFP4) {
+      widen(signed_halves(word, 7 - 8 * (i % 2), 0x3F803F80u, 0x40004000u), values, low, low + 2);
+    } else if (ENCODING == MXFP4 || ENCODING == PACKED_MXFP4) {
       const uint word = words[piece];
-      widen(signed_halves(i == 3 ? word >> 3 : word << (9 - 4 * i), 0x0E000E00u, 0x10001000u), values, i, i + 4);
+      widen(signed_halves(word, 9 - 4 * i, 0x0E000E00u, 0x10001000u), values, i, i + 4);
     } else {
       values[i] = affine_weight<BITS>(words, 8 * piece + i, scale, bias);
       values[i + 4] = affine_weight<BITS>(words, 8 * piece + i + 4, scale, bias);

@@ -13,7 +13,7 @@ from ds4mlx.config import Config
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
 from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.ops.layouts import Layout, layouts, operands, options
+from ds4mlx.metal.ops.layouts import Layout, layouts, operands, options, step_job
 from ds4mlx.metal.ops.matvec import activate, working_dtype
 from ds4mlx.quant.matrix import DENSE, FP4, ExpertStack, Form, Matrix
 
@@ -53,6 +53,7 @@ def gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool = False) -> 
     if copies_matrices(x, w, slots):
         w = w[slots.flatten()]
         slots = mx.arange(slots.size).reshape(slots.shape)
+    w = w.unpacked()
     if w.format == DENSE:
         return mx.gather_mm(x, w.arrays[0].swapaxes(1, 2), rhs_indices=slots, sorted_indices=ordered)
     return mx.gather_qmm(x, w.arrays[0], **w.packing, rhs_indices=slots, sorted_indices=ordered)
@@ -61,7 +62,7 @@ def gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool = False) -> 
 def copies_matrices(x: mx.array, w: Matrix, slots: mx.array) -> bool:
     """Whether `gathered` takes a copy of each choice's matrix.
 
-    MLX would otherwise convert the scales of the whole stack to x's dtype, and that may be a cache of thousands.
+    Otherwise the scales of the whole stack would be converted or unpacked, and that may be a cache of thousands.
     """
     return w.form.dtype not in (mx.uint8, working_dtype(x, x.dtype)) and slots.size < w.shape[0]
 
@@ -88,8 +89,8 @@ def _plan_up(slots: Shape, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) ->
         sizes = constants | layout.constants | _grouping(slots, layout)
         return Launch("swiglu", ["slots", *inputs], outputs, sizes, grid, 32 * layout.simds)
 
-    among = _and_ungrouped(layouts(w1, chosen * w1.rows))
-    return options(f"expert_up, {chosen} of", (w1, w3), dtype, among, launch, chosen)
+    among = _layouts(w1, chosen * w1.rows, rows)
+    return options(step_job("expert_up", rows), (w1, w3), dtype, among, launch, chosen)
 
 
 def _plan_down(slots: Shape, dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
@@ -104,8 +105,8 @@ def _plan_down(slots: Shape, dtype: mx.Dtype, w2: Form) -> LaunchOptions | None:
         sizes = constants | layout.constants | _grouping(slots, layout)
         return Launch("expert_down", inputs, outputs, sizes, grid, 32 * layout.simds)
 
-    among = _and_ungrouped(layouts(w2, w2.rows, simds=min(chosen, 8)))
-    return options(f"expert_down, {chosen} of", (w2,), dtype, among, launch, chosen)
+    among = _layouts(w2, w2.rows, rows, simds=min(chosen, 8))
+    return options(step_job("expert_down", rows), (w2,), dtype, among, launch, chosen)
 
 
 def _grouping(slots: Shape, layout: Layout) -> dict[str, Constant]:
@@ -115,9 +116,12 @@ def _grouping(slots: Shape, layout: Layout) -> dict[str, Constant]:
     return {"CHOSEN": chosen, "SCOPE": together * chosen, "ROWS": min(together, _GROUP)}
 
 
-def _and_ungrouped(among: list[Layout]) -> list[Layout]:
-    """Grouping saves loads and decoding but takes registers, so tuning also tries the default layout without it."""
-    return [*among, among[0]._replace(grouped=False)]
+def _layouts(form: Form, outputs: int, rows: int, simds: int | None = None) -> list[Layout]:
+    """Grouping rows by expert saves loads and decoding but takes registers, so tuning also tries one row's layout."""
+    alone = layouts(form, outputs, 1, simds)
+    if rows == 1:
+        return alone
+    return [*layouts(form, outputs, rows, simds)[:2], alone[0]._replace(grouped=False)]
 
 
 def _up_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:

@@ -80,23 +80,24 @@ def _launch(gpu: Launcher, x: mx.array, slots: mx.array, stack: ExpertStack, lim
     w1, w2, w3 = stack
     groups = group_by_slot(slots, w1.shape[0])
     sizes = slots.shape, len(groups), x.dtype, limit, w1.form, w2.form, w3.form
-    (hidden,) = gpu(_plan, "up", *sizes)([groups, slots, x, *w1.arrays, *w3.arrays])
+    (hidden,) = gpu(_plan, "up", *sizes)([groups, slots, x, *w1.step_arrays, *w3.step_arrays])
     if len(x) > MAX_SHORT_TOKENS:  # a command buffer of its own, as macOS kills one that runs for long
         mx.async_eval(x, groups)
         mx.async_eval(hidden)
-    return gpu(_plan, "down", *sizes)([groups, slots, hidden, *w2.arrays])[0]
+    return gpu(_plan, "down", *sizes)([groups, slots, hidden, *w2.step_arrays])[0]
 
 
 def _plan(
     half: str, slots: Shape, groups: int, dtype: mx.Dtype, limit: float, w1: Form, w2: Form, w3: Form
 ) -> Launch | LaunchOptions | None:
-    """Both halves are one job, so tuning gives a long prompt to MLX whole or not at all."""
+    """Both halves are one job, so tuning gives them one tile."""
     if DENSE in (w1.format, w2.format, w3.format):
         return None
     rows, chosen = slots
     forms = (w1, w3) if half == "up" else (w2,)
     inputs, constants = operands(dtype, 1, 0, forms)
     constants |= {"CHOICES_PER_ROW": chosen if half == "up" else 1, "LIMIT": float(limit), "SIMDS": _SIMDS}
+    constants["WHOLE_BUFFERS"] = " ".join(inputs[1:])
     outputs = {"y": ((rows, chosen, forms[0].rows), dtype)}
 
     def launch(tile: Tile) -> Launch:
@@ -104,10 +105,10 @@ def _plan(
         names = ["groups", "slots", *inputs]
         return Launch("grouped_matmul", names, outputs, constants | tile.constants, grid, 32 * _SIMDS)
 
-    job = options(f"long prompts, {chosen} of", (w1, w2, w3), dtype, _LONG_TILES, launch, chosen)
+    job = options("long prompts,", (w1, w2, w3), dtype, _LONG_TILES, launch, chosen)
     if job is None:
         return None
-    return launch(_SHORT_TILE) if rows <= MAX_SHORT_TOKENS else job._replace(prefill=True)
+    return launch(_SHORT_TILE) if rows <= MAX_SHORT_TOKENS else job
 
 
 def _launch_sum(gpu: Launcher, outputs: mx.array, weights: mx.array, shared: mx.array) -> mx.array:

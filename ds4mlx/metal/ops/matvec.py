@@ -10,7 +10,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import random_matrix, random_rows
 from ds4mlx.metal.launch import Constant, Launch, Launcher, LaunchOptions, Shape, dtype_name, spread
 from ds4mlx.metal.op import Arguments, Op
-from ds4mlx.metal.ops.layouts import Layout, layouts, operands, options
+from ds4mlx.metal.ops.layouts import Layout, layouts, operands, options, step_job
 from ds4mlx.metal.tiles import by_row, tiled
 from ds4mlx.quant.matrix import DENSE, FP8, Form, Matrix
 
@@ -115,8 +115,8 @@ def _plan_linear(shape: Shape, dtype: mx.Dtype, result: mx.Dtype, *forms: Form) 
         return Launch("linear", inputs, outputs, constants | layout.constants, (tiles, groups, 1), 32 * layout.simds)
 
     name = "linear_pair" if len(forms) == 2 else "linear"
-    job = f"{name} to {dtype_name(result)}" + (f", {groups} of" if groups > 1 else ",")
-    return options(job, forms, dtype, layouts(forms[0], sum(heights)), launch, groups)
+    job = step_job(f"{name} to {dtype_name(result)}", rows)
+    return options(job, forms, dtype, layouts(forms[0], sum(heights), rows), launch, groups)
 
 
 def _plan_swiglu(rows: int, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -> LaunchOptions | None:
@@ -128,7 +128,7 @@ def _plan_swiglu(rows: int, dtype: mx.Dtype, limit: float, w1: Form, w3: Form) -
         grid = 1, layout.tiles(w1.rows), 1
         return Launch("swiglu", inputs, outputs, constants | layout.constants, grid, 32 * layout.simds)
 
-    return options("swiglu,", (w1, w3), dtype, layouts(w1, w1.rows), launch)
+    return options(step_job("swiglu", rows), (w1, w3), dtype, layouts(w1, w1.rows, rows), launch)
 
 
 def _linear_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:

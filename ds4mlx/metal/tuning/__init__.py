@@ -1,1 +1,1 @@
-"""Choosing, on the user's own GPU, among a matvec's layouts and MLX's operations."""
+"""Choosing, on the user's own GPU, the fastest of a kernel's layouts. All of them give the same bits."""

@@ -19,25 +19,30 @@ PAST_CACHE = 256 << 20
 
 _MOST_TRIALS = 128
 _CHUNK_EXPERTS = 64
+_ROWS_PER_EXPERT = 24, 64  # what the release's experts get in a short chunk of a prompt, and in a whole one
 
 
-def cold(op: Op[..., Any], args: Arguments, nbytes: int) -> list[Arguments]:
-    """Whole steps, each reading `nbytes` or more, that together read PAST_CACHE.
+def workloads(op: Op[..., Any], args: Arguments, nbytes: int) -> list[list[Arguments]]:
+    """What a job is timed on: for each kind of use, calls that read `nbytes` or more each, and PAST_CACHE together.
 
-    Dense weights are copied to make up that much, so a larger matrix never is. Experts are read where they lie.
+    Dense weights are copied to make up that much, so a larger matrix never is. Experts are read where they lie, once
+    by rows that share many of them, as a draft's do, and once by rows that share none, as a batch's do.
     """
-    x, *rest = op.select(args, mx.zeros(MAX_DECODE_TOKENS, mx.int32))
+    if op.prefill_rows:
+        return [[_chunk(args, rows)] for rows in _ROWS_PER_EXPERT]
+    x, *rest = args
     step = random_rows(x.shape, x.dtype), *rest
     count = min(math.ceil(PAST_CACHE / nbytes), _MOST_TRIALS)
     if op.routed:
-        trials = [(step[0], _slots(step, trial), *step[2:]) for trial in range(count)]
+        routings = [_shared_slots, _distinct_slots] if len(x) > 1 else [_distinct_slots]
+        kinds = [[_with_slots(step, routing, trial) for trial in range(count)] for routing in routings]
     else:
-        trials = [step, *(_with_matrices(step, _copy) for _ in range(count - 1))]
-    mx.eval([trial[: op.row_args] for trial in trials])
-    return trials
+        kinds = [[step, *(_with_matrices(step, _copy) for _ in range(count - 1))]]
+    mx.eval([trial[: op.row_args] for trials in kinds for trial in trials])
+    return kinds
 
 
-def chunk(args: Arguments, rows_per_expert: int) -> Arguments:
+def _chunk(args: Arguments, rows_per_expert: int) -> Arguments:
     """A long prompt's call of its routed experts, on a part of the stack so that it takes only milliseconds."""
     x, slots, stack, *rest = args
     chosen = slots.shape[1]
@@ -48,20 +53,20 @@ def chunk(args: Arguments, rows_per_expert: int) -> Arguments:
     return *trial, ExpertStack(*(matrix[:experts] for matrix in stack)), *rest
 
 
-def order_sensitive_inputs(op: Op[..., Any], args: Arguments) -> Arguments:
-    """A whole step whose results change with the order of its sums.
+def order_sensitive_inputs(op: Op[..., Any], args: Arguments, rows: int = MAX_DECODE_TOKENS) -> Arguments:
+    """A call of `rows` rows whose results change with the order of its sums.
 
     Ordinary ones hardly do: rounding to bfloat16 hides the difference in all but about one of 20,000. Here each matrix
     repeats one group of columns, and the groups of x are large and cancel, so a product is nothing but rounding errors.
     A matrix too large to duplicate stays as it is. That is the head, whose float32 results hide nothing.
     """
-    x, *rest = op.select(args, mx.zeros(MAX_DECODE_TOKENS, mx.int32))
+    x, *rest = op.select(args, mx.zeros(rows, mx.int32))
     matrices = _matrices(args)
     columns = matrices[0].shape[-1]
     group = max(matrix.format.group or 32 for matrix in matrices)
     period = math.gcd(columns, group)
     if op.routed:
-        rest[0] = random_slots(MAX_DECODE_TOKENS, rest[0].shape[1], rest[0].shape[1])
+        rest[0] = random_slots(rows, rest[0].shape[1], rest[0].shape[1])
 
     def repeating(matrix: Matrix) -> Matrix:
         *leading, height, width = matrix.shape
@@ -69,7 +74,8 @@ def order_sensitive_inputs(op: Op[..., Any], args: Arguments) -> Arguments:
             return matrix
         shape = *([rest[0].shape[1]] if op.routed else leading), height, math.gcd(width, group)
         piece = random_matrix(matrix.format, shape, dtype=matrix.form.dtype, tiled=matrix.form.scale_rows > 1)
-        return _mapped(piece, lambda array: mx.tile(array, width // shape[-1]))
+        whole = _mapped(piece, lambda array: mx.tile(array, width // shape[-1]))
+        return whole.packed() if matrix.form.packed else whole
 
     values = _cancelling(x.size // columns, columns // period, period)
     return _with_matrices((mx.array(values, x.dtype).reshape(x.shape), *rest), repeating)
@@ -84,11 +90,19 @@ def _cancelling(count: int, groups: int, width: int) -> np.ndarray:
     return random.permuted(np.concatenate([half, -half], axis=1)[:, :groups], axis=1)
 
 
-def _slots(step: Arguments, trial: int) -> mx.array:
-    """Rows share some experts, as neighbouring tokens do: six rows of six choose among 24. Each trial has others."""
-    chosen = step[1].shape[1]
-    experts = _matrices(step)[0].shape[0]
-    return (random_slots(MAX_DECODE_TOKENS, chosen, 4 * chosen, trial) + 4 * chosen * trial) % experts
+def _with_slots(step: Arguments, routing: Callable[[int, int, int], mx.array], trial: int) -> Arguments:
+    x, slots, *rest = step
+    rows, chosen = slots.shape
+    return x, routing(rows, chosen, trial) % _matrices(step)[0].shape[0], *rest
+
+
+def _shared_slots(rows: int, chosen: int, trial: int) -> mx.array:
+    """As neighbouring tokens choose: rows of six choose among 24 experts. Each trial has others."""
+    return random_slots(rows, chosen, 4 * chosen, trial) + 4 * chosen * trial
+
+
+def _distinct_slots(rows: int, chosen: int, trial: int) -> mx.array:
+    return mx.arange(rows * chosen).reshape(rows, chosen) + rows * chosen * trial
 
 
 def _copy(matrix: Matrix) -> Matrix:

@@ -13,11 +13,11 @@ from ds4mlx import hub
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.metal.launch import Declined, Launcher, Undecided
+from ds4mlx.metal.launch import Declined, Launcher
 from ds4mlx.metal.op import Arguments, Op
 from ds4mlx.metal.selfcheck import FAILURES, batch_invariant_reference, fault_of, independent, reason
-from ds4mlx.metal.tuning.benchmark import benchmark, winner
 from ds4mlx.metal.tuning.timing import race
+from ds4mlx.metal.tuning.tuner import benchmark, options_of
 
 _RELEASES = {"v4.1": V41_FLASH, "v4": V4_FLASH}
 
@@ -31,8 +31,7 @@ class Finding:
     independent: bool = True  # batch-invariant
     seconds: float = 0.0
     twin_seconds: float = 0.0  # the reference's; `doctor --json` fixes the name
-    tuned_seconds: float = 0.0  # these two are for kernels that have layouts to choose among
-    inexact_seconds: float = 0.0
+    tuned_seconds: float = 0.0  # for kernels that have layouts to choose among
 
     @property
     def failed(self) -> bool:
@@ -81,10 +80,5 @@ def _examine(op: Op[..., Any], args: Arguments, finding: Finding) -> None:
     seconds = race({"kernel": run, "reference": batch_invariant_reference(op)}, [row])
     finding.seconds += seconds["kernel"]
     finding.twin_seconds += seconds["reference"]
-    try:
-        op.launch(Launcher(asks=True), *row)
-    except Undecided as undecided:
-        timings = benchmark(op, undecided.options, row)
-        tuned, inexact = (sum(timings[winner(timings, exact)].seconds[:1]) for exact in (True, False))
-        finding.tuned_seconds += tuned
-        finding.inexact_seconds += inexact
+    if options := options_of(op, row):
+        finding.tuned_seconds += min(benchmark(op, options, row).values(), default=0.0)

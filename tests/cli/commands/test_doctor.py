@@ -63,4 +63,3 @@ def test_the_one_kernel_that_is_wrong_is_named(gpu, capsys, monkeypatch):
     failed = [kernel["kernel"] for kernel in found["kernels"] if kernel["fault"] or not kernel["independent"]]
     assert failed == ["route"]
     assert len(found["kernels"]) > 12
-    assert found["no_exact_speedup"] >= 0.97

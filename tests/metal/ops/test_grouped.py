@@ -5,10 +5,9 @@ import numpy as np
 import pytest
 
 from ds4mlx.config import MAX_SHORT_TOKENS
-from ds4mlx.metal import launch
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
-from ds4mlx.metal.launch import NATIVE, Launcher, Undecided
+from ds4mlx.metal.launch import Launcher
 from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.grouped import (
     EXPERT_OUTPUTS,
@@ -16,7 +15,7 @@ from ds4mlx.metal.ops.grouped import (
     group_by_slot,
     sorted_expert_outputs,
 )
-from ds4mlx.metal.tuning import benchmark, tuner
+from ds4mlx.metal.tuning import tuner
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Format
 
 BF16, F32 = mx.bfloat16, mx.float32
@@ -89,27 +88,19 @@ def test_an_expert_is_loaded_once_for_eight_of_its_rows(simulator):
 @slow
 def test_wide_tiles_give_the_bits_of_the_narrow_one(gpu):
     x, slots, stack, limit = args = arguments(LONG, experts=5, dim=32, chosen=1)
-    with pytest.raises(Undecided) as undecided:
-        EXPERT_OUTPUTS.launch(Launcher(asks=True), *args)
-    options = undecided.value.options
+    options = tuner.options_of(EXPERT_OUTPUTS, args)
     narrow = grouped(x[1:], slots[1:], stack, limit)
     for tile in options.launches:
         assert mx.array_equal(EXPERT_OUTPUTS.launch(Launcher({options.job: tile}), *args)[1:], narrow)
 
 
-@pytest.mark.parametrize("fastest", [NATIVE, "32x16"])
-def test_a_long_prompt_goes_to_mlx_unless_tuning_finds_a_tile_faster(simulator, monkeypatch, tmp_path, fastest):
+def test_tuning_chooses_a_long_prompts_tile(simulator, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(launch, "available", lambda: True)
     monkeypatch.setattr(tuner, "LEAST_BYTES", 0)
-    monkeypatch.setattr(benchmark, "race", lambda runs, _: {name: 1 + (name != fastest) for name in runs})
-    x, slots, *rest = args = arguments(LONG, dim=32, chosen=1)
-    for ops, expected in (Ops("metal"), NATIVE), (Ops("auto"), fastest):
-        ops.expert_outputs(*args, int((slots < 0).sum()))
-        with simulator.recording() as launches:
-            result = ops.expert_outputs(*args, int((slots < 0).sum()))
-        assert close(result, expert_outputs(x, slots, *rest), args) and not ops.dropped
-        assert ["grouped_matmul" in each.name for each in launches] == ([False] if expected == NATIVE else [True] * 2)
+    monkeypatch.setattr(tuner, "race", lambda runs, _: {name: 1 + (name != "32x16") for name in runs})
+    choices = {}
+    tuner.Tuner(choices).tune(EXPERT_OUTPUTS, arguments(LONG, dim=32, chosen=1))
+    assert list(choices.values()) == ["32x16"]
 
 
 def test_dense_experts_go_to_mlx(gpu):

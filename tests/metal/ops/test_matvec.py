@@ -9,12 +9,15 @@ import pytest
 from ds4mlx.checkpoint.weights import compact_scales
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.examples import random_matrix, random_rows, random_slots
-from ds4mlx.metal.launch import Launcher, Undecided
-from ds4mlx.metal.op import arrays
+from ds4mlx.metal.launch import Launcher
+from ds4mlx.metal.op import arrays, same_bits
 from ds4mlx.metal.ops.experts import EXPERT_DOWN, EXPERT_UP, expert_down
 from ds4mlx.metal.ops.layouts import Layout, layouts
 from ds4mlx.metal.ops.matvec import LINEAR, LINEAR_PAIR, SWIGLU
+from ds4mlx.metal.tuning.trials import order_sensitive_inputs
+from ds4mlx.metal.tuning.tuner import options_of
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Form, Format, Matrix
+from ds4mlx.quant.packed_scales import exception_table
 
 BF16, F16, F32 = mx.bfloat16, mx.float16, mx.float32
 slow = pytest.mark.slow
@@ -205,14 +208,41 @@ def test_six_rows_with_a_third_of_their_choices_repeated(simulator, op):
     assert launches[0].loaded["a"] <= 1.25 * stack.arrays[0].nbytes
 
 
+@every_op
+@pytest.mark.parametrize("rows", [pytest.param(1, marks=slow), 6])
+def test_every_layout_that_tuning_can_choose_gives_a_row_the_same_bits(gpu, op, rows):
+    args = order_sensitive_inputs(op, arguments(op, rows, F32, FP8, width=512, height=32), rows)
+    options = options_of(op, args)
+    alone = op.launch(Launcher(), *op.select(args, slice(-1, None)))
+    assert len(options.launches) > 1 and arrays(alone)[0].any()
+    for layout in options.launches:
+        together = op.launch(Launcher({options.job: layout}), *args)
+        assert same_bits(alone, tuple(array[-1:] for array in arrays(together)))
+
+
 @pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
-def test_grouping_changes_no_bit(gpu, op):
-    args = arguments(op, 8, F32, chosen=6)
-    with pytest.raises(Undecided) as undecided:
-        op.launch(Launcher(asks=True), *args)
-    options = undecided.value.options
-    (ungrouped,) = (name for name in options.launches if "ungrouped" in name)
-    assert mx.array_equal(op.launch(Launcher(), *args), op.launch(Launcher({options.job: ungrouped}), *args))
+@pytest.mark.parametrize("rows", [1, pytest.param(6, marks=slow)])
+def test_packed_scales_change_no_bit(gpu, op, rows):
+    """Rows of 50 scales end inside their third word, and one block in ten is an exception."""
+    plain = random_matrix(FP4, (4, 16, 1600))
+    random = np.random.default_rng(0)
+    scales = random.integers(119, 121, (4, 16, 50)) + 3 * (random.random((4, 16, 50)) < 0.005)
+    plain = Matrix(FP4, plain.arrays[0], mx.array(scales, mx.uint8))
+    args = arguments(op, rows, F32, width=1600, height=16)
+
+    def run(function, w):
+        return function(*args[:2], ExpertStack(w, w, w), 1.0) if op is EXPERT_UP else function(*args[:-1], w)
+
+    packed = plain.packed().bound_by_first()
+    assert 0 < packed.exceptions[0] < 40
+    for function in op.reference, lambda *each: op.launch(Launcher(), *each):
+        assert mx.array_equal(run(function, packed), run(function, plain))
+
+
+def test_packed_scales_of_another_layer_read_nothing_past_the_table(gpu):
+    *args, w = arguments(EXPERT_DOWN, 1, F32, width=1600, height=16)
+    w = w.packed().with_exceptions(exception_table(np.empty((0, 24), np.uint8)))
+    check(EXPERT_DOWN, (*args, w))
 
 
 @pytest.mark.parametrize(
@@ -227,9 +257,13 @@ def test_grouping_changes_no_bit(gpu, op):
     ],
 )
 def test_the_released_shapes_fill_80_cores(format, height, width):
-    among = layouts(Form(format, height, width, BF16), height)
-    assert among[0].tiles(height) >= 4 * 80 and among[0].tiles(height) * among[0].simds >= 15 * 80
-    assert 3 <= len(among) <= 4 and all(32 * layout.simds <= 256 for layout in among)
+    form = Form(format, height, width, BF16)
+    first = layouts(form, height, 1)[0]
+    assert first.tiles(height) >= 4 * 80 and first.tiles(height) * first.simds >= 15 * 80 and first.simds <= 8
+    for rows in range(1, 9):
+        among = layouts(form, height, rows)
+        assert among[0].tiles(height) >= 2 * 80 and 2 <= len(among) <= 3
+        assert {(layout.lanes, layout.simds) for layout in among} == {(first.lanes, first.simds)}
 
 
 @slow
@@ -250,7 +284,7 @@ def test_the_released_shapes_fill_80_cores(format, height, width):
 )
 def test_released_widths(gpu, monkeypatch, op, format, outputs, width, rows, dtype):
     """In the layout of the whole matrix, but on a few tiles of it."""
-    monkeypatch.setattr(f"{op.reference.__module__}.layouts", lambda form, _, **more: layouts(form, outputs, **more))
+    monkeypatch.setattr(f"{op.reference.__module__}.layouts", lambda form, _, *more: layouts(form, outputs, *more))
     check(op, arguments(op, rows, dtype, format, format, width, height=32, chosen=6))
 
 

@@ -94,6 +94,7 @@ def test_wide_tiles_give_the_bits_of_the_narrow_one(gpu):
         assert mx.array_equal(EXPERT_OUTPUTS.launch(Launcher({options.job: tile}), *args)[1:], narrow)
 
 
+@slow
 def test_tuning_chooses_a_long_prompts_tile(simulator, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(tuner, "LEAST_BYTES", 0)

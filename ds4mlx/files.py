@@ -1,9 +1,10 @@
-"""Paths as users give them, and writing a file so that it is either whole or as it was."""
+"""Paths as users give them, writing a file so that it is either whole or as it was, and locking one."""
 
+import fcntl
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -27,15 +28,43 @@ def atomic_write(path: Path, *, mode: int = 0o666, scratch: Path | None = None) 
     """A new file that replaces `path` once the block has ended well and all of it is on the disk.
 
     It is written under a hidden name beside `path`. In `scratch`, a folder that the caller alone uses, its name is
-    fixed instead, so that what a killed run left is overwritten.
+    fixed instead, so that what a killed run left is overwritten. A file that is replaced keeps its
+    permissions, as far as `mode` has them too.
     """
     hidden = f".{path.name[:48]}.{secrets.token_hex(4)}{PARTIAL}"
     partial = scratch / f"{path.name}{PARTIAL}" if scratch else path.with_name(hidden)
+    is_replacing = path.exists()
+    if is_replacing:
+        mode &= path.stat().st_mode
     try:
         with open(partial, "w+b", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            if is_replacing:
+                with suppress(OSError):  # some disks have no permissions
+                    os.fchmod(file.fileno(), mode)  # with the bits that the umask has taken
             yield file
             file.flush()
             os.fsync(file)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusive(path: Path, on_busy: Callable[[], None] | None = None) -> Iterator[None]:
+    """Holds a folder, or a file that is created if need be, against other processes that call this.
+
+    If another holds it, `on_busy` is called, and may raise to refuse the wait.
+    """
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if on_busy:
+                on_busy()
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        except OSError:
+            pass  # some network disks have no locks
+        yield
+    finally:
+        os.close(descriptor)

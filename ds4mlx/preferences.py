@@ -2,11 +2,11 @@
 
 import json
 import logging
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from ds4mlx.files import atomic_write
 from ds4mlx.folders import data_folder
 
 _SHAPES: dict[str, Callable[[Any], object]] = {
@@ -30,10 +30,10 @@ def remember(name: str, value: Any) -> None:
     known = _read()
     if known.get(name) == value:
         return
-    draft = _file().with_suffix(f".{os.getpid()}.tmp")
     try:
-        private_file(draft).write_text(json.dumps(known | {name: value}, indent=2) + "\n")
-        draft.replace(_file())
+        data_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with atomic_write(_file(), mode=0o600) as file:
+            file.write(json.dumps(known | {name: value}, indent=2).encode() + b"\n")
     except OSError as error:
         logging.getLogger("ds4mlx").warning("Cannot write %s: %s.", _file(), error.strerror)
 

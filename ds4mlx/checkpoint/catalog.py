@@ -12,6 +12,7 @@ from typing import Any
 from ds4mlx.checkpoint.files import CONFIG, ENGRAM_FOLDER, Files
 from ds4mlx.checkpoint.manifest import Manifest
 from ds4mlx.checkpoint.schema import PROJECTIONS, Entry, projection_shapes, schema, vision_schema
+from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.config import BLOCK, Config
 from ds4mlx.errors import CheckpointError
@@ -92,6 +93,12 @@ class Catalog:
         routed = (matrix for layer in self.experts.values() for expert in layer for matrix in expert)
         for matrix in (*self.matrices.values(), *self.tables.values(), *routed):
             yield from matrix.parts
+
+    @property
+    def expert_shards(self) -> set[Shard]:
+        """The files that hold routed experts."""
+        experts = (expert for layer in self.experts.values() for expert in layer)
+        return {part.shard for expert in experts for matrix in expert for part in matrix.parts}
 
     @cached_property
     def file_bytes(self) -> int:

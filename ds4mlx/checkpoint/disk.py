@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +14,9 @@ from huggingface_hub.utils import tqdm
 
 from ds4mlx.errors import ResourceError
 from ds4mlx.units import format_bytes
+
+_CORE_FOUNDATION = "/System/Library/Frameworks/CoreFoundation.framework/CoreFoundation"
+_CF_NUMBER_INT64 = 4  # kCFNumberSInt64Type
 
 ProgressCallback = Callable[[str, int, int], None]
 """Called with a stage's name, its bytes done and its bytes in all."""
@@ -23,13 +29,13 @@ class Meter:
         self._stage = stage
         self._total = total
         self._progress = progress
-        self._done = done
+        self.done = done
         self.advance(0)
 
     def advance(self, count: int) -> None:
-        self._done = min(self._done + count, self._total)
+        self.done = min(self.done + count, self._total)
         if self._progress:
-            self._progress(self._stage, self._done, self._total)
+            self._progress(self._stage, self.done, self._total)
 
     def finish(self) -> None:
         self.advance(self._total)
@@ -37,11 +43,12 @@ class Meter:
 
 @contextmanager
 def console_progress() -> Iterator[ProgressCallback]:
-    """A bar on standard error for one stage. It is the Hub's own, so HF_HUB_DISABLE_PROGRESS_BARS hides it."""
+    """A bar on standard error for each stage in turn. HF_HUB_DISABLE_PROGRESS_BARS hides it."""
     with tqdm(unit="B", unit_scale=True, name="ds4mlx") as bar:
 
         def report(stage: str, done: int, total: int) -> None:
-            if bar.total != total:
+            if (bar.desc, bar.total) != (stage, total):
+                bar.set_description_str(stage, refresh=False)
                 bar.reset(total)
             bar.update(done - bar.n)
 
@@ -54,7 +61,35 @@ def nearest_folder(path: Path) -> Path:
 
 
 def free_bytes(path: Path) -> int:
-    return shutil.disk_usage(nearest_folder(path)).free
+    """The room on a path's disk. On a Mac this is the Finder's figure, with the space that macOS purges on demand."""
+    folder = nearest_folder(path)
+    free = shutil.disk_usage(folder).free
+    if sys.platform == "darwin":
+        free = max(free, _capacity_for_important_usage(folder))
+    return free
+
+
+def _capacity_for_important_usage(folder: Path) -> int:
+    """Core Foundation's count of a volume's free and purgeable bytes. It is 0 on exFAT and on network disks."""
+    try:
+        library = ctypes.CDLL(_CORE_FOUNDATION)
+    except OSError:
+        return 0
+    key = ctypes.c_void_p.in_dll(library, "kCFURLVolumeAvailableCapacityForImportantUsageKey")
+    create_url = library.CFURLCreateFromFileSystemRepresentation
+    create_url.restype = ctypes.c_void_p
+    name = os.fsencode(folder)
+    url = ctypes.c_void_p(create_url(None, name, ctypes.c_long(len(name)), True))
+    if not url:
+        return 0
+    number = ctypes.c_void_p()
+    capacity = ctypes.c_int64()
+    library.CFURLCopyResourcePropertyForKey(url, key, ctypes.byref(number), None)
+    if number:
+        library.CFNumberGetValue(number, ctypes.c_long(_CF_NUMBER_INT64), ctypes.byref(capacity))
+        library.CFRelease(number)
+    library.CFRelease(url)
+    return capacity.value
 
 
 def require_space(path: Path, needed: int, job: str, remedy: str) -> None:

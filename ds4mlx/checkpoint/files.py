@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import shlex
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +22,12 @@ COMPANIONS = (TOKENIZER, "tokenizer_config.json", "generation_config.json", "cha
 
 JOURNAL = "conversion.json"
 """In the output of `convert` until it is finished."""
+
+SCRATCH = ".converting"
+"""The folder in the output of `convert` for its unfinished files."""
+
+CHECKSUMS = "SHA256SUMS"
+"""In the output of `convert`, with the hash of each file that it wrote."""
 
 VISION_SHARD = "vision.safetensors"
 """In the output of `convert`, with all that only images need."""
@@ -43,6 +50,7 @@ class Files(ABC):
     origin: str  # as messages name it
     path: Path  # where the shards are, or will be once downloaded
     names: Collection[str]
+    remedy: str  # for a damaged file
 
     @abstractmethod
     def shard(self, name: str) -> Shard: ...
@@ -130,7 +138,7 @@ class Files(ABC):
             raise _gguf(self.where(name))
 
     def _damaged(self, name: str, complaint: str) -> CheckpointError:
-        return CheckpointError(f"{self.where(name)} {complaint}. Delete it and download it again.")
+        return CheckpointError(f"{self.where(name)} {complaint}. {self.remedy}")
 
 
 class Folder(Files):
@@ -139,6 +147,7 @@ class Folder(Files):
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.origin = str(path)
+        self.remedy = f"Get it again. If ds4mlx made this folder, run `ds4mlx pull --verify {shlex.quote(str(path))}`."
         try:
             # Not dangling links, which an interrupted clean-up of the Hub's cache leaves
             self.names = {entry.name for entry in self.path.iterdir() if entry.is_file()}

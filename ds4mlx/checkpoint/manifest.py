@@ -19,6 +19,9 @@ _DRAFTER_CONFIG = f"{DRAFTER_FOLDER}/{CONFIG}"
 _DRAFTER_INDEX = f"{DRAFTER_FOLDER}/{INDEX}"
 _TABLE = ".engram.embed."
 
+DOCUMENTS = CONFIG, INDEX, *COMPANIONS, V4_ENCODER, _DRAFTER_CONFIG, _DRAFTER_INDEX
+"""The small files that belong to a model, the config first."""
+
 
 class Manifest:
     """A model's config and its shards. No shard is opened until `tensors` is called.
@@ -44,9 +47,8 @@ class Manifest:
 
     def downloads(self) -> list[str]:
         """The files worth fetching, the config first. The vision tower's shards are among them."""
-        documents = CONFIG, INDEX, *COMPANIONS, V4_ENCODER, _DRAFTER_CONFIG, _DRAFTER_INDEX
         shards = sorted({*self.shards, *self.vision_shards})
-        return [name for name in (*documents, *shards) if name in self._files.names]
+        return [name for name in (*DOCUMENTS, *shards) if name in self._files.names]
 
     def tensors(self) -> dict[str, Tensor]:
         """What the shards' headers list of the text model, under DeepSeek's names."""

@@ -14,7 +14,7 @@ from ds4mlx.cli.ui.display import progress_bars
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import DownloadError
 from ds4mlx.files import as_path
-from ds4mlx.hub import lookup
+from ds4mlx.hub import inventory
 from ds4mlx.hub.stores import CacheStore, Store
 from ds4mlx.units import format_bytes
 
@@ -42,7 +42,7 @@ def obtain(ref: hub.ModelRef, *, yes: bool, memory: int | str | None = None) -> 
     if ref.download_dir and model.id:
         folder = as_path(ref.download_dir).absolute()
         if folder in model.folder.parents:
-            lookup.remember_cache(folder)
+            inventory.remember_cache(folder)
     return model
 
 
@@ -58,18 +58,25 @@ def remember_store(store: Store, *, is_chosen: bool) -> None:
     """Lets later commands find the model by its name. A cache that the user chose gets later downloads too."""
     if isinstance(store, CacheStore) and is_chosen:
         store.cache.mkdir(parents=True, exist_ok=True)
-        lookup.remember_cache(store.cache)
-    if store.path.parent != lookup.default_cache():
-        lookup.remember_place(store.path, store.id)
+        inventory.remember_cache(store.cache)
+    if store.path.parent != inventory.default_cache():
+        inventory.remember_place(store.path, None if store.is_mirror else store.id)
 
 
 def describe(download: hub.Download) -> None:
-    amount = format_bytes(download.total_bytes)
-    if download.missing_bytes < download.total_bytes:
-        amount = f"{format_bytes(download.missing_bytes)} left of {amount}"
     store = download.store
-    say(f"{store.id} is not {'all ' * (download.missing_bytes < download.total_bytes)}on this machine yet.")
-    say(f"  Download  {amount}")
+    fetched = download.missing_bytes - download.copied_bytes
+    if download.copied_bytes:
+        say(f"{store.id} is on this machine already, so its files are copied.")
+        say(f"  Copy      {format_bytes(download.copied_bytes)}")
+        if fetched:
+            say(f"  Download  {format_bytes(fetched)}")
+    elif fetched < download.total_bytes:
+        say(f"{store.id} is not all on this machine yet.")
+        say(f"  Download  {format_bytes(fetched)} left of {format_bytes(download.total_bytes)}")
+    else:
+        say(f"{store.id} is not on this machine yet.")
+        say(f"  Download  {format_bytes(fetched)}")
     say(f"  Into      {store.cache if isinstance(store, CacheStore) else store.path}")
     say(f"  Free      {format_bytes(download.free_bytes)}{'' if download.fits else ', which is too little'}")
 

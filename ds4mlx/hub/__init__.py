@@ -1,7 +1,7 @@
 """Getting a model: from a name to a folder, downloading it from the Hugging Face Hub if need be.
 
 `names` parses what the user typed, and `resolver` finds the model. `download` decides which files to fetch from a
-`repository`, `transfer` fetches one, and `stores` puts them in place. `inventory` lists and deletes models.
+`repository`, `transfer` fetches one, and `stores` puts them in place. `inventory` knows the models that are here.
 """
 
 from ds4mlx.hub.download import Download

@@ -16,7 +16,7 @@ from ds4mlx.checkpoint.identity import fingerprint
 from ds4mlx.checkpoint.manifest import Manifest
 from ds4mlx.errors import CheckpointError
 from ds4mlx.files import PathLike, as_path
-from ds4mlx.hub import inventory, lookup
+from ds4mlx.hub import inventory
 from ds4mlx.hub.download import Download
 from ds4mlx.hub.names import DEMO, DEMO_NAME, HubModel, parse
 from ds4mlx.hub.repository import Repository
@@ -72,9 +72,8 @@ def find(ref: ModelRef) -> Model | None:
     if isinstance(wanted, Path):
         return Model(wanted)
     for model_id in wanted.id, *wanted.older:
-        for store in lookup.stores(model_id, ref.download_dir):
-            folder = store.folder(wanted.revision)
-            if folder and lookup.is_whole(folder):
+        for store in inventory.stores(model_id, ref.download_dir):
+            if folder := next(filter(inventory.is_whole, store.candidates(wanted.revision)), None):
                 model = Model(folder, model_id)
                 if model_id != wanted.id:
                     _announce_older(model, ref, wanted.id)
@@ -132,7 +131,7 @@ def default_model(download_dir: PathLike | None = None) -> ModelRef:
     last = _last_model(download_dir)
     if last and _still_exists(last):
         return last
-    for stored in inventory.by_preference(download_dir):
+    for stored in sorted(inventory.models(download_dir), key=lambda model: model.rank):
         ref = ModelRef(stored.name, download_dir=download_dir)
         if stored.state in ("whole", "converted") and find(ref):
             return ref
@@ -164,5 +163,5 @@ def _still_exists(ref: ModelRef) -> bool:
     """Whether a model is here or on an unplugged disk. Another model must not answer for one that is only unplugged."""
     wanted = ref.parse()
     if isinstance(wanted, Path):
-        return wanted.exists() or lookup.is_unplugged(wanted)
-    return bool(find(ref) or lookup.unplugged_place(wanted))
+        return wanted.exists() or inventory.is_unplugged(wanted)
+    return bool(find(ref) or inventory.unplugged_place(wanted))

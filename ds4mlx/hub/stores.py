@@ -11,21 +11,18 @@ import logging
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import file_download, utils
+from huggingface_hub import DeleteCacheStrategy, constants
 
-from ds4mlx.checkpoint.files import CONFIG, DOWNLOAD_RECORD, TOKENIZER
-from ds4mlx.errors import InputError
-from ds4mlx.files import atomic_write
-from ds4mlx.hub.remote import RemoteFile
-from ds4mlx.hub.repository import Repository
-
-RECORD_FORMAT = 1
-"""Of the record in a plain folder, which names the model, its commit and the hash of each file."""
+from ds4mlx.checkpoint import integrity
+from ds4mlx.checkpoint.files import CONFIG, DOWNLOAD_RECORD, TOKENIZER, Folder
+from ds4mlx.checkpoint.manifest import DOCUMENTS, Manifest
+from ds4mlx.errors import CheckpointError, InputError
+from ds4mlx.files import atomic_write, exclusive
+from ds4mlx.hub.repository import RemoteFile, Repository
 
 
 class Store(ABC):
@@ -34,18 +31,20 @@ class Store(ABC):
     id: str
     path: Path  # holds this model and no other
     blobs: Path
+    is_mirror = False  # whether it has only the files that `--mirror` reads
     _lock_path: Path
 
     @abstractmethod
-    def folder(self, revision: str | None) -> Path | None:
-        """The folder of a revision, which may be incomplete. None if there is no trace of it."""
+    def candidates(self, revision: str | None) -> list[Path]:
+        """The folders that may hold a revision, the best first. They may be incomplete."""
 
     @abstractmethod
     def folders(self) -> list[Path]:
-        """Those of all revisions."""
+        """The folders of all revisions."""
 
     @abstractmethod
-    def has(self, file: RemoteFile, commit: str) -> bool: ...
+    def commit_of(self, folder: Path) -> str | None:
+        """The commit that one of its folders holds."""
 
     @abstractmethod
     def begin(self, repository: Repository) -> None:
@@ -55,6 +54,19 @@ class Store(ABC):
     def finish(self, repository: Repository, files: Sequence[RemoteFile]) -> Path:
         """Gives the blobs their names, and returns the model's folder."""
 
+    @abstractmethod
+    def delete(self) -> None:
+        """Deletes the model's files. Any others stay, with the folders that hold them."""
+
+    @abstractmethod
+    def _named_path(self, file: RemoteFile, commit: str) -> Path | None:
+        """Where an earlier download gave this file its name."""
+
+    def copies(self, file: RemoteFile, commit: str) -> list[Path]:
+        """The files here that stand for `file` and have its size. Their bytes are not checked."""
+        paths = self._named_path(file, commit), self.blobs / file.digest
+        return [path for path in paths if path and _has_size(path, file)]
+
     def blob_lock(self, file: RemoteFile) -> AbstractContextManager[object]:
         """Held while a file is fetched, against other programs that would fetch it too."""
         return nullcontext()
@@ -62,15 +74,14 @@ class Store(ABC):
     @contextmanager
     def locked(self, *, wait: bool) -> Iterator[None]:
         """Holds the model against other runs of ds4mlx."""
+
+        def on_busy() -> None:
+            if not wait:
+                raise InputError(f"{self.id} is being downloaded. Stop that first.")
+            logging.getLogger("ds4mlx").warning("Waiting for another download of %s.", self.id)
+
         self._lock_path.parent.mkdir(parents=True, exist_ok=True)
-        with ExitStack() as held:
-            try:
-                held.enter_context(utils.WeakFileLock(self._lock_path, timeout=0.2))
-            except TimeoutError:
-                if not wait:
-                    raise InputError(f"{self.id} is being downloaded. Stop that first.") from None
-                logging.getLogger("ds4mlx").warning("Waiting for another download of %s.", self.id)
-                held.enter_context(utils.WeakFileLock(self._lock_path))
+        with exclusive(self._lock_path, on_busy):
             yield
 
 
@@ -85,19 +96,30 @@ class CacheStore(Store):
         self._snapshots = self.path / "snapshots"
         self._lock_path = cache / ".locks" / self.path.name / "ds4mlx.lock"
 
-    def folder(self, revision: str | None) -> Path | None:
-        # Not `snapshot_download`, which refuses a snapshot that lacks files of which we have no need.
-        config = file_download.try_to_load_from_cache(self.id, CONFIG, self.cache, revision)
-        return Path(config).parent if isinstance(config, str) else None
+    @classmethod
+    def at(cls, entry: Path) -> CacheStore:
+        """The store whose `path` is `entry`."""
+        return cls(entry.parent, entry.name.removeprefix("models--").replace("--", "/"))
+
+    def candidates(self, revision: str | None) -> list[Path]:
+        # Another program that fetches one file of a later commit moves the ref of main. The earlier snapshots then
+        # still serve, except those that belong to another branch.
+        refs = self._refs()
+        name = revision or "main"
+        named = [folder for folder in self.folders() if folder.name == refs.get(name, name)]
+        if name != "main" or name not in refs:
+            return named
+        earlier = [folder for folder in self.folders() if folder.name not in refs.values()]
+        return named + sorted(earlier, key=lambda folder: folder.stat().st_mtime, reverse=True)
 
     def folders(self) -> list[Path]:
         return sorted(path for path in self._snapshots.glob("*") if path.is_dir())
 
-    def has(self, file: RemoteFile, commit: str) -> bool:
-        return any(_has_size(path, file) for path in (self.blobs / file.digest, self._snapshots / commit / file.name))
+    def commit_of(self, folder: Path) -> str:
+        return folder.name
 
     def blob_lock(self, file: RemoteFile) -> AbstractContextManager[object]:
-        return utils.WeakFileLock(self._lock_path.with_name(f"{file.digest}.lock"))
+        return exclusive(self._lock_path.with_name(f"{file.digest}.lock"))  # the lock that huggingface_hub takes
 
     def begin(self, repository: Repository) -> None:
         self._name_blobs([repository.files[CONFIG]], repository.commit)
@@ -114,66 +136,111 @@ class CacheStore(Store):
                 file.write(repository.commit.encode())
         return self._snapshots / repository.commit
 
+    def delete(self) -> None:
+        for snapshot in self.folders():
+            delete_files(snapshot, _model_files(snapshot))
+        self._delete_unused_blobs()
+        commits = {snapshot.name for snapshot in self.folders()}
+        delete_files(self.path / "refs", [name for name, commit in self._refs().items() if commit not in commits])
+        if not commits:
+            for notes in ".no_exist", "trees":  # what huggingface_hub remembers of the commits' listings
+                shutil.rmtree(self.path / notes, ignore_errors=True)
+        for folder in self._snapshots, self.blobs, self.path:
+            delete_files(folder, [])
+        if self.path.is_symlink() and not any(self.path.glob("*")):
+            self.path.unlink()
+
+    def _delete_unused_blobs(self) -> None:
+        used = {digest for snapshot in self.folders() for digest in integrity.blob_links(snapshot).values()}
+        blobs = [blob for blob in self.blobs.glob("*") if integrity.DIGEST.fullmatch(blob.name.partition(".")[0])]
+        unused = frozenset(blob for blob in blobs if blob.name not in used)
+        # huggingface_hub also frees the files of its cache-wide store to which no other model links.
+        none: frozenset[Path] = frozenset()
+        DeleteCacheStrategy(
+            expected_freed_size=0, blobs=unused, refs=none, repos=none, snapshots=none, cache_dir=self.cache
+        ).execute()
+        for blob in unused:  # it only logs a failure
+            blob.unlink(missing_ok=True)
+
+    def _refs(self) -> dict[str, str]:
+        """The commit of each branch or tag."""
+        folder = self.path / "refs"
+        texts = {ref: ref.read_text(errors="replace").strip() for ref in folder.rglob("*") if ref.is_file()}
+        return {ref.relative_to(folder).as_posix(): text for ref, text in texts.items() if integrity.DIGEST.match(text)}
+
+    def _named_path(self, file: RemoteFile, commit: str) -> Path:
+        return self._snapshots / commit / file.name
+
     def _name_blobs(self, files: Sequence[RemoteFile], commit: str) -> None:
         snapshot = self._snapshots / commit
         unnamed = [file for file in files if not _has_size(snapshot / file.name, file)]
-        if not file_download.are_symlinks_supported(self.path):
+        if constants.HF_HUB_DISABLE_SYMLINKS:
             _move_blobs(unnamed, self.blobs, snapshot)
             return
-        for file in unnamed:
+        for position, file in enumerate(unnamed):
             link = snapshot / file.name
             link.parent.mkdir(parents=True, exist_ok=True)
             link.unlink(missing_ok=True)
-            link.symlink_to(os.path.relpath(self.blobs / file.digest, link.parent))
+            try:
+                link.symlink_to(os.path.relpath(self.blobs / file.digest, link.parent))
+            except OSError:  # some disks have no links
+                _move_blobs(unnamed[position:], self.blobs, snapshot)
+                return
 
 
 class FolderStore(Store):
     """A folder that holds a model's files themselves, and a record of where they came from."""
 
-    def __init__(self, path: Path, model_id: str) -> None:
+    def __init__(self, path: Path, model_id: str, *, is_mirror: bool = False) -> None:
         self.id = model_id
         self.path = path
+        self.is_mirror = is_mirror
         self.blobs = path / ".download"
         self._lock_path = self.blobs / "lock"
 
     @classmethod
     def open(cls, path: Path) -> FolderStore | None:
         """The download that `path` holds, if it holds one."""
-        model_id = _read_record(path).get("id")
-        return cls(path, model_id) if isinstance(model_id, str) else None
+        record = integrity.download_record(path)
+        if not isinstance(record.get("id"), str):
+            return None
+        return cls(path, record["id"], is_mirror=bool(record.get("mirror")))
 
     @classmethod
-    def choose(cls, path: Path, model_id: str) -> FolderStore:
+    def choose(cls, path: Path, model_id: str, *, is_mirror: bool = False) -> FolderStore:
         """`path` itself if it is free or already this model's, and otherwise a folder in it with the model's name."""
         if path.exists() and not path.is_dir():
             raise InputError(f"{path} is a file. Name a folder.")
         for candidate in path, path / model_id.partition("/")[2]:
-            store = cls(candidate, model_id)
+            store = cls(candidate, model_id, is_mirror=is_mirror)
             others = {entry.name for entry in candidate.glob("*")} - {".DS_Store", store.blobs.name}
-            if not others or _read_record(candidate).get("id") == model_id:
+            if not others:
                 return store
+            held = cls.open(candidate)
+            if held and held.id == model_id:
+                # A whole copy serves as a mirror too, and must not be cut down to one.
+                return held if is_mirror and held.digests() else store
             if {CONFIG, DOWNLOAD_RECORD} & others:
                 raise InputError(f"{candidate} already holds a model. Run it from there, or name another folder.")
         raise InputError(f"{candidate} already holds other files. Name a new or empty folder.")
 
-    def folder(self, revision: str | None) -> Path | None:
-        record = _read_record(self.path)
+    def candidates(self, revision: str | None) -> list[Path]:
+        record = integrity.download_record(self.path)
         is_wanted = (revision or "main") in (record.get("revision"), record.get("commit"))
-        return self.path if record.get("id") == self.id and is_wanted else None
+        return [self.path] if record.get("id") == self.id and is_wanted else []
 
     def folders(self) -> list[Path]:
         return [self.path]
 
-    def has(self, file: RemoteFile, commit: str) -> bool:
-        is_recorded = self.digests().get(file.name) == file.digest
-        return _has_size(self.blobs / file.digest, file) or (is_recorded and _has_size(self.path / file.name, file))
+    def commit_of(self, folder: Path) -> str | None:
+        return integrity.download_record(folder).get("commit")
 
     def digests(self) -> dict[str, str]:
         """The hash of each file that has been put in place, by its name."""
-        return _read_record(self.path).get("files", {})
+        return integrity.download_record(self.path).get("files", {})
 
     def begin(self, repository: Repository) -> None:
-        if not _read_record(self.path):
+        if not integrity.download_record(self.path):
             self._write_record(repository, [])
 
     def finish(self, repository: Repository, files: Sequence[RemoteFile]) -> Path:
@@ -183,53 +250,57 @@ class FolderStore(Store):
             (self.path / CONFIG).replace(self.blobs / arrived[CONFIG].digest)
         if arrived:
             (self.path / CONFIG).unlink(missing_ok=True)
-        for name in self.digests().keys() - {file.name for file in files}:
-            delete_inside(self.path, name)
+        delete_files(self.path, self.digests().keys() - {file.name for file in files})
         self._write_record(repository, files)
         _move_blobs(sorted(arrived.values(), key=lambda file: file.name == CONFIG), self.blobs, self.path)
         for leftover in set(self.blobs.iterdir()) - {self._lock_path}:  # of a commit that was never finished
             leftover.unlink(missing_ok=True)
         return self.path
 
+    def delete(self) -> None:
+        shutil.rmtree(self.blobs)
+        delete_files(self.path, [*self.digests(), DOWNLOAD_RECORD])
+
+    def _named_path(self, file: RemoteFile, commit: str) -> Path | None:
+        return self.path / file.name if self.digests().get(file.name) == file.digest else None
+
     def _write_record(self, repository: Repository, files: Sequence[RemoteFile]) -> None:
+        revision = repository.model.revision or "main"
+        if revision == self.commit_of(self.path):  # a repair names the commit, and the folder stays on its branch
+            revision = integrity.download_record(self.path).get("revision", revision)
         record = {
-            "format": RECORD_FORMAT,
+            "format": integrity.RECORD_FORMAT,
             "id": self.id,
-            "revision": repository.model.revision or "main",
+            "revision": revision,
             "commit": repository.commit,
             "files": {file.name: file.digest for file in files},
         }
+        if self.is_mirror:
+            record["mirror"] = True
         with atomic_write(self.path / DOWNLOAD_RECORD, scratch=self.blobs) as file:
             file.write(json.dumps(record, indent=2).encode())
 
 
-def delete_inside(folder: Path, name: str) -> None:
-    """Deletes a file that a folder's own record names, unless the name leads out of the folder."""
-    path = folder / name
-    if path.parent.resolve().is_relative_to(folder.resolve()) and not path.is_dir():
-        path.unlink(missing_ok=True)
+def store_of(folder: Path) -> Store | None:
+    """The store that a model's folder belongs to, if it is a download."""
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return CacheStore.at(folder.parent.parent)
+    return FolderStore.open(folder)
 
 
-def _read_record(folder: Path) -> dict[str, Any]:
-    try:
-        record = json.loads((folder / DOWNLOAD_RECORD).read_bytes())
-    except (OSError, ValueError):
-        return {}
-    is_usable = isinstance(record, dict) and record.get("format") == RECORD_FORMAT
-    return record if is_usable and isinstance(record.get("files"), dict) else {}
-
-
-def _has_size(path: Path, file: RemoteFile) -> bool:
-    return path.is_file() and path.stat().st_size == file.size
-
-
-def _move_blobs(files: Sequence[RemoteFile], blobs: Path, folder: Path) -> None:
-    for position, file in enumerate(files):
-        blob = blobs / file.digest
-        if any(later.digest == file.digest for later in files[position + 1 :]):
-            blob = Path(shutil.copyfile(blob, blobs / "copy.incomplete"))
-        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
-        blob.replace(folder / file.name)
+def delete_files(folder: Path, names: Iterable[str]) -> None:
+    """Deletes the files that a record names, and then the folders that this has emptied, `folder` included."""
+    emptied = {folder}
+    for name in names:
+        path = folder / name
+        if path.parent.resolve().is_relative_to(folder.resolve()) and not path.is_dir():  # a record may be anyone's
+            path.unlink(missing_ok=True)
+            emptied |= {parent for parent in path.parents if parent.is_relative_to(folder)}
+    for path in sorted(emptied, reverse=True):
+        with suppress(OSError):
+            if [entry.name for entry in path.iterdir()] == [".DS_Store"]:
+                (path / ".DS_Store").unlink()
+            path.rmdir()
 
 
 def disk_bytes(folder: Path) -> int:
@@ -242,3 +313,26 @@ def disk_bytes(folder: Path) -> int:
             # A partial file has gaps where ranges are yet to arrive.
             total += min(status.st_size, 512 * status.st_blocks) if file.suffix == ".incomplete" else status.st_size
     return total
+
+
+def _model_files(snapshot: Path) -> list[str]:
+    """The files of a snapshot that `pull` fetches. Others are the user's own, or were fetched by another program."""
+    if links := integrity.blob_links(snapshot):
+        return [name for name in links if name in DOCUMENTS or name.endswith(".safetensors")]
+    try:  # on a disk without links, only the model's index tells
+        return Manifest(Folder(snapshot)).downloads()
+    except CheckpointError:
+        return [CONFIG]
+
+
+def _has_size(path: Path, file: RemoteFile) -> bool:
+    return path.is_file() and path.stat().st_size == file.size
+
+
+def _move_blobs(files: Sequence[RemoteFile], blobs: Path, folder: Path) -> None:
+    for position, file in enumerate(files):
+        blob = blobs / file.digest
+        if any(later.digest == file.digest for later in files[position + 1 :]):
+            blob = Path(shutil.copyfile(blob, blobs / f"{file.digest}.copy.incomplete"))
+        (folder / file.name).parent.mkdir(parents=True, exist_ok=True)
+        integrity.move(blob, folder / file.name)

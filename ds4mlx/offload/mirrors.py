@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.checkpoint.files import Folder
+from ds4mlx.checkpoint.integrity import sha256_of
 from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.errors import CheckpointError, InputError
-
-_SAMPLES = 64  # of each file, evenly spaced from its first byte to its last
-_SAMPLE_BYTES = 1 << 16
 
 
 class Mirror(NamedTuple):
@@ -31,13 +30,14 @@ class Mirror(NamedTuple):
         return True
 
 
-def open_mirrors(catalog: Catalog, folders: Sequence[Path]) -> list[Mirror]:
-    """Check each folder against the model, or raise an error that names the first file that differs."""
+def open_mirrors(catalog: Catalog, folders: Sequence[Path], progress: ProgressCallback | None = None) -> list[Mirror]:
+    """Checks each folder against the model, or raises an error that names the first file that differs.
+
+    Both copies of a file are hashed, unless `pull`, `convert` or an earlier start has hashed them as they are now.
+    """
     if not folders:
         return []
-    experts = (expert for layer in catalog.experts.values() for expert in layer)
-    shards = {part.shard for expert in experts for matrix in expert for part in matrix.parts}
-    originals = {catalog.files.name_of(shard): shard for shard in shards}
+    originals = {catalog.files.name_of(shard): shard for shard in catalog.expert_shards}
     mirrors: list[Mirror] = []
     for folder in folders:
         mirror = _open_mirror(folder, originals)
@@ -45,12 +45,15 @@ def open_mirrors(catalog: Catalog, folders: Sequence[Path]) -> list[Mirror]:
             raise _no_copy(folder, "has the files of the model's own folder, or links to them")
         if any(folder.samefile(other.folder) for other in mirrors):
             raise _no_copy(folder, "is named twice")
+        digests = sha256_of([shard.path for pair in mirror.shards.items() for shard in pair], progress)
+        for original, copy in mirror.shards.items():
+            if digests[copy.path] != digests[original.path]:
+                raise _refusal(folder, f"its {catalog.files.name_of(original)} holds other bytes than the model's")
         mirrors.append(mirror)
     return mirrors
 
 
 def _open_mirror(folder: Path, originals: Mapping[str, Shard]) -> Mirror:
-    """Compare sizes and samples. Reading all of both copies would take minutes at every start."""
     files = Folder(folder)
     shards = {}
     for name, original in sorted(originals.items()):
@@ -59,23 +62,14 @@ def _open_mirror(folder: Path, originals: Mapping[str, Shard]) -> Mirror:
         copy = files.shard(name)
         if copy.size != original.size:
             raise _refusal(folder, f"its {name} has {copy.size:,} bytes, and the model's has {original.size:,}")
-        if _samples(copy) != _samples(original):
-            raise _refusal(folder, f"its {name} holds other bytes than the model's")
         shards[original] = copy
     return Mirror(folder, shards)
 
 
-def _samples(shard: Shard) -> bytes:
-    if shard.size <= _SAMPLES * _SAMPLE_BYTES:
-        return shard.open().gather([0], shard.size)
-    offsets = [(shard.size - _SAMPLE_BYTES) * index // (_SAMPLES - 1) for index in range(_SAMPLES)]
-    return shard.open().gather(offsets, _SAMPLE_BYTES)
-
-
 def _refusal(folder: Path, reason: str) -> CheckpointError:
     return CheckpointError(
-        f"The mirror {folder} is not a copy of this model: {reason}. Copy the model's folder there again "
-        "(`cp -RL` follows the links in the Hub's cache), or leave the mirror out."
+        f"The mirror {folder} is not a copy of this model: {reason}. `ds4mlx pull --verify FOLDER` mends a damaged "
+        "copy, and `ds4mlx pull MODEL --to FOLDER --mirror` makes a new one."
     )
 
 

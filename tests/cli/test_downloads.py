@@ -6,7 +6,7 @@ import pytest
 from ds4mlx import DownloadError
 from ds4mlx.cli.downloads import obtain
 from ds4mlx.hub import ModelRef
-from ds4mlx.hub.lookup import remember_cache
+from ds4mlx.hub.inventory import remember_cache
 from tests.hub.mock import MODEL, hub  # noqa: F401
 
 

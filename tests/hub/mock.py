@@ -8,13 +8,14 @@ import threading
 from collections import Counter
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 import pytest
 
 MODEL = "someone/tiny-model"
 
 _BLOCK = 1 << 16
+_PAGE = 10
 
 
 class MockHub:
@@ -110,7 +111,7 @@ class _Request(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "RevisionNotFound"})
         files = hub.models[model][commit]
         if kind == "tree":
-            return self.reply(200, {}, json.dumps([hub.entry(model, commit, name) for name in files]).encode())
+            return self._listing([hub.entry(model, commit, name) for name in files])
         if api:  # with no sizes, as on some mirrors
             info = {"id": model, "sha": commit, "siblings": [{"rfilename": name} for name in files]}
             return self.reply(200, {}, json.dumps(info).encode())
@@ -120,16 +121,27 @@ class _Request(BaseHTTPRequestHandler):
         headers = {"X-Repo-Commit": commit, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'}
         if _is_large(self.name) and not self.is_storage:
             moved = f"{hub.storage_url}{urlsplit(self.path).path}?signature={hub.signature}"
+            if span:  # such an address serves only that range
+                moved = moved.replace("?", f"?range={span[0]}&")
             return self.reply(302, headers | {"Location": moved, "X-Linked-Size": entry["size"]})
-        if self.is_storage and not self.path.endswith(f"?signature={hub.signature}"):
+        signed = parse_qs(urlsplit(self.path).query)
+        if self.is_storage and signed.get("signature") != [str(hub.signature)]:
+            return self.reply(403)
+        if signed.get("range") not in (None, [self.headers.get("Range")]):
             return self.reply(403)
         return self._file(files[self.name], span, headers)
 
     do_HEAD = do_GET
 
+    def _listing(self, entries):
+        parts = urlsplit(self.path)
+        start = int(parse_qs(parts.query).get("cursor", [0])[0])
+        stop = start + _PAGE
+        more = {"Link": f'<{self.server.url}{parts.path}?cursor={stop}>; rel="next"'} if entries[stop:] else {}
+        return self.reply(200, more, json.dumps(entries[start:stop]).encode())
+
     def _file(self, data, span, headers):
         hub = self.server.hub
-        hub.downloads.update([self.name] if span and span[0] == "bytes=0-0" else [])  # the test for ranges
         status = 200
         offsets = range(len(data))
         if span and hub.ranges != "ignored":
@@ -166,8 +178,17 @@ def hub(monkeypatch, tmp_path):
     """An empty Hub, which this process and its children take for the real one, and a machine with no models."""
     from huggingface_hub import close_session, constants
 
+    from ds4mlx.hub import transfer
+
+    fill = transfer._fill
+
+    def counted(remote, stream, *rest):  # to a server, a small file's download looks like a read of its header
+        hub.downloads.update([remote.name] if stream == remote.stream else [])
+        fill(remote, stream, *rest)
+
     with ExitStack() as servers:
         hub = MockHub(servers)
+        monkeypatch.setattr(transfer, "_fill", counted)
         cache = str(tmp_path / "hub-cache")
         for name, value in {
             "ENDPOINT": hub.url,
@@ -194,4 +215,4 @@ def hub(monkeypatch, tmp_path):
 @pytest.fixture
 def impatient(monkeypatch):
     """Gives up at the first failure, not after two minutes."""
-    monkeypatch.setattr("ds4mlx.hub.retries.PATIENCE", 0)
+    monkeypatch.setattr("ds4mlx.hub.repository.PATIENCE", 0)

@@ -11,7 +11,7 @@ import pytest
 import ds4mlx
 from ds4mlx import CheckpointError, DownloadError, InputError, ResourceError
 from ds4mlx.checkpoint.checkpoint import Checkpoint
-from ds4mlx.hub import Download, HubModel, ModelRef, catalog, default_model, remember_model, resolve
+from ds4mlx.hub import Download, HubModel, ModelRef, catalog, default_model, find, remember_model, resolve
 from ds4mlx.hub.names import RELEASES, parse
 from ds4mlx.preferences import remember
 from tests.checkpoint.editing import edited_json
@@ -109,7 +109,7 @@ def test_the_cache_is_shared_with_huggingface_hub(hub, small):
     folder = resolve(ModelRef(MODEL)).folder
     assert SHARD not in hub.downloads
     assert Path(huggingface_hub.snapshot_download(MODEL, local_files_only=True)) == folder
-    scan = huggingface_hub.scan_cache_dir()
+    scan = huggingface_hub.scan_cache_dir(huggingface_hub.constants.HF_HUB_CACHE)
     assert not scan.warnings and not scan.incomplete_files
     assert scan.size_on_disk == sum(path.stat().st_size for path in small.iterdir())
 
@@ -168,11 +168,9 @@ def test_two_downloads_at_once_fetch_each_file_once(hub, small):
     assert set(hub.downloads.values()) == {1}
 
 
-@pytest.mark.parametrize("ranges", ["honoured", "ignored"])
-def test_the_catalog_of_a_hub_model_is_the_local_one(hub, small, ranges, monkeypatch):
+def test_the_catalog_of_a_hub_model_is_the_local_one(hub, small, monkeypatch):
     monkeypatch.setattr("ds4mlx.hub.repository._FIRST_BYTES", 100)
     hub.publish(small)
-    hub.ranges = ranges
     remote = catalog(ModelRef(MODEL))
     local = catalog(ModelRef(small))
     assert remote.config == local.config and remote.file_bytes == local.file_bytes
@@ -253,3 +251,29 @@ def test_load_shows_a_download_and_uses_the_chosen_disk(hub, small, tmp_path, ca
     ds4mlx.load(MODEL).close()
     assert str(tmp_path / "disk") in caplog.text and "100%" in capsys.readouterr().err
     assert resolve(ModelRef(MODEL)).folder.is_relative_to(tmp_path / "disk")
+
+
+def test_a_whole_model_opens_offline_after_another_program_has_moved_main(hub, small, monkeypatch):
+    first = hub.publish(small)
+    resolve(ModelRef(MODEL))
+    hub.publish(small, **{"README.md": b"edited"})
+    huggingface_hub.hf_hub_download(MODEL, "tokenizer.json")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert resolve(ModelRef(MODEL)).folder.name == first
+
+
+def test_another_branch_never_stands_in_for_main(hub, small):
+    commit = hub.publish(small)
+    entry = resolve(ModelRef(MODEL, commit)).folder.parents[1]
+    assert find(ModelRef(MODEL)) is None
+    (entry / "refs").mkdir()
+    (entry / "refs" / "dev").write_text(commit)
+    (entry / "refs" / "main").write_text("f" * 40)
+    assert find(ModelRef(MODEL)) is None and find(ModelRef(MODEL, "dev"))
+
+
+def test_a_small_file_that_is_read_from_the_hub_is_checked(hub, small):
+    commit = hub.publish(small)
+    hub.models[MODEL][commit]["config.json"] = (small / "config.json").read_bytes().replace(b"1", b"2", 1)
+    with pytest.raises(DownloadError, match=r"config\.json arrived damaged"):
+        catalog(ModelRef(MODEL))

@@ -14,12 +14,14 @@ import threading
 import time
 from contextlib import suppress
 
+import httpx2
 import pytest
 from huggingface_hub import close_session, constants
+from huggingface_hub.errors import HfHubHTTPError
 
 from ds4mlx import DownloadError, ResourceError
-from ds4mlx.hub import HubModel, Repository, partial, retries, transfer
-from ds4mlx.hub.partial import PartialFile
+from ds4mlx.hub import HubModel, Repository, repository, transfer
+from ds4mlx.hub.transfer import PartialFile, fetch_file
 from tests.hub.mock import MODEL
 
 NAME = "model.safetensors"
@@ -56,12 +58,12 @@ def target(tmp_path):
 @pytest.fixture
 def fetch(hub, target, monkeypatch):
     """Downloads the one file of the Hub, in small pieces, and checks that nothing else is left."""
-    monkeypatch.setattr(partial, "PIECE", PIECE)
-    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(transfer, "PIECE", PIECE)
+    monkeypatch.setattr(repository, "_LONGEST_PAUSE", 0.01)
     hub.publish(**{NAME: DATA})
 
     def fetch(advance=lambda count: None):
-        Repository(HubModel(MODEL)).download(NAME, target, advance)
+        fetch_file(Repository(HubModel(MODEL)), NAME, target, advance)
         assert target.read_bytes() == DATA
         assert list(target.parent.iterdir()) == [target]
 
@@ -73,7 +75,7 @@ def at_offsets(offsets, action):
     left = set(offsets)
 
     def before_block(request, offset):
-        if request.headers["Range"] != "bytes=0-0" and (hit := {p for p in list(left) if offset <= p < offset + 65536}):
+        if hit := {p for p in list(left) if offset <= p < offset + 65536}:
             left.remove(min(hit))
             action(request)
 
@@ -91,7 +93,7 @@ def test_several_ranges_arrive_at_once_and_each_byte_once(hub, fetch):
     counts = []
     fetch(lambda count: counts.append((count, threading.current_thread())))
     assert not everyone.broken and not hub.before_block.left
-    assert hub.sent[NAME] == len(DATA) + 1
+    assert hub.sent[NAME] == len(DATA)
     assert sum(count for count, _ in counts) == len(DATA) and min(count for count, _ in counts) >= 0
     assert {thread for _, thread in counts} == {threading.current_thread()}
 
@@ -100,7 +102,7 @@ def test_fifty_cuts_cost_nothing(hub, fetch):
     hub.before_block = at_offsets(random.Random(1).sample(range(len(DATA)), 50), cut)
     fetch()
     assert not hub.before_block.left
-    assert hub.sent[NAME] == len(DATA) + 1
+    assert hub.sent[NAME] == len(DATA)
 
 
 def test_a_later_run_continues_inside_the_file(hub, fetch, target, impatient):
@@ -117,12 +119,12 @@ def test_a_later_run_continues_inside_the_file(hub, fetch, target, impatient):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_journal_never_claims_bytes_that_a_power_cut_lost(target, monkeypatch, seed):
-    monkeypatch.setattr(partial, "PIECE", 100)
+    monkeypatch.setattr(transfer, "PIECE", 100)
     rng = random.Random(seed)
     data = rng.randbytes(950)
     with PartialFile(target, len(data)) as file:
-        for piece in file.pieces:
-            file.write(piece.start, data[piece.start : min(piece.stop, piece.start + rng.randrange(150))])
+        for index, piece in enumerate(file.pieces):
+            file.append(index, data[piece.start : min(piece.stop, piece.start + rng.randrange(150))])
         unsynced = [range(piece.start, file.missing(i).start) for i, piece in enumerate(file.pieces) if file.missing(i)]
     assert PartialFile(target, len(data)).written_bytes == file.written_bytes
     with file.data_path.open("r+b") as damaged:
@@ -131,7 +133,8 @@ def test_a_journal_never_claims_bytes_that_a_power_cut_lost(target, monkeypatch,
             damaged.write(bytes([data[offset] ^ 1]))
         damaged.truncate(rng.choice([len(data), rng.randrange(len(data))]))
     with PartialFile(target, len(data)) as file:
-        file.write(0, data)
+        for index in range(len(file.pieces)):
+            file.append(index, data[file.missing(index).start : file.missing(index).stop])
         file.finish()
     assert target.read_bytes() == data
 
@@ -141,20 +144,20 @@ def test_a_wrong_byte_is_caught_and_the_file_named(hub, target, name):
     commit = hub.publish(**{name: DATA})
     hub.models[MODEL][commit][name] = DATA[:77] + bytes([DATA[77] ^ 1]) + DATA[78:]
     with pytest.raises(DownloadError, match=f"{name} arrived damaged"):
-        Repository(HubModel(MODEL)).download(name, target, id)
+        fetch_file(Repository(HubModel(MODEL)), name, target, id)
     assert not list(target.parent.iterdir())
 
 
 def test_an_empty_file(hub, target):
     hub.publish(LICENSE=b"")
-    Repository(HubModel(MODEL)).download("LICENSE", target, id)
+    fetch_file(Repository(HubModel(MODEL)), "LICENSE", target, id)
     assert target.read_bytes() == b""
 
 
 def test_an_expired_address_is_renewed_and_the_same_byte_follows(hub, fetch):
     hub.before_block = at_offsets([1_000_000, 4_000_000], lambda request: setattr(hub, "signature", hub.signature + 1))
     fetch()
-    assert hub.signature == 2 and hub.sent[NAME] == len(DATA) + 1
+    assert hub.signature == 2 and hub.sent[NAME] == len(DATA)
 
 
 def test_storage_that_keeps_refusing_does_not_blame_the_token(hub, fetch, impatient):
@@ -164,18 +167,43 @@ def test_storage_that_keeps_refusing_does_not_blame_the_token(hub, fetch, impati
     assert not any(word in str(caught.value) for word in ("token", "login", "signature"))
 
 
-@pytest.mark.parametrize("ranges", ["ignored", "unlabelled"])
-def test_servers_that_answer_a_range_with_200(hub, fetch, ranges):
-    hub.ranges = ranges
+def test_a_server_that_sends_a_range_with_200(hub, fetch):
+    hub.ranges = "unlabelled"
     hub.before_block = at_offsets([2_000_000], cut)
     encodings = set()
     hub.intercept = lambda request: request.name and encodings.add(request.headers["Accept-Encoding"])
-    streams = []
-    cutting = hub.before_block
-    hub.before_block = lambda request, offset: (streams.append(offset), cutting(request, offset))
     fetch()
-    assert not cutting.left and encodings == {"identity"}
-    assert streams.count(0) <= 3  # the test for ranges, the cut reply, and the one after it
+    assert not hub.before_block.left and encodings == {"identity"}
+
+
+def test_a_server_without_ranges_is_named(hub, fetch, impatient):
+    hub.ranges = "ignored"
+    with pytest.raises(DownloadError, match="ignores range requests"):
+        fetch()
+
+
+def test_the_hub_is_asked_once_for_a_file_and_with_no_range(hub, fetch):
+    asked = []
+
+    def intercept(request):
+        if request.name and not request.is_storage:
+            asked.append((request.command, request.headers["Range"]))
+
+    hub.intercept = intercept
+    fetch()
+    assert asked == [("HEAD", None)]
+
+
+def test_a_redirect_within_the_hub_is_followed(hub, target):
+    hub.publish(LICENSE=b"MIT")
+
+    def intercept(request):
+        if request.name and "moved" not in request.path:
+            return request.reply(307, {"Location": f"{request.path}?moved"})
+        return False
+
+    hub.intercept = intercept
+    assert Repository(HubModel(MODEL)).read("LICENSE") == b"MIT"
 
 
 def test_a_server_that_ignores_one_range_corrupts_nothing(hub, fetch):
@@ -194,7 +222,7 @@ def test_a_server_that_ignores_one_range_corrupts_nothing(hub, fetch):
 
 @pytest.mark.parametrize("fault", ["silent", "trickling"])
 def test_a_stuck_connection_is_replaced(hub, fetch, monkeypatch, fault):
-    monkeypatch.setattr(*((retries, "TIMEOUT") if fault == "silent" else (transfer, "REQUEST_SECONDS")), 0.5)
+    monkeypatch.setattr(*((repository, "TIMEOUT") if fault == "silent" else (transfer, "REQUEST_SECONDS")), 0.5)
     finished = threading.Event()
 
     def dawdle(request):
@@ -226,22 +254,57 @@ def test_rate_limits_and_server_errors_are_waited_out(hub, fetch):
     assert time.monotonic() - began >= 1 and not any(refusals.values())
 
 
-def test_it_gives_up_after_two_minutes_without_progress(hub, fetch, monkeypatch, caplog):
+@pytest.fixture
+def timed(monkeypatch):
+    """A retrier on a clock that only its own waits advance, and the list of those waits."""
     waits = []
-    retrier = retries.Retrier()
-    monkeypatch.setattr(retries, "_LONGEST_PAUSE", 10)
-    monkeypatch.setattr(retries, "time", type("Clock", (), {"monotonic": lambda: sum(waits)}))
+    monkeypatch.setattr(repository, "time", type("Clock", (), {"monotonic": lambda: sum(waits)}))
+    retrier = repository.Retrier()
     monkeypatch.setattr(retrier.cancelled, "wait", lambda seconds: waits.append(max(seconds, 1e-6)))
-    retrier.note_progress()
+    return retrier, waits
+
+
+def refusal(headers):
+    response = httpx2.Response(429, headers=headers, request=httpx2.Request("GET", "http://127.0.0.1"))
+    return HfHubHTTPError("limited", response=response)
+
+
+@pytest.mark.parametrize("headers", [{"RateLimit": '"resolvers";r=0;t=249'}, {"Retry-After": "250"}])
+def test_a_stated_rate_limit_is_waited_out_and_uses_up_no_patience(timed, headers, caplog):
+    retrier, waits = timed
+    failures = [repository.TransientError("a hiccup"), refusal(headers), refusal(headers)]
+
+    def request():
+        if failures:
+            raise failures.pop()
+        return "answered"
+
+    assert retrier.call(request) == "answered"
+    assert waits[:2] == [250, 250] and "a pause of 250 seconds" in caplog.text
+
+
+def test_a_rate_limit_that_never_ends_is_given_an_hour(timed):
+    retrier, waits = timed
+
+    def request():
+        raise refusal({"Retry-After": "300"})
+
+    with pytest.raises(HfHubHTTPError):
+        retrier.call(request)
+    assert sum(waits) == 3600
+
+
+def test_it_gives_up_after_two_minutes_without_progress(timed, caplog):
+    retrier, waits = timed
 
     def request():
         if 100 < sum(waits) < 110:
             retrier.note_progress()
             progressed.append(sum(waits))
-        raise retries.TransientError("it is down")
+        raise repository.TransientError("it is down")
 
     progressed = []
-    with pytest.raises(retries.TransientError):
+    with pytest.raises(repository.TransientError):
         retrier.call(request)
     assert sum(waits) == pytest.approx(progressed[-1] + 120)
     assert "Waiting for the Hub: it is down" in caplog.text
@@ -282,15 +345,15 @@ def test_a_full_disk_is_named_and_loses_nothing(hub, fetch, monkeypatch):
 def test_a_file_of_100_gb_is_fetched_like_any_other(hub, target):
     data = Repeated(101_500_000_000, digest="0" * 64)
     hub.publish(**{NAME: data})
-    repository = Repository(HubModel(MODEL))
-    assert b"".join(repository.files[NAME].stream(10**11, 10**11 + 99)) == data[10**11 : 10**11 + 99]
+    published = Repository(HubModel(MODEL))
+    assert b"".join(published.files[NAME].stream(10**11, 10**11 + 99)) == data[10**11 : 10**11 + 99]
 
     def interrupt(count):
         if count:
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        repository.download(NAME, target, interrupt)
+        fetch_file(published, NAME, target, interrupt)
     assert PartialFile(target, len(data)).written_bytes
 
 
@@ -337,7 +400,8 @@ CHILD = """
 import resource, sys
 from pathlib import Path
 from ds4mlx.hub import HubModel, Repository
-Repository(HubModel(sys.argv[1])).download(sys.argv[2], Path(sys.argv[3]), id)
+from ds4mlx.hub.transfer import fetch_file
+fetch_file(Repository(HubModel(sys.argv[1])), sys.argv[2], Path(sys.argv[3]), id)
 if sys.platform == "linux":  # where ru_maxrss starts from the parent's
     print(1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]))
 else:

@@ -6,7 +6,9 @@ import shutil
 import pytest
 
 import ds4mlx
+from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.cli import main
+from ds4mlx.offload.mirrors import open_mirrors
 
 PROMPT = list(range(3, 23))
 OPTIONS = {"seed": 0, "max_tokens": 10, "draft": False}
@@ -91,3 +93,19 @@ def test_what_is_no_second_copy_is_refused(small, mirror, tmp_path):
 def test_the_flag_may_be_repeated(small, mirror, capsys):
     assert main(["generate", str(small), "-p", "Hi", "--mirror", str(mirror), "--mirror", str(mirror)]) == 1
     assert "named twice" in capsys.readouterr().err
+
+
+def test_every_byte_of_a_mirror_is_compared_once(small, mirror):
+    with Checkpoint(small) as checkpoint:
+        shard = mirror / min(shard.path.name for shard in checkpoint.expert_shards)
+        with shard.open("ab") as file:  # in both copies, far more than a start could afford to sample
+            file.truncate(20 << 20)
+    copy = shutil.copytree(mirror, mirror.with_name("copy"))
+    reports = []
+    with Checkpoint(copy) as checkpoint:
+        open_mirrors(checkpoint, [mirror], lambda *report: reports.append(report))
+        assert reports[-1][2] == 2 * sum(shard.size for shard in checkpoint.expert_shards)
+        open_mirrors(checkpoint, [mirror], lambda *report: pytest.fail("It was hashed again."))
+        flip_a_bit(shard)
+        with pytest.raises(ds4mlx.CheckpointError, match=f"{shard.name} holds other bytes"):
+            open_mirrors(checkpoint, [mirror])

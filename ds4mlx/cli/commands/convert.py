@@ -89,7 +89,7 @@ def _source_and_out(args: argparse.Namespace) -> tuple[str, Path]:
 @contextmanager
 def _listed(args: argparse.Namespace) -> Iterator[None]:
     """Lets `ds4mlx list` show the output, even if the conversion is interrupted."""
-    from ds4mlx.hub.lookup import known_places, remember_place
+    from ds4mlx.hub.inventory import known_places, remember_place
 
     try:
         yield

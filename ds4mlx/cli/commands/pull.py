@@ -1,74 +1,133 @@
-"""`ds4mlx pull`: download a model, or finish or update a download."""
+"""`ds4mlx pull`: download a model, or finish, update, copy or repair a download."""
 
 from __future__ import annotations
 
 import argparse
 import shlex
 import sys
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ds4mlx.cli.options import RELEASE, add_download_arguments, path
 from ds4mlx.cli.ui.wording import printable
-from ds4mlx.errors import InputError
+from ds4mlx.errors import CheckpointError, InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
-    from ds4mlx.hub import Download, HubModel
+    from ds4mlx.hub import Download, HubModel, ModelRef
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help=f"{RELEASE} or v4 for the current release, a Hub id, ID@REVISION or a Hub URL")
     add("--to", type=path, metavar="FOLDER", help="keep its files in this folder, and not in the Hub's cache")
+    add("--mirror", action="store_true", help="with --to: only the files that a mirror reads, and no Engram tables")
+    add(
+        "--verify",
+        action="store_true",
+        help="read every file of MODEL, which may be a folder, and replace damaged ones",
+    )
     add_download_arguments(parser)
     parser.epilog = "Stop it at any time. The same command continues from the same byte."
 
 
 def run(args: argparse.Namespace) -> None:
+    from ds4mlx import hub
+    from ds4mlx.engine.machine import awake
+
+    if args.to and args.download_dir:
+        raise InputError("--to and --download-dir each name the place. Give one.")
+    if args.mirror and not args.to:
+        raise InputError("A mirror needs a folder on another disk. Name it with --to.")
+    ref = hub.ModelRef(args.model, args.revision, args.download_dir)
+    with awake():
+        if args.verify and not args.to and (model := hub.find(ref)):
+            _verify(model.folder.absolute())
+        else:
+            _pull(ref, args.to, is_mirror=args.mirror, yes=args.yes, reread=args.verify)
+
+
+def _pull(ref: ModelRef, to: Path | None, *, is_mirror: bool, yes: bool, reread: bool) -> None:
     from huggingface_hub import constants
 
     from ds4mlx import hub
     from ds4mlx.cli import downloads
     from ds4mlx.cli.ui.display import progress_bars
-    from ds4mlx.engine.machine import awake
+    from ds4mlx.hub.names import parse_hub_name
+    from ds4mlx.hub.stores import FolderStore
 
-    model = _model(args)
-    if constants.is_offline_mode() and not args.to:
-        found = hub.find(hub.ModelRef(f"hf.co/{model.id}", model.revision, args.download_dir))
+    named = parse_hub_name(str(ref.source), ref.revision)
+    if not named:
+        raise InputError(f"{ref.source} is not a model on the Hub. Give {RELEASE}, v4, OWNER/NAME or a URL.")
+    model = named._replace(older=())
+    if constants.is_offline_mode() and not to:
+        found = hub.find(hub.ModelRef(f"hf.co/{model.id}", model.revision, ref.download_dir))
         if found:
             print(printable(f"{model.id} is in {found.folder}. HF_HUB_OFFLINE is set, so no update was looked for."))
             return
-    download = _planned(model, args)
+    if to:
+        download = hub.Download(model, FolderStore.choose(to.absolute(), model.id, is_mirror=is_mirror), is_chosen=True)
+    else:
+        download = hub.Download.plan(model, ref.download_dir)
     if download.missing_bytes:
         downloads.describe(download)
-        if sys.stdin.isatty() and not (args.yes or download.is_chosen):
+        if to and download.copied_bytes and not is_mirror:
+            downloads.say(
+                f"For use with --mirror, {_mirror_size(download)} of it will do: add --mirror to this command."
+            )
+        if sys.stdin.isatty() and not (yes or download.is_chosen):
             download = downloads.ask(download)
         download.check()
     downloads.remember_store(download.store, is_chosen=download.is_chosen)
-    with awake(), progress_bars() as progress:
-        folder = download.run(progress)
-    state = "has been downloaded" if download.missing_bytes else "is up to date"
-    print(printable(f"{model.id} {state}: {format_bytes(download.total_bytes)} in {folder}"))
-    name = model.id if not model.older else args.model
-    name += f"@{model.revision}" if model.revision else ""
-    print(printable(f"Run it with: ds4mlx chat {shlex.quote(name)}"))
+    with progress_bars() as progress:
+        folder = download.run(progress, reread=reread)
+    print(printable(f"{model.id} {_outcome(download)}: {format_bytes(download.total_bytes)} in {folder}"))
+    command = ["ds4mlx", "chat", _name(named, str(ref.source))]
+    if is_mirror:
+        command += ["--mirror", str(folder)]
+    print(printable(f"Run it with: {shlex.join(command)}"))
 
 
-def _model(args: argparse.Namespace) -> HubModel:
-    from ds4mlx.hub.names import parse_hub_name
-
-    if args.to and args.download_dir:
-        raise InputError("--to and --download-dir each name the place. Give one.")
-    if model := parse_hub_name(args.model, args.revision):
-        return model
-    raise InputError(f"{args.model} is not a model on the Hub. Give {RELEASE}, v4, OWNER/NAME or a URL.")
+def _mirror_size(download: Download) -> str:
+    return format_bytes(sum(download.repository.files[name].size for name in download.mirror_names))
 
 
-def _planned(model: HubModel, args: argparse.Namespace) -> Download:
-    from ds4mlx.hub import Download
-    from ds4mlx.hub.stores import FolderStore
+def _outcome(download: Download) -> str:
+    if not download.missing_bytes:
+        return "is up to date"
+    return "has been copied" if download.copied_bytes == download.missing_bytes else "has been downloaded"
 
-    model = model._replace(older=())
-    if args.to:
-        return Download.of_model(model, FolderStore.choose(args.to.absolute(), model.id), is_chosen=True)
-    return Download.plan(model, args.download_dir)
+
+def _name(model: HubModel, typed: str) -> str:
+    """The shortest name by which other commands find the model."""
+    if model.revision:
+        return f"{model.id}@{model.revision}"
+    return typed if model.older else model.id
+
+
+def _verify(folder: Path) -> None:
+    """Reads a whole model. A download's damaged files are fetched again, at the commit that the folder holds."""
+    from ds4mlx import hub
+    from ds4mlx.checkpoint.files import CHECKSUMS, Folder
+    from ds4mlx.checkpoint.integrity import damaged_files
+    from ds4mlx.cli.ui.display import progress_bars
+    from ds4mlx.hub.stores import store_of
+
+    names = Folder(folder).names
+    store = store_of(folder)
+    with progress_bars() as progress:
+        damaged = damaged_files(folder, progress)
+        if store and damaged != []:
+            download = hub.Download(hub.HubModel(store.id, store.commit_of(folder)), store, is_chosen=True)
+            download.run(progress, reread=damaged is None)
+        elif damaged and CHECKSUMS in names:
+            raise CheckpointError(
+                f"In {folder}, these files are damaged or missing: {', '.join(damaged)}. "
+                "Repeat the `ds4mlx convert` that made the folder, which writes only these again."
+            )
+        elif damaged != []:
+            raise CheckpointError(
+                f"{folder} has no record of its files' hashes and origin, so it cannot be verified. "
+                "Compare it with the copy that it came from, or download or convert the model into a new folder."
+            )
+    print(printable(f"Every file in {folder} is intact{' now' if damaged else ''}."))

@@ -23,7 +23,7 @@ from ds4mlx.tools.convert.calibration import Calibration, importance
 from ds4mlx.tools.convert.fit import best_fit, weights_fit
 from ds4mlx.tools.convert.job import ConversionJob, measured_errors
 from ds4mlx.tools.convert.layout import OutputShard, lay_out, sizes
-from ds4mlx.tools.convert.output import Output
+from ds4mlx.tools.convert.output import Output, json_bytes
 from ds4mlx.tools.convert.recipe import RELEASED_BITS, Recipe, check_choices, fewest_expert_bits
 from ds4mlx.tools.passages import check_text
 
@@ -61,7 +61,7 @@ def convert(
     download_dir: PathLike | None = None,
     progress: ProgressCallback | None = None,
 ) -> Conversion:
-    """Convert a folder or a Hub id into the folder `out`, or finish a conversion that was interrupted there.
+    """Convert a folder or a Hub id into the folder `out`, or finish or repair the conversion that is there.
 
     `recipe` is "native", "q8", "q3" or "q2". `fit`, a Mac's memory such as "256GB", instead picks the best mix that
     stays resident on it. `calibration_text` weights the errors of 2- and 3-bit experts by their inputs on that text,
@@ -100,11 +100,14 @@ def convert(
     stamp = output.stamp or stamp | {"fit": None if fit is None else Budget.of_mac(fit).physical}
 
     shards = lay_out(catalog, chosen)
+    output.find_damage(progress)
     job = ConversionJob(catalog, output, [shard for shard in shards if not output.has(shard)], progress)
-    counts = len(shards), len(job.shards), job.needed_bytes(), free_bytes(output.path)
+    needed = job.needed_bytes()
+    free = free_bytes(output.path)
     finished = output.is_finished(CONFIG, INDEX, TOKENIZER, "README.md", *card.mlx_lm_files(catalog))
     if not dry_run and (job.shards or not finished):
         job.require_space()
+        job.require_intact_source()
         with machine.awake(), output.filling(card.model_config(catalog, stamp)):
             calibration = None
             if folder and text and job.shards:
@@ -112,7 +115,8 @@ def convert(
                 calibration = Calibration(output.scratch, measure)
             job.run(calibration)
             _describe(output, catalog, stamp, shards)
-    return Conversion(output.path, chosen, sizes(shards), {} if dry_run else measured_errors(output, shards), *counts)
+    errors = {} if dry_run else measured_errors(output, shards)
+    return Conversion(output.path, chosen, sizes(shards), errors, len(shards), len(job.shards), needed, free)
 
 
 def _check_calibration(text: str, source: PathLike, folder: Path | None) -> None:
@@ -126,7 +130,7 @@ def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: l
     for name in COMPANIONS:
         if name in catalog.files.names:
             output.put(name, catalog.files.read(name))
-    output.put_json(INDEX, card.model_index(shards))
+    output.put(INDEX, json_bytes(card.model_index(shards)))
     readme = card.model_card(catalog, stamp, sizes(shards), measured_errors(output, shards))
     for name, content in (card.mlx_lm_files(catalog) | {"README.md": readme}).items():
         output.put(name, content.encode())

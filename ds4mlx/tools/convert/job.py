@@ -7,17 +7,21 @@ import os
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 from safetensors import safe_open
 
+from ds4mlx.checkpoint import integrity
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback, nearest_folder, require_space
+from ds4mlx.checkpoint.files import TOKENIZER, VISION_SHARD
 from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import Bytes, Tensor
 from ds4mlx.checkpoint.writer import writing
+from ds4mlx.errors import CheckpointError
 from ds4mlx.hub import Repository
-from ds4mlx.hub.partial import PartialFile
+from ds4mlx.hub.transfer import PartialFile, fetch_file
 from ds4mlx.tools.convert.calibration import Calibration
 from ds4mlx.tools.convert.layout import OutputShard
 from ds4mlx.tools.convert.output import Output
@@ -36,7 +40,10 @@ class ConversionJob:
         self._output = output
         self._progress = progress
         self._hub = catalog.files if isinstance(catalog.files, Repository) else None
+        self._files = catalog.files
         self._may_link = True
+        whole = {source for shard in shards if shard.name == VISION_SHARD for source in shard.sources}
+        self._vision_tensors = [tensor for tensor in catalog.vision.values() if tensor.shard not in whole]
 
     def needed_bytes(self) -> int:
         """The most that the rest of the run adds to the disk at any moment."""
@@ -53,6 +60,21 @@ class ConversionJob:
         remedy = "name another disk, a smaller recipe or fewer --engram-bits"
         require_space(self._output.path, self.needed_bytes(), "The conversion", remedy)
 
+    def require_intact_source(self) -> None:
+        """Refuses a local source that differs from its recorded hashes. The Hub's files are checked as they arrive."""
+        if self._hub:
+            return
+        folder = self._files.path
+        recorded = {folder / name: digest for name, digest in integrity.recorded_digests(folder).items()}
+        repairs = [shard for shard in self.shards if shard.name in self._output.digests]
+        for shard in repairs:
+            if shard.verbatim:  # it may be the very file that is damaged, under another link
+                recorded[shard.verbatim.path] = self._output.digests[shard.name]
+        needed = {folder / TOKENIZER, *(source.path for shard in self.shards for source in shard.sources)}
+        expected = {path: recorded[path] for path in sorted(needed) if path in recorded}
+        if damaged := integrity.mismatches(expected, self._progress, reread=bool(repairs)):
+            raise CheckpointError(f"{damaged[0]} is damaged. {self._files.remedy}")
+
     def run(self, calibration: Calibration | None) -> None:
         steps = list(self._steps())
         downloads = sum(_bytes_to_fetch(source) for _, fetched, _ in steps for source in fetched)
@@ -63,11 +85,13 @@ class ConversionJob:
             for shard, fetched, spent in steps:
                 for source in fetched:
                     assert self._hub
-                    self._hub.download(self._hub.name_of(source), source.path, downloading.advance)
-                if self._share(shard):
+                    fetch_file(self._hub, self._hub.name_of(source), source.path, downloading.advance)
+                    self._keep_vision_tensors(source)
+                if staged := self._share(shard):
                     converting.advance(shard.size)
                 else:
-                    self._write(shard, writer)
+                    staged = self._write(shard, writer)
+                self._output.add(shard.name, staged)
                 for source in spent:
                     source.path.unlink(missing_ok=True)
 
@@ -87,34 +111,53 @@ class ConversionJob:
             return shard.verbatim is not None
         return self._may_link and shard.verbatim.path.stat().st_dev == nearest_folder(self._output.path).stat().st_dev
 
-    def _share(self, shard: OutputShard) -> bool:
+    def _share(self, shard: OutputShard) -> Path | None:
+        """Stages the shard without writing it, if it can be its verbatim."""
         if not (shard.verbatim and self._shares(shard)):
-            return False
-        path = self._output.path / shard.name
-        path.unlink(missing_ok=True)
+            return None
+        source = shard.verbatim.path
         if self._hub:
-            shard.verbatim.path.replace(path)
-            return True
+            return source
+        staged = self._output.scratch / shard.name
+        staged.unlink(missing_ok=True)
         try:
-            os.link(shard.verbatim.path.resolve(), path)  # unlike a symbolic link, it outlives the source
+            os.link(source.resolve(), staged)  # unlike a symbolic link, it outlives the source
         except OSError:  # exFAT, for one, has no links
             self._may_link = False
             self.require_space()
-        return self._may_link
+            return None
+        if digest := integrity.known_sha256(source):
+            integrity.remember_sha256(staged, digest)
+        return staged
 
-    def _read(self, tensor: Tensor, buffer: Bytes) -> None:
-        if self._hub and not tensor.shard.path.exists():
-            buffer[:] = np.frombuffer(self._hub.read_tensor(tensor), np.uint8).reshape(buffer.shape)
-        else:
-            tensor.into(buffer).run(cached=False)
-
-    def _write(self, shard: OutputShard, writer: ShardWriter) -> None:
-        with writing(self._output.path / shard.name, self._output.scratch) as write:
+    def _write(self, shard: OutputShard, writer: ShardWriter) -> Path:
+        staged = self._output.scratch / shard.name
+        staged.unlink(missing_ok=True)  # what a killed run left would take the room
+        with writing(staged, self._output.scratch) as write:
             if shard.verbatim:
                 writer.copy(shard.verbatim, write)
             else:
                 errors = writer.fill(shard, write)
                 write(0, shard.header.encode({_ERRORS: json.dumps(errors)}))
+        return staged
+
+    def _keep_vision_tensors(self, source: Shard) -> None:
+        """Copies the few bytes for images out of a layer's checked file, which is gone when their shard is written."""
+        for tensor in self._vision_tensors:
+            if tensor.shard is source:
+                with writing(_kept(tensor), self._output.scratch) as write:
+                    write(0, source.open().gather([tensor.offset], tensor.nbytes))
+
+    def _read(self, tensor: Tensor, buffer: Bytes) -> None:
+        if self._hub and not tensor.shard.path.exists():
+            data = _kept(tensor).read_bytes() if _kept(tensor).exists() else self._hub.read_tensor(tensor)
+            buffer[:] = np.frombuffer(data, np.uint8).reshape(buffer.shape)
+        else:
+            tensor.into(buffer).run(cached=False)
+
+
+def _kept(tensor: Tensor) -> Path:
+    return tensor.shard.path.with_suffix(f".{tensor.offset}-{tensor.nbytes}")
 
 
 def _bytes_to_fetch(source: Shard) -> int:

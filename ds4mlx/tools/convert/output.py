@@ -1,13 +1,12 @@
 """The folder that a conversion fills.
 
-Its first file is the journal, which holds the finished model's config. Shards appear as they are completed. The last
-step renames the journal to config.json, so a folder either loads and is whole, or says that it is unfinished.
-A run that adds to a finished folder leaves its config.json in place until then, and so the model usable.
+Its first file is the journal, which holds the finished model's config. Shards appear as they are completed, each
+after its hash. The last step renames the journal to config.json, so a folder either loads and is whole, or says that it
+is unfinished. A run that adds to a finished folder leaves its config.json in place until then, and so the model usable.
 """
 
 from __future__ import annotations
 
-import fcntl
 import json
 import os
 import shutil
@@ -16,12 +15,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ds4mlx.checkpoint.files import CONFIG, JOURNAL, Folder
+from ds4mlx.checkpoint import integrity
+from ds4mlx.checkpoint.disk import ProgressCallback
+from ds4mlx.checkpoint.files import CHECKSUMS, CONFIG, JOURNAL, SCRATCH, Folder
 from ds4mlx.checkpoint.writer import writing
 from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.files import exclusive
 from ds4mlx.tools.convert.layout import OutputShard
-
-_SCRATCH = ".converting"
 
 
 class Output:
@@ -29,12 +29,14 @@ class Output:
 
     def __init__(self, path: Path, source: Path | None) -> None:
         self.path = path
-        self.scratch = path / _SCRATCH
+        self.scratch = path / SCRATCH
         self.downloads = self.scratch / "source"
         real = path.resolve()
         if source and source.exists() and any(p.exists() and p.samefile(source) for p in (real, *real.parents)):
             raise InputError(f"{path} is the source's folder, or inside it. Name a new folder elsewhere.")
         self.stamp = self._read_stamp()
+        self.digests = integrity.read_checksums(path)
+        self._damaged: set[str] = set()
 
     def check(self, stamp: Mapping[str, Any]) -> None:
         """Refuse a folder whose bytes would differ. The size that was to be fitted only explains the recipe."""
@@ -47,26 +49,32 @@ class Output:
                 "Repeat the command that began it, delete it, or name another folder."
             )
 
+    def find_damage(self, progress: ProgressCallback | None) -> None:
+        """Hashes the files that have changed since they were written. Those that differ count as missing from now."""
+        expected = {self.path / name: digest for name, digest in self.digests.items() if integrity.is_essential(name)}
+        self._damaged = {path.name for path in integrity.mismatches(expected, progress)}
+
     def is_finished(self, *names: str) -> bool:
-        """Whether the last run came to its end, and the files of these names are still there."""
-        return not (self.path / JOURNAL).exists() and all((self.path / name).exists() for name in names)
+        """Whether the last run came to its end, and the files of these names are still there and intact."""
+        if (self.path / JOURNAL).exists() or self._damaged.intersection(names):
+            return False
+        return all((self.path / name).exists() for name in names)
 
     def has(self, shard: OutputShard) -> bool:
         path = self.path / shard.name
-        return path.is_file() and path.stat().st_size == shard.size
+        return shard.name not in self._damaged and path.is_file() and path.stat().st_size == shard.size
 
     @contextmanager
     def filling(self, config: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder against other runs, and completes it if the block ends well."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with self._lock():
+            with exclusive(self.path, self._refuse_to_wait):
                 self.stamp = self._read_stamp()  # another run may have come and gone since
+                self.digests = integrity.read_checksums(self.path)
                 self.check(config["ds4mlx"])
                 self.scratch.mkdir(exist_ok=True)
-                for remnant in list(self.downloads.glob(".cache/**/*.incomplete")):  # version 0.1's, never continued
-                    remnant.unlink()
-                self.put_json(JOURNAL, config)
+                self._write(self.path / JOURNAL, json_bytes(config))
                 yield
                 shutil.rmtree(self.scratch)
                 (self.path / JOURNAL).replace(self.path / CONFIG)
@@ -76,12 +84,20 @@ class Output:
                 "Put that right and run the same command again; finished shards are kept."
             ) from error
 
-    def put(self, name: str, data: bytes) -> None:
-        with writing(self.path / name, self.scratch) as write:
-            write(0, data)
+    def add(self, name: str, staged: Path) -> None:
+        """Moves a finished file in from the scratch folder. Its hash is recorded first, so no file is without one."""
+        self.digests[name] = integrity.sha256_of([staged])[staged]
+        self._write(self.path / CHECKSUMS, integrity.format_checksums(self.digests))
+        integrity.move(staged, self.path / name)
+        self._damaged.discard(name)
 
-    def put_json(self, name: str, document: Mapping[str, Any]) -> None:
-        self.put(name, (json.dumps(document, indent=2) + "\n").encode())
+    def put(self, name: str, data: bytes) -> None:
+        self._write(self.scratch / name, data)
+        self.add(name, self.scratch / name)
+
+    def _write(self, path: Path, data: bytes) -> None:
+        with writing(path, self.scratch) as write:
+            write(0, data)
 
     def _read_stamp(self) -> dict[str, Any] | None:
         if not os.path.lexists(self.path):
@@ -93,20 +109,13 @@ class Output:
             with suppress(ValueError, TypeError, KeyError):
                 return dict(json.loads(folder.read(name))["ds4mlx"])
         # The Finder leaves files in any folder that it shows.
-        if any(not entry.name.startswith((_SCRATCH, ".DS_Store", "._")) for entry in self.path.iterdir()):
+        if any(not entry.name.startswith((SCRATCH, ".DS_Store", "._")) for entry in self.path.iterdir()):
             raise InputError(f"{self.path} already holds other files. Name a new or empty folder.")
         return None
 
-    @contextmanager
-    def _lock(self) -> Iterator[None]:
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InputError(f"Another conversion is writing to {self.path}. Wait for it to end.") from None
-            except OSError:
-                pass  # some network disks have no locks
-            yield
-        finally:
-            os.close(descriptor)
+    def _refuse_to_wait(self) -> None:
+        raise InputError(f"Another conversion is writing to {self.path}. Wait for it to end.")
+
+
+def json_bytes(document: Mapping[str, Any]) -> bytes:
+    return (json.dumps(document, indent=2) + "\n").encode()

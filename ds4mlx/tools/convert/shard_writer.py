@@ -91,7 +91,7 @@ class ShardWriter:
         if not mx.isfinite(energy):
             raise CheckpointError(
                 f"{piece.sources[0].shard.path} has values that are not finite in {piece.targets[0].name}. "
-                "Delete it and download it again."
+                "`ds4mlx pull --verify SOURCE` finds the damaged files and has them replaced."
             )
         sums[:] = sums[0] + float(error), sums[1] + float(energy)
         return bytes_of(mx.contiguous(array) for array in packed.arrays)

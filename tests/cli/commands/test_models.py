@@ -2,11 +2,13 @@
 
 import io
 import json
+import os
+import shlex
 import shutil
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import ds4mlx
@@ -150,3 +152,175 @@ def test_an_unplugged_disk_is_named_and_nothing_is_fetched(hub, run, cache, tmp_
 
     (tmp_path / "in a drawer").rename(disk)
     assert listed(run) == {MODEL: "whole"}
+
+
+def damage(path, *, silently=False):
+    """Flips a bit of a file. A failing disk does that silently, without changing the file's time."""
+    status = path.stat()
+    with path.open("r+b") as file:
+        file.seek(status.st_size // 2)
+        byte = file.read(1)[0]
+        file.seek(-1, os.SEEK_CUR)
+        file.write(bytes([byte ^ 1]))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns + (0 if silently else 10**9)))
+
+
+@pytest.fixture(params=["cache", "cache without links", "folder"])
+def pulled(request, run, hub, tmp_path, monkeypatch):
+    """The folder of a downloaded model, in each kind of store."""
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_SYMLINKS", request.param == "cache without links")
+    run("pull", MODEL, *(["--to", tmp_path / "folder"] if request.param == "folder" else []))
+    hub.downloads.clear()
+    return resolve(ModelRef(MODEL)).folder
+
+
+@pytest.mark.parametrize("name", [SHARD, "config.json", "model.safetensors.index.json"])
+def test_pull_replaces_a_file_that_was_overwritten(hub, run, small, pulled, name):
+    damage(pulled / name)
+    run("pull", MODEL)
+    assert list(hub.downloads) == [name] and (pulled / name).read_bytes() == (small / name).read_bytes()
+
+
+@pytest.mark.parametrize("by_path", [False, True])
+def test_verify_finds_silent_damage_and_stays_on_its_commit(hub, run, small, pulled, by_path):
+    damage(pulled / SHARD, silently=True)
+    hub.publish(small, **{SHARD: b"of a later commit"})
+    assert "intact" in run("pull", "--verify", pulled if by_path else MODEL)
+    assert list(hub.downloads) == [SHARD] and (pulled / SHARD).read_bytes() == (small / SHARD).read_bytes()
+    assert resolve(ModelRef(MODEL)).folder == pulled
+
+
+def test_a_checked_file_is_not_read_again(run, pulled, monkeypatch):
+    run("pull", MODEL)
+    monkeypatch.delattr("ds4mlx.checkpoint.integrity._Hashing")
+    assert "is up to date" in run("pull", MODEL)
+
+
+def test_the_remedy_that_an_error_names_works(run, small, hub):
+    run("pull", MODEL)
+    shard = resolve(ModelRef(MODEL)).folder / SHARD
+    with shard.open("r+b") as file:
+        file.write(b"\xff" * 12)
+    with pytest.raises(ds4mlx.CheckpointError) as caught:
+        ds4mlx.load(MODEL)
+    run(*shlex.split(str(caught.value).split("`")[1])[1:])
+    ds4mlx.load(MODEL).close()
+
+
+def test_a_damaged_blob_is_not_linked_again(run, small):
+    run("pull", MODEL)
+    shard = resolve(ModelRef(MODEL)).folder / SHARD
+    damage(shard)
+    shard.unlink()
+    run("pull", MODEL)
+    assert shard.read_bytes() == (small / SHARD).read_bytes()
+
+
+def test_an_intact_model_is_verified_offline_and_a_folder_without_hashes_is_not_passed(run, hub, small):
+    run("pull", MODEL)
+    hub.reachable = False
+    assert "is intact." in run("pull", "--verify", MODEL)
+    assert "no record" in run("pull", "--verify", small, status=1)
+
+
+@pytest.mark.parametrize("silently", [False, True])
+def test_only_the_damaged_shard_of_a_conversion_is_written_again(run, small, tmp_path, silently):
+    out = tmp_path / "out"
+    run("convert", small, out)
+    shard = out / "model-00002-of-00006.safetensors"
+    right = shard.read_bytes()
+    damage(shard, silently=silently)
+    if silently:
+        assert shard.name in run("pull", "--verify", out, status=1)
+    assert json.loads(run("convert", small, out, "--json"))["shards_to_write"] == 1
+    assert shard.read_bytes() == right and "is intact" in run("pull", "--verify", out)
+
+
+def test_a_damaged_source_is_not_converted_even_through_a_link(run, small, tmp_path):
+    run("pull", MODEL)
+    out = tmp_path / "out"
+    run("convert", MODEL, out)
+    damage(out / "engram-1.safetensors", silently=True)  # which is the source's file too
+    run("pull", "--verify", out, status=1)
+    assert "model-00008-of-00008.safetensors is damaged" in run("convert", MODEL, out, status=1)
+    run("pull", "--verify", MODEL)
+    run("convert", MODEL, out)
+    assert (out / "engram-1.safetensors").read_bytes() == (small / "model-00008-of-00008.safetensors").read_bytes()
+
+
+def test_a_second_copy_is_made_from_the_first_but_for_its_damaged_files(hub, run, small, tmp_path):
+    run("pull", MODEL)
+    damage(resolve(ModelRef(MODEL)).folder / SHARD, silently=True)
+    hub.downloads.clear()
+    assert "add --mirror" in run("pull", MODEL, "--to", tmp_path / "second")
+    assert list(hub.downloads) == [SHARD]
+    assert all((tmp_path / "second" / file.name).read_bytes() == file.read_bytes() for file in small.iterdir())
+
+
+def test_a_mirror_has_only_the_experts_and_is_not_hashed_at_the_start(hub, run, small, tmp_path):
+    run("pull", MODEL)
+    hub.downloads.clear()
+    mirror = tmp_path / "mirror"
+    assert f"--mirror {mirror}" in run("pull", MODEL, "--to", mirror, "--mirror")
+    assert not hub.downloads and not (mirror / "model-00008-of-00008.safetensors").exists()
+    assert sorted(model["state"] for model in json.loads(run("list", "--json"))["models"]) == ["mirror", "whole"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delattr("ds4mlx.checkpoint.integrity._Hashing")
+        ds4mlx.load(MODEL, expert_slots=4, mirrors=[mirror]).close()
+    damage(mirror / SHARD, silently=True)
+    run("pull", "--verify", mirror)
+    assert (mirror / SHARD).read_bytes() == (small / SHARD).read_bytes()
+    assert not (mirror / "model-00008-of-00008.safetensors").exists()
+
+
+def test_a_whole_copy_is_not_cut_down_to_a_mirror(run, tmp_path):
+    run("pull", MODEL, "--to", tmp_path / "copy")
+    run("pull", MODEL, "--to", tmp_path / "copy", "--mirror")
+    assert listed(run) == {MODEL: "whole"}
+
+
+def test_rm_keeps_the_users_files_in_every_store(run, pulled):
+    own = [pulled / "notes.txt", pulled / "chat.safetensors", pulled / "q2" / "config.json"]
+    for path in own:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("Mine.")
+    assert "were kept" in run("rm", MODEL, "--yes")
+    assert sorted(path for path in pulled.rglob("*") if not path.is_dir()) == sorted(own)
+    assert not listed(run) and not any(pulled.parent.parent.glob("blobs/*"))
+
+
+def test_rm_keeps_the_disk_that_an_entry_links_to_and_what_other_programs_fetched(run, cache, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    cache.mkdir()
+    (cache / "models--someone--tiny-model").symlink_to(disk)
+    run("pull", MODEL)
+    (disk / "thesis.txt").write_text("Mine.")
+    card = Path(hf_hub_download(MODEL, "README.md"))
+    run("rm", MODEL, "--yes")
+    assert (disk / "thesis.txt").exists() and card.read_text() == "A card."
+    assert len(list(disk.glob("blobs/*"))) == 1 and not listed(run)
+
+
+def test_rm_leaves_no_trace_of_a_partial_download_or_of_the_hubs_own(hub, run, cache, impatient):
+    hub.dropping.add(SHARD)
+    run("pull", MODEL, status=1)
+    hub.dropping.clear()
+    snapshot_download(OTHER)
+    for model in MODEL, OTHER:
+        run("rm", model, "--yes")
+    assert not list(cache.glob("models--*"))
+
+
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_rm_of_a_conversion_goes_by_its_record(run, small, tmp_path, has_checksums):
+    out = tmp_path / "out"
+    if has_checksums:
+        run("convert", small, out)
+    else:
+        shutil.copytree(Path(__file__).parents[2] / "data" / "formats" / "converted-1", out)
+    own = {"engram-notes.safetensors", "model-old-of-mine.safetensors"}
+    for name in own:
+        (out / name).write_text("Mine.")
+    run("rm", out, "--yes")
+    assert {path.name for path in out.iterdir()} == own

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ds4mlx import ResourceError, convert
+from ds4mlx import DownloadError, ResourceError, convert
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.files import VISION_SHARD
 from ds4mlx.cli import main
@@ -53,15 +53,13 @@ def test_a_rerun_adds_only_the_tower_and_a_failed_one_leaves_the_model_usable(sm
     assert Checkpoint(tmp_path).identity == identity
 
 
-@pytest.mark.parametrize("ranges", ["honoured", "ignored"])
-def test_from_the_hub_no_layer_is_fetched_again(hub, small, tmp_path, ranges):
+def test_from_the_hub_no_layer_is_fetched_again(hub, small, tmp_path):
     out = tmp_path / "out"
     hub.publish(small)
     convert(MODEL, out)
     expected = contents(out)
     remove_vision(out)
     hub.downloads.clear()
-    hub.ranges = ranges
     assert convert(MODEL, out).shards_to_write == 1
     assert contents(out) == expected
     assert list(hub.downloads) == [TOWER]
@@ -81,3 +79,21 @@ def test_a_download_without_the_tower_gets_it_from_pull_and_then_so_does_its_con
     assert list(hub.downloads) == [TOWER]
     assert convert(MODEL, tmp_path / "out").shards_to_write == 1
     assert Checkpoint(tmp_path / "out").vision
+
+
+def test_from_the_hub_the_tower_is_taken_from_checked_files(hub, small, tmp_path, monkeypatch):
+    hub.publish(small)
+    monkeypatch.delattr("ds4mlx.hub.Repository.read_tensor")
+    convert(MODEL, tmp_path / "out")
+    assert read_shard(tmp_path / "out" / VISION_SHARD).items() <= read_tensors(small).items()
+
+
+def test_a_wrong_byte_in_a_range_is_refused(hub, small, tmp_path):
+    hub.publish(small)
+    convert(MODEL, tmp_path / "out")
+    remove_vision(tmp_path / "out")
+    tensor = Checkpoint(small).vision["layers.2.ffn.gate.bias_vl"]
+    replies = [b"\xff" * tensor.nbytes]
+    hub.intercept = lambda request: request.start == tensor.offset and replies and request.reply(200, {}, replies.pop())
+    with pytest.raises(DownloadError, match="arrived damaged"):
+        convert(MODEL, tmp_path / "out")

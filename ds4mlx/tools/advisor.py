@@ -1,38 +1,30 @@
-"""The ways to run a model on one Mac, side by side: as it is, converted, with a second disk or with a second Mac."""
+"""The ways to run a model on one Mac, side by side: with more memory, another disk or Mac, or converted."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ds4mlx.checkpoint.catalog import Catalog
-from ds4mlx.checkpoint.files import Folder
+from ds4mlx.engine.memory.budget import USABLE_SHARE, Budget
 from ds4mlx.engine.memory.footprint import Footprint
 from ds4mlx.engine.memory.plan import Plan
-from ds4mlx.engine.memory.roofline import Ceiling
+from ds4mlx.engine.memory.roofline import LINK_SECONDS, Ceiling
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.hub.names import DEMO, parse
-from ds4mlx.offload.loader import ExpertLoader
-from ds4mlx.offload.timing import time_reads
 from ds4mlx.tools.convert.fit import best_fit
 from ds4mlx.tools.convert.recipe import DENSE_BITS, RELEASED_BITS, Recipe, fewest_expert_bits
+from ds4mlx.units import format_bytes
 
 SECOND_DISK = 6e9
 """The bytes a second of a good SSD on Thunderbolt 5."""
 
-_DISK_SAMPLE = 10**9  # bytes
-
 _UNCHANGED = "unchanged"
-# Nothing has been measured on the real weights. `scripts/bench_convert.py --only demo` gives the demo's figures.
-_RECIPE_QUALITY = {
-    "q8": "KL 0.005 on the demo",
-    "q3": "KL 0.08 on the demo",
-    "q2": "KL 0.2 on the demo; others' 2-bit V4.1 adds 8 to 20% to perplexity",
-}
-_DENSE_QUALITY = {6: "KL 0.02 on the demo", 5: "KL 0.03 on the demo", 4: "KL 0.07 on the demo"}
+_LOSSY = "lossy, by an unmeasured amount"
+_TWO_BITS = "lossy: 8 to 20% more perplexity in others' 2-bit V4.1"
 
 
 @dataclass(frozen=True)
@@ -45,47 +37,64 @@ class Choice:
     tokens_per_second: float
     quality: str
     command: str
-
-
-def measure_disk(catalog: Catalog) -> float | None:
-    """The bytes a second of a model's disk. None if the model is on the Hub, or too small to time a disk by."""
-    experts = [expert for layer in catalog.experts.values() for expert in layer]
-    if not isinstance(catalog.files, Folder) or len(experts) * experts[0].nbytes < _DISK_SAMPLE:
-        return None
-    with closing(ExpertLoader(page_cache=False)) as loader:
-        return time_reads(experts, loader, nbytes=_DISK_SAMPLE).bytes_per_second
+    assumes: str = ""
 
 
 @dataclass(frozen=True)
 class Advisor:
     """Works out the choices for a model from its headers.
 
-    `model` is its name on the command line. `planner` plans for the Mac in question, whose disk reads `ssd` bytes a
-    second.
+    `model` is its name on the command line. `planner` is `make_plan` with the user's options. The Mac's disk
+    reads `ssd` bytes a second.
     """
 
     catalog: Catalog
     model: str
-    planner: Callable[[Footprint], Plan]
+    planner: Callable[[Footprint, Budget], Plan]
     ssd: float
 
     def choices(self, plan: Plan) -> list[Choice]:
         """The first is `plan` itself."""
-        model = shlex.quote(self.model)
-        sizes = plan.footprint
-        chat = f"ds4mlx chat {model}"
-        launch = f"mlx.launch --backend ring --hostfile hosts.json -- $(which ds4mlx) chat {model}"
-        choices = [self._choice("as it is", plan, _UNCHANGED, chat if sizes.ranks == 1 else launch)]
+        choices = [self._choice("as it is", plan, self._command(plan))]
         if plan.slots:
-            faster = replace(self, ssd=self.ssd + SECOND_DISK)
-            choices.append(faster._choice("a second disk", plan, _UNCHANGED, f"{chat} --mirror COPY", copies=2))
-        if plan.slots and sizes.ranks == 1:
-            with suppress(InputError):  # not every model can be divided
-                halved = self.planner(Footprint.of(self.catalog, ranks=2))
-                choices.append(self._choice("a second Mac", halved, _UNCHANGED, launch))
+            choices += self._larger_wired_limit(plan)
+            choices.append(self._second_disk(plan))
+            choices += self._second_mac(plan)
         if fewest_expert_bits(self.catalog) >= RELEASED_BITS:  # or `convert` would refuse it
             choices += self._conversions(plan)
         return choices
+
+    def _command(self, plan: Plan, link: str = "jaccl") -> str:
+        chat = f"chat {shlex.quote(self.model)}"
+        if plan.footprint.ranks == 1:
+            return f"ds4mlx {chat}"
+        return f"mlx.launch --backend {link} --hostfile hosts.json -- $(which ds4mlx) {chat}"
+
+    def _larger_wired_limit(self, plan: Plan) -> Iterator[Choice]:
+        budget = plan.budget
+        if budget.bytes < int(USABLE_SHARE * budget.working_set):  # the user has asked for less than macOS gives
+            return
+        raised = self.planner(plan.footprint, budget.raised())
+        if raised.hit_rate > plan.hit_rate:
+            left = format_bytes(budget.physical - raised.total)
+            assumes = f"leaves {left} for macOS and your other programs, and lasts until the Mac restarts"
+            yield self._choice("a larger wired limit", raised, budget.sysctl(budget.raisable), assumes)
+
+    def _second_disk(self, plan: Plan) -> Choice:
+        assumes = f"COPY is a copy of the model on a disk that is assumed to read {format_bytes(SECOND_DISK)}/s"
+        faster = replace(self, ssd=self.ssd + SECOND_DISK)
+        choice = faster._choice("a second disk", plan, f"{self._command(plan)} --mirror COPY", assumes)
+        return replace(choice, disk=2 * choice.disk)
+
+    def _second_mac(self, plan: Plan) -> Iterator[Choice]:
+        if plan.footprint.ranks > 1:
+            return
+        try:
+            halved = self.planner(Footprint.of(self.catalog, ranks=2), plan.budget)
+        except InputError:  # not every model can be divided
+            return
+        for name, link in ("a second Mac", "jaccl"), ("a second Mac, by TCP", "ring"):
+            yield self._choice(name, halved, self._command(halved, link), link_assumption(halved, link), link)
 
     def _conversions(self, plan: Plan) -> Iterator[Choice]:
         source = parse(self.model)
@@ -94,10 +103,11 @@ class Advisor:
         for name, flags, recipe in self._recipes(plan):
             sizes = Footprint.of(self.catalog, plan.footprint.ranks, recipe.form)
             if saved := (plan.footprint.backbone.total - sizes.backbone.total) * sizes.ranks:
-                converted = self.planner(replace(sizes, files=sizes.files - saved))
+                converted = self.planner(replace(sizes, files=sizes.files - saved), plan.budget)
                 out = f"{stem}-{name.replace(' ', '-')}"
                 command = shlex.join(["ds4mlx", "convert", self.model, out, *flags])
-                yield self._choice(name, converted, _quality(recipe), command)
+                quality = _TWO_BITS if recipe.name == "q2" else _LOSSY
+                yield replace(self._choice(name, converted, command), quality=quality)
 
     def _recipes(self, plan: Plan) -> Iterator[tuple[str, list[str], Recipe]]:
         config = self.catalog.config
@@ -111,14 +121,14 @@ class Advisor:
         for bits in DENSE_BITS:
             yield f"dense {bits}", ["--dense-bits", str(bits)], Recipe.named("native", config, dense_bits=bits)
 
-    def _choice(self, name: str, plan: Plan, quality: str, command: str, copies: int = 1) -> Choice:
-        disk = copies * plan.footprint.ranks * plan.footprint.files
-        return Choice(name, disk, plan.mode, Ceiling.of(plan, self.ssd).tokens_per_second, quality, command)
+    def _choice(self, name: str, plan: Plan, command: str, assumes: str = "", link: str = "jaccl") -> Choice:
+        disk = plan.footprint.ranks * plan.footprint.files
+        speed = Ceiling.of(plan, self.ssd, link=link).tokens_per_second
+        return Choice(name, disk, plan.mode, speed, _UNCHANGED, command, assumes)
 
 
-def _quality(recipe: Recipe) -> str:
-    if recipe.dense_bits:
-        return _DENSE_QUALITY[recipe.dense_bits]
-    if recipe.name == "mixed":
-        return "between q3 and q2" if 2 in recipe.expert_bits else "between q8 and q3"
-    return _RECIPE_QUALITY[recipe.name]
+def link_assumption(plan: Plan, link: str = "jaccl") -> str:
+    """What a projection for several Macs assumes of the link between them."""
+    sums = 2 * len(plan.footprint.config.layers)
+    cable = "RDMA over Thunderbolt 5" if link == "jaccl" else "TCP over Thunderbolt"
+    return f"assumes {1000 * LINK_SECONDS[link]:.1f} ms for each of a token's {sums} exchanges, with {cable}"

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from functools import partial
 from pathlib import Path
 
 import pytest
@@ -32,15 +31,20 @@ def test_the_release_on_a_mac_that_streams_it_and_on_one_that_holds_it(hollow):
     catalog = hub_module.catalog(hub_module.ModelRef(hollow))
 
     def choices(mac):
-        planner = partial(make_plan, budget=Budget.of_mac(mac))
-        found = Advisor(catalog, "v4.1", planner, 6.5e9).choices(planner(Footprint.of(catalog)))
+        plan = make_plan(Footprint.of(catalog), Budget.of_mac(mac))
+        found = Advisor(catalog, "v4.1", make_plan, 6.5e9).choices(plan)
         return {choice.name: choice for choice in found}
 
     streamed = choices("256GB")
-    assert {name for name, c in streamed.items() if c.mode == "resident"} == {"a second Mac", "q2", "fit 256GB"}
+    resident_choices = {name for name, choice in streamed.items() if choice.mode == "resident"}
+    assert resident_choices == {"a second Mac", "a second Mac, by TCP", "q2", "fit 256GB"}
+    assert "0.2 ms" in streamed["a second Mac"].assumes and "jaccl" in streamed["a second Mac"].command
+    assert streamed["a second Mac, by TCP"].tokens_per_second < streamed["a second disk"].tokens_per_second
     assert streamed["fit 256GB"].command == "ds4mlx convert v4.1 v4.1-fit-256GB --fit 256GB"
     assert streamed["a second disk"].disk == streamed["a second Mac"].disk == 2 * streamed["as it is"].disk
-    assert min(streamed.values(), key=lambda choice: choice.tokens_per_second).name == "as it is"
+    raised = streamed["a larger wired limit"]
+    assert raised.command == "sudo sysctl iogpu.wired_limit_mb=249037"
+    assert raised.tokens_per_second > 1.05 * streamed["as it is"].tokens_per_second
 
     resident = choices("512GB")
     assert list(resident) == ["as it is", "q8", "q3", "q2", "dense 6", "dense 5", "dense 4"]
@@ -66,10 +70,21 @@ def test_a_disk_is_measured_only_where_the_model_lies_on_this_mac(plan, hub, sma
 
     hub.publish(small)
     assert ceiling(small)["ssd_is"] == "assumed"  # it is too small
-    monkeypatch.setattr("ds4mlx.tools.advisor._DISK_SAMPLE", 1000)
+    monkeypatch.setattr("ds4mlx.tools.disks.SAMPLE_BYTES", 1000)
     assert ceiling(small)["ssd_is"] == "measured"
     assert ceiling(MODEL)["ssd_is"] == ceiling(small, "--mac", "64GB")["ssd_is"] == "assumed"
     assert [ceiling(small, "--disk-speed", text)["ssd"] for text in ("3GB/s", "3", "900 MB/s")] == [3e9, 3e9, 9e8]
+
+
+def test_a_plan_for_two_macs_says_what_it_assumes_of_their_link(v41_tiny, plan, capsys):
+    assert main(["plan", str(v41_tiny), "--mac", "64GB", "--ranks", "2"]) == 0
+    assert "assumes 0.2 ms for each of a token's 24 exchanges" in " ".join(capsys.readouterr().out.split())
+    assert plan(v41_tiny, "--mac", "64GB", "--ranks", "2")["projected_ceiling"]["link_seconds"] == 2e-4
+
+
+def test_a_wired_limit_is_not_offered_where_the_user_has_set_the_size(plan):
+    names = [choice["name"] for choice in plan("demo", "--mac", "64GB", "--expert-slots", "8")["choices"]]
+    assert "a second disk" in names and "a larger wired limit" not in names
 
 
 @pytest.mark.parametrize("speed", ["fast", "0", "3000", "40Gbps", "10 Gb/s"])

@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ds4mlx.cli.options import DEMO, RELEASE, add_memory_arguments, named_model, path
 from ds4mlx.cli.ui.wording import counted
@@ -16,8 +15,8 @@ from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
+    from ds4mlx.cli.ui.report import Report
     from ds4mlx.engine.memory.budget import Budget
-    from ds4mlx.engine.memory.footprint import Footprint
     from ds4mlx.engine.memory.plan import Plan
     from ds4mlx.engine.memory.roofline import Ceiling
     from ds4mlx.tools.advisor import Choice
@@ -40,65 +39,47 @@ def plan_of(name: str, args: argparse.Namespace, budget: Budget, **compute: str)
     """The plan for a model as a command line names it, from its headers. `compute` is `kernels` and `dtype`."""
     from ds4mlx import hub
     from ds4mlx.engine.memory.footprint import Footprint
-
-    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
-    return _planner(args, budget, **compute)(Footprint.of(catalog))
-
-
-def _planner(args: argparse.Namespace, budget: Budget, **compute: Any) -> Callable[[Footprint], Plan]:
     from ds4mlx.engine.memory.plan import make_plan
 
-    options = {"context": args.context, "expert_slots": args.expert_slots, "prefill_chunk": args.prefill_chunk}
-    return partial(make_plan, budget=budget, **options, **compute)
+    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
+    return make_plan(
+        Footprint.of(catalog), budget, args.context, args.expert_slots, prefill_chunk=args.prefill_chunk, **compute
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     from ds4mlx import hub
-    from ds4mlx.cli.ui.display import print_json
+    from ds4mlx.cli.ui.report import Report
     from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.footprint import Footprint
-    from ds4mlx.engine.memory.plan import advice
+    from ds4mlx.engine.memory.plan import advice, make_plan
     from ds4mlx.engine.memory.roofline import Ceiling
-    from ds4mlx.tools.advisor import Advisor, measure_disk
+    from ds4mlx.tools.advisor import Advisor
+    from ds4mlx.tools.disks import can_time_disks, time_disks
 
     if args.mac and args.memory:
         raise InputError("--mac sets the budget itself. Leave out either it or --memory.")
     budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(args.memory)
-    name = named_model(args) or RELEASE
-    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
-    planner = _planner(args, budget)
-    plan = planner(Footprint.of(catalog, args.ranks))
-    measured = measure_disk(catalog) if plan.slots and not (args.mac or args.disk_speed) else None
-    ceiling = Ceiling.of(plan, args.disk_speed or measured)
-    model = f"{name}@{args.revision}" if args.revision and "@" not in name else name
-    choices = Advisor(catalog, model, planner, ceiling.ssd).choices(plan)
-    notice = advice(plan, args.context is not None)
     if args.memory and budget.bytes > (given := Budget.here(args.memory).bytes):
         print(f"ds4mlx: This plan is for a larger Mac. This machine would give {format_bytes(given)}.", file=sys.stderr)
-    ssd_is = "measured" if measured else "given" if args.disk_speed else "assumed"
-    if not args.json:
-        _report_memory(name, plan, notice)
-        _report_choices(plan, ceiling, ssd_is, choices)
-        return
-    report = {
-        "model": name,
-        "mode": plan.mode,
-        "drafter": plan.drafter,
-        "expert_slots": plan.slots or None,
-        "ranks": args.ranks,
-        "context": plan.context,
-        "budget": budget.bytes,
-        "total": plan.total,
-        "prefill_chunk": plan.prefill_chunk,
-        "working_set": budget.working_set or None,
-        "memory": plan.items,
-        "on_disk": _on_disk(plan),
-        "disk": plan.footprint.files,
-        "projected_ceiling": asdict(ceiling) | {"ssd_is": ssd_is},
-        "advice": notice,
-        "choices": [asdict(choice) for choice in choices],
-    }
-    print_json(report)
+    name = named_model(args) or RELEASE
+    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
+    planner = partial(make_plan, context=args.context, expert_slots=args.expert_slots, prefill_chunk=args.prefill_chunk)
+    plan = planner(Footprint.of(catalog, args.ranks), budget)
+
+    ssd = args.disk_speed
+    ssd_is = "given" if ssd else "assumed"
+    if plan.slots and not ssd and not args.mac and can_time_disks(catalog):
+        ssd = time_disks(catalog).many_misses
+        ssd_is = "measured"
+    ceiling = Ceiling.of(plan, ssd)
+    model = f"{name}@{args.revision}" if args.revision and "@" not in name else name
+
+    report = Report(args.json)
+    _report_memory(report, name, plan, advice(plan, args.context is not None))
+    _report_speed(report, plan, ceiling, ssd_is)
+    _report_choices(report, Advisor(catalog, model, planner, ceiling.ssd).choices(plan))
+    report.finish()
 
 
 def _disk_speed(text: str) -> float:
@@ -112,14 +93,53 @@ def _disk_speed(text: str) -> float:
     return speed
 
 
-def _on_disk(plan: Plan) -> dict[str, int]:
-    return {"engram": plan.footprint.tables, "experts": plan.experts[1] if plan.slots else 0}
+def _report_memory(report: Report, name: str, plan: Plan, notice: str | None) -> None:
+    from ds4mlx.cli.ui.report import Column
+
+    sizes = plan.footprint
+    on_disk = {"engram": sizes.tables, "experts": plan.experts[1] if plan.slots else 0}
+    report.fields |= {
+        "model": name,
+        "mode": plan.mode,
+        "drafter": plan.drafter,
+        "expert_slots": plan.slots or None,
+        "ranks": sizes.ranks,
+        "context": plan.context,
+        "budget": plan.budget.bytes,
+        "total": plan.total,
+        "prefill_chunk": plan.prefill_chunk,
+        "working_set": plan.budget.working_set or None,
+        "memory": plan.items,
+        "on_disk": on_disk,
+        "disk": sizes.files,
+        "advice": notice,
+    }
+    each = f", on each of {sizes.ranks} ranks" if sizes.ranks > 1 else ""
+    report.line(f"{name}: experts {plan.mode}{each}", "bold")
+    columns = [
+        Column("In memory", "<14", lambda row: row.part),
+        Column("", ">7", lambda row: format_bytes(row.nbytes)),
+        Column("", "", lambda row: row.note),
+    ]
+    report.table(None, columns, _memory_rows(plan))
+    labels = {"engram": "Engram tables", "experts": "routed experts"}
+    staying = " and ".join(f"{labels[key]} ({format_bytes(nbytes)})" for key, nbytes in on_disk.items() if nbytes)
+    report.paragraph(
+        f"Disk: {format_bytes(sizes.files)}." + (f" Read from there as needed: {staying}." if staying else "")
+    )
+    if notice:
+        report.line(notice, "yellow")
 
 
-def _report_memory(name: str, plan: Plan, notice: str | None) -> None:
-    from ds4mlx.cli.ui.display import console, table
-    from ds4mlx.cli.ui.wording import printable
+class _MemoryRow(NamedTuple):
+    """One part of a plan's memory."""
 
+    part: str
+    nbytes: int
+    note: str
+
+
+def _memory_rows(plan: Plan) -> list[_MemoryRow]:
     sizes = plan.footprint
     items = plan.items
     count = plan.experts[0]
@@ -132,55 +152,61 @@ def _report_memory(name: str, plan: Plan, notice: str | None) -> None:
     tower = "from the first image on" if plan.keeps_tower else f"each image reads its {format_bytes(sizes.tower)}"
     working_set = plan.budget.working_set
     share = f", and {plan.total / working_set:.0%} of the GPU's working set" if working_set else ""
-    rows = [
-        ("Dense weights", format_bytes(items["dense"]), ""),
-        (
-            "Routed experts",
-            format_bytes(items["experts"]),
-            f"{plan.slots:,} slots for {count:,}" if plan.slots else f"all {count:,}",
-        ),
-        ("Drafter", format_bytes(items["drafter"]), drafter[plan.drafter]),
-        ("Vision tower", format_bytes(items["vision"]), tower if sizes.tower else "this model has none"),
-        ("Cache", format_bytes(items["cache"]), f"for {counted(plan.context, 'token')}"),
-        ("Prefix cache", format_bytes(items["prefixes"]), "earlier conversations"),
-        ("Scratch", format_bytes(items["scratch"]), f"for prefill chunks of {counted(plan.prefill_chunk, 'token')}"),
-        ("Runtime", format_bytes(items["runtime"]), "Python and the tokenizer"),
-        ("Total", format_bytes(plan.total), f"of a budget of {format_bytes(plan.budget.bytes)}{share}"),
+    experts = f"{plan.slots:,} slots for {count:,}" if plan.slots else f"all {count:,}"
+    return [
+        _MemoryRow("Dense weights", items["dense"], ""),
+        _MemoryRow("Routed experts", items["experts"], experts),
+        _MemoryRow("Drafter", items["drafter"], drafter[plan.drafter]),
+        _MemoryRow("Vision tower", items["vision"], tower if sizes.tower else "this model has none"),
+        _MemoryRow("KV cache", items["cache"], f"for {counted(plan.context, 'token')}"),
+        _MemoryRow("Prefix cache", items["prefixes"], "earlier conversations"),
+        _MemoryRow("Scratch", items["scratch"], f"for prefill chunks of {counted(plan.prefill_chunk, 'token')}"),
+        _MemoryRow("Runtime", items["runtime"], "Python and the tokenizer"),
+        _MemoryRow("Total", plan.total, f"of a budget of {format_bytes(plan.budget.bytes)}{share}"),
     ]
-    labels = {"engram": "Engram tables", "experts": "routed experts"}
-    staying = " and ".join(
-        f"{labels[key]} ({format_bytes(nbytes)})" for key, nbytes in _on_disk(plan).items() if nbytes
+
+
+def _report_speed(report: Report, plan: Plan, ceiling: Ceiling, ssd_is: str) -> None:
+    from ds4mlx.engine.memory.roofline import LONG_PROMPT_TOKENS, SHORT_TURN_TOKENS, first_token_seconds
+    from ds4mlx.tools.advisor import link_assumption
+
+    lengths = sorted({min(tokens, plan.context) for tokens in (SHORT_TURN_TOKENS, LONG_PROMPT_TOKENS)})
+    waits = {tokens: first_token_seconds(plan, tokens, ceiling.ssd) for tokens in lengths}
+    report.fields["projected_ceiling"] = asdict(ceiling) | {"ssd_is": ssd_is}
+    report.fields["projected_first_token"] = [{"tokens": tokens, "seconds": wait} for tokens, wait in waits.items()]
+
+    text = (
+        f"Projected ceiling: {ceiling.tokens_per_second:,.1f} tokens a second without drafts, from "
+        f"{format_bytes(ceiling.bytes_per_token)} a token at a sustained {format_bytes(ceiling.bandwidth)}/s "
+        f"({ceiling.chip})"
     )
-    each = f", on each of {sizes.ranks} ranks" if sizes.ranks > 1 else ""
-    out = console()
-    out.print(f"{printable(name)}: experts {plan.mode}{each}\n", style="bold", soft_wrap=True)
-    out.print(table(("In memory", "", ""), rows, right=[1]))
-    out.print(f"\nDisk: {format_bytes(sizes.files)}." + (f" Read from there as needed: {staying}." if staying else ""))
-    if notice:
-        out.print(notice, style="yellow", soft_wrap=True)
-
-
-def _report_choices(plan: Plan, ceiling: Ceiling, ssd_is: str, choices: list[Choice]) -> None:
-    from ds4mlx.cli.ui.display import console, table
-    from ds4mlx.cli.ui.wording import printable
-    from ds4mlx.tools.advisor import SECOND_DISK
-
-    assumed = f"{format_bytes(ceiling.bytes_per_token)} a token at a sustained {format_bytes(ceiling.bandwidth)}/s"
-    assumed += f" ({ceiling.chip})"
     if plan.slots:
-        assumed += f", {ceiling.hit_rate:.0%} expert hits and a disk of {format_bytes(ceiling.ssd)}/s ({ssd_is})"
-    out = console()
-    out.print(
-        f"Projected ceiling: {ceiling.tokens_per_second:,.1f} tokens a second without drafts, from {assumed}. "
-        "Real runs are slower.\n"
-    )
-    rows = [(c.name, format_bytes(c.disk), c.mode, f"{c.tokens_per_second:,.1f}", c.quality) for c in choices]
-    out.print(table(("Choice", "Disk", "Experts", "Ceiling", "Quality"), rows, right=[1, 3]))
-    out.print()
+        text += (
+            f", {ceiling.hit_rate:.0%} expert hits, {ceiling.waits:.0f} waits for the host in each step, and a disk of "
+            f"{format_bytes(ceiling.ssd)}/s ({ssd_is})"
+        )
+    if plan.footprint.ranks > 1:
+        text += f". That {link_assumption(plan)}"
+    report.paragraph(f"{text}.")
+    cases = ", and ".join(f"{wait:,.1f} s for {tokens:,} new tokens" for tokens, wait in waits.items())
+    report.paragraph(f"Projected wait for the first token: {cases}. Real runs are slower than these projections.")
+
+
+def _report_choices(report: Report, choices: list[Choice]) -> None:
+    from ds4mlx.cli.ui.report import Column
+
     width = max(len(choice.name) for choice in choices)
-    for choice in choices:  # not in the table, which wraps: people copy these
-        out.print(printable(f"{choice.name:<{width}}  {choice.command}"), soft_wrap=True)
-    out.print()
-    if plan.slots:
-        out.print(f"COPY is a copy of the model's folder on another disk, taken to read {format_bytes(SECOND_DISK)}/s.")
-    out.print("The demo is a toy. `ds4mlx eval OUT --text FILE --against MODEL` measures what a conversion has lost.")
+    columns = [
+        Column("Choice", f"<{width}", lambda choice: choice.name),
+        Column("Disk", ">7", lambda choice: format_bytes(choice.disk)),
+        Column("Experts", "<8", lambda choice: choice.mode),
+        Column("Ceiling", ">9", lambda choice: f"{choice.tokens_per_second:,.1f}"),
+        Column("Quality", "", lambda choice: choice.quality),
+    ]
+    report.table("choices", columns, choices)
+    report.line()
+    for choice in choices:
+        report.line(f"{choice.name:<{width}}  {choice.command}")
+        if choice.assumes:
+            report.line(f"{'':<{width}}  ({choice.assumes})", "dim")
+    report.paragraph("`ds4mlx eval OUT --text FILE --against MODEL` measures what a conversion has lost.")

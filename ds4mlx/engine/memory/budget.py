@@ -98,6 +98,10 @@ class Budget:
         working_set = self.physical - max(_LEFT_TO_MACOS, self.physical // 20)
         return max(self.bytes, int(USABLE_SHARE * working_set))
 
+    def raised(self) -> Budget:
+        """This Mac's budget after `sysctl(raisable)`."""
+        return replace(self, bytes=self.raisable, working_set=math.ceil(self.raisable / USABLE_SHARE))
+
     def sysctl(self, wanted: int) -> str:
         """The command that raises the budget to `wanted`, or as near to it as is safe."""
         working_set = min(wanted, self.raisable) / USABLE_SHARE

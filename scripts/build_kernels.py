@@ -73,7 +73,7 @@ def build(standard: str, source: str) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--std", default="metal3.2", help="the language version: metal3.2 on macOS 15, metal4.0 on 26")
+    parser.add_argument("--std", default="metal3.2", help="metal3.2 for macOS 15, metal4.0 for 26 or metal4.1 for 27")
     parser.add_argument("--list", action="store_true", help="count the variants, and build none")
     args = parser.parse_args()
     sources = variants(V41_FLASH) | variants(V4_FLASH)

@@ -17,6 +17,7 @@ jobs:
         include:
           - { os: macos-15, std: metal3.2 }
           - { os: macos-26, std: metal4.0 }
+          - { os: xcode-27, std: metal4.1 } # GitHub's image of macOS 27
     runs-on: ${{ matrix.os }}
     timeout-minutes: 45
     steps:

@@ -1,6 +1,5 @@
 """What ds4mlx must not do to macOS's GPU driver: change the wired set at each request, retry killed work, or fork."""
 
-
 import mlx.core as mx
 import pytest
 

@@ -1,17 +1,27 @@
-"""The grammar of all that follows the reasoning: text, JSON or a match of a regular expression, or tool calls."""
+"""The grammar of all that follows the reasoning: text, an answer in a given format, or tool calls."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-import llguidance
-
 from ds4mlx.errors import InputError
 from ds4mlx.grammar.calls import CallRules
-from ds4mlx.grammar.lark import TEXT, Lark, checked, json_value, literal, refuse_or_log
+from ds4mlx.grammar.lark import (
+    TEXT,
+    Lark,
+    OverLimit,
+    Unenforceable,
+    json_value,
+    literal,
+    log_once,
+    nested_grammar,
+    refuse_or_log,
+    regex,
+)
 from ds4mlx.grammar.matcher import Matcher
-from ds4mlx.grammar.schemas import Unenforceable, assertions, standalone
-from ds4mlx.text.conversation import AnswerFormat
+from ds4mlx.grammar.schemas import ANSWER_FORMS, EXACT, RootSchema
+from ds4mlx.text.answers import AnswerFormat
+from ds4mlx.text.json_values import Json
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
 
@@ -24,7 +34,9 @@ def answer_matcher(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> Match
     try:
         return Matcher(tokenizer, lark).copy()
     except InputError:  # each schema has compiled alone, but thousands of them pass llguidance's limits
-        loosened = tuple(tool if tool.strict else replace(tool, parameters={}) for tool in prompt.tools)
+        loosened = tuple(
+            tool if tool.strict else replace(tool, parameters={}, input_format=None) for tool in prompt.tools
+        )
         if loosened == prompt.tools:
             raise
         matcher = Matcher(tokenizer, _answer_grammar(tokenizer, replace(prompt, tools=loosened), lenient))
@@ -48,14 +60,41 @@ def _answer_grammar(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> str:
 def _formatted(lark: Lark, answer: AnswerFormat) -> str:
     if answer.regex is not None:
         try:
-            return checked(f"/{llguidance.regex_to_lark(answer.regex, 'dw')}/")
+            return regex(answer.regex)
         except Unenforceable as error:
             refuse_or_log("The answer's regular expression", error, answer.strict)
             return TEXT
-    schema = {"type": "object"} if answer.schema is None else answer.schema
     try:
-        value = json_value(standalone(schema, schema, assertions))
+        if answer.grammar is not None:
+            return lark.rule(nested_grammar(answer.grammar))
+        schema = {"type": "object"} if answer.schema is None else answer.schema
+        return f"{_BLANK_LINE}? {lark.rule(_json_answer(lark, schema, answer.strict))}"
     except Unenforceable as error:
-        refuse_or_log("The answer's schema", error, answer.strict)
-        value = json_value({})
-    return f"{_BLANK_LINE}? {lark.rule(value)}"
+        subject = "schema" if answer.is_json else "grammar"
+        raise InputError(f"The answer's {subject} cannot be enforced: {error}. Simplify it.") from None
+
+
+def _json_answer(lark: Lark, schema: Json, strict: bool) -> str:
+    """The body of a rule for the schema. What it leaves out is checked in the finished answer."""
+    root = RootSchema(schema)
+    if "properties" in schema:  # whoever lists keys wants an object, though the standard would allow any other value
+        schema = {"type": "object"} | schema
+    if strict:
+        return json_value(root.standalone(schema, EXACT))
+    if schema and not root.merged(schema):
+        references = f", and {min(root.unresolved)!r} leads to nothing within it" if root.unresolved else ""
+        raise Unenforceable(f"it constrains nothing{references}")
+    errors = []
+    for form in ANSWER_FORMS:
+        lark.check_time()
+        try:
+            body = json_value(root.standalone(schema, form), lenient=True)
+        except Unenforceable as error:
+            if isinstance(error, OverLimit) and not errors:  # later forms are larger, by no fault of the schema's
+                raise
+            errors.append(error)
+            continue
+        if root.unresolved:
+            log_once(f"The answer's schema allows any value at {min(root.unresolved)!r}, which is not within it.")
+        return body
+    raise errors[0]

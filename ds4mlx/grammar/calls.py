@@ -9,8 +9,20 @@ from __future__ import annotations
 import re
 from typing import Any, NamedTuple
 
-from ds4mlx.grammar.lark import TEXT, Lark, json_value, literal, one_of, refuse_or_log
-from ds4mlx.grammar.schemas import Unenforceable, alternatives, assertions, dereferenced, shape, standalone
+from ds4mlx.grammar.lark import (
+    TEXT,
+    Lark,
+    Unenforceable,
+    json_value,
+    literal,
+    nested_grammar,
+    one_of,
+    refuse_or_log,
+    regex,
+)
+from ds4mlx.grammar.schemas import ARGUMENT_FORM, EXACT, RootSchema, assertions
+from ds4mlx.grammar.strings import StringRules
+from ds4mlx.text.answers import AnswerFormat
 from ds4mlx.text.json_values import Json, as_list, as_object
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tokenizer import Tokenizer
@@ -20,7 +32,6 @@ _ANY_NAME = r'/[^"<>\r\n]{1,64}/'
 _WRITABLE_NAME = re.compile(r'[^"\n]{1,512}')
 _END_OF_ARGUMENTS = r"/\n?<\//"  # V4.1 leaves an empty line in a call without parameters
 _MAX_PERMUTED = 64
-_MAX_NESTED_KEYS = 128  # in a parameter that is not strict, since each gets a copy of the definitions that it uses
 _MAY_DECLARE_NAMES = {"patternProperties", "anyOf", "oneOf", "allOf", "$ref"}
 _ABOUT_WHOLE_OBJECT = {
     *_MAY_DECLARE_NAMES,
@@ -32,7 +43,7 @@ _ABOUT_WHOLE_OBJECT = {
 class _Values(NamedTuple):
     """What a parameter may hold."""
 
-    strings: list[str]  # terminals for those that are written as they are, with string="true"
+    strings: str | None  # a terminal for those that are written as they are, with string="true"
     json: str | None  # the body of a rule for those with string="false"
 
 
@@ -71,18 +82,31 @@ class CallRules:
     def _arguments(self, tool: Tool) -> str:
         """A call's parameters, and the "</" that follows them."""
         try:
+            if tool.input_format:
+                return f"{self._formatted_input(tool.input_format)} {_END_OF_ARGUMENTS}"
             return self._declared_arguments(tool)
         except Unenforceable as error:
             refuse_or_log(f"The schema of the tool {tool.name!r}", error, tool.strict)
             return self._any_arguments()
 
     def _any_arguments(self) -> str:
-        return f"{self._parameter(_ANY_NAME, _Values([TEXT], json_value({})))}* {_END_OF_ARGUMENTS}"
+        return f"{self._parameter(_ANY_NAME, _Values(TEXT, json_value({})))}* {_END_OF_ARGUMENTS}"
+
+    def _formatted_input(self, text: AnswerFormat) -> str:
+        """The one parameter of a custom tool whose input has a regular expression or a grammar."""
+        if text.regex is not None:
+            return self._parameter('"input"', _Values(regex(text.regex), None))
+        opening = self._named_tag("parameter", '"input"', ' string="true">')
+        value = self._lark.rule(nested_grammar(text.grammar or ""))
+        closing = self._tag("parameter>\n")
+        # If the grammar ends in a terminal of free text, that has taken the "</".
+        return self._lark.rule(f'"<" {opening} {value} "</"? {closing}')
 
     def _declared_arguments(self, tool: Tool) -> str:
-        fields, required, additional = _parameters(tool)
+        root = RootSchema(tool.parameters)
+        fields, required, additional = _parameters(root, tool.strict)
         rules = {
-            name: self._parameter(literal(name), _values(tool, f"parameter {name!r}", schema))
+            name: self._parameter(literal(name), self._values(tool, root, f"parameter {name!r}", schema))
             for name, schema in fields.items()
             if schema is not False and _WRITABLE_NAME.fullmatch(name)
         }
@@ -90,7 +114,7 @@ class CallRules:
             raise Unenforceable(f"no call can have its required parameter {min(impossible)!r}")
         others = []
         if additional is not False:
-            values = _values(tool, "additional parameters", additional)
+            values = self._values(tool, root, "additional parameters", additional)
             others.append(self._parameter(_name_other_than(list(fields)), values))
         if tool.strict and len(rules) > _MAX_PERMUTED:
             in_order = " ".join(rule if name in required else f"{rule}?" for name, rule in rules.items())
@@ -101,15 +125,27 @@ class CallRules:
         arguments = self._lark.permutation(once, min(len(required), len(once)), repeatable, _END_OF_ARGUMENTS)
         if tool.strict or not rules or "arguments" in fields:
             return arguments
-        wrapped = self._parameter('"arguments"', _Values([], json_value({"type": "object"})))  # the parser unwraps it
+        wrapped = self._parameter('"arguments"', _Values(None, json_value({"type": "object"})))  # the parser unwraps it
         return one_of([arguments, f"{wrapped} {_END_OF_ARGUMENTS}"])
+
+    def _values(self, tool: Tool, root: RootSchema, subject: str, schema: Any) -> _Values:
+        self._lark.check_time()
+        try:
+            document = root.standalone(schema, EXACT if tool.strict else ARGUMENT_FORM)
+            as_json = json_value(document)
+        except Unenforceable as error:
+            refuse_or_log(f"The schema of the {subject} of the tool {tool.name!r}", error, tool.strict)
+            return _Values(TEXT, json_value({}))
+        rules = StringRules(self._lark, document)
+        strings = rules.strings(document)
+        return _Values(strings.terminal, None if strings.is_all and rules.is_exact else as_json)
 
     def _parameter(self, name: str, values: _Values) -> str:
         """A parameter whose name matches the terminal `name`."""
         forms = []
         if values.strings:
             opening = self._named_tag("parameter", name, ' string="true">')
-            value = self._lark.terminal(f'{one_of(values.strings)} "</"')
+            value = self._lark.terminal(f'{values.strings} "</"')
             forms.append(f"{opening} {value}")
         if values.json:
             opening = self._named_tag("parameter", name, ' string="false">')
@@ -131,52 +167,19 @@ def _name_other_than(names: list[str]) -> str:
     return f"({_ANY_NAME} & ~{one_of([literal(name) for name in names])})" if names else _ANY_NAME
 
 
-def _parameters(tool: Tool) -> tuple[Json, set[str], Any]:
+def _parameters(root: RootSchema, strict: bool) -> tuple[Json, set[str], Any]:
     """The schemas of a tool's parameters by name, the names that it requires, and the schema of any other."""
-    schema = assertions(as_object(dereferenced(tool.parameters, tool.parameters)))
-    if tool.strict and (others := schema.keys() & _ABOUT_WHOLE_OBJECT):
-        raise Unenforceable(f"its top level may not use {', '.join(sorted(others))}")
-    assembled = schema.keys() & _MAY_DECLARE_NAMES
-    additional = True if assembled else schema.get("additionalProperties", True)
+    if strict:
+        schema = assertions(as_object(root.dereferenced(root.schema, strict)))
+        if others := schema.keys() & _ABOUT_WHOLE_OBJECT:
+            raise Unenforceable(f"its top level may not use {', '.join(sorted(others))}")
+    else:
+        schema = root.merged(root.schema)
+    additional = True if schema.keys() & _MAY_DECLARE_NAMES else schema.get("additionalProperties", True)
     fields = dict(as_object(schema.get("properties")))
     required = [name for name in as_list(schema.get("required")) if isinstance(name, str)]
     for name in required:
         fields.setdefault(name, additional)
-    closed = isinstance(schema.get("properties"), dict) and "additionalProperties" not in schema and not assembled
-    return fields, set(required), False if closed else additional
-
-
-def _values(tool: Tool, subject: str, schema: Any) -> _Values:
-    try:
-        if tool.strict:
-            document = standalone(schema, tool.parameters, assertions)
-        else:
-            document = standalone(schema, tool.parameters, shape, _MAX_NESTED_KEYS)
-        as_json = json_value(document)
-        branches = [_plain_strings(branch) for branch in alternatives(document, document)]
-        strings = [terminal for terminals, _ in branches for terminal in terminals]
-        return _Values(strings, None if strings and all(complete for _, complete in branches) else as_json)
-    except Unenforceable as error:
-        refuse_or_log(f"The schema of the {subject} of the tool {tool.name!r}", error, tool.strict)
-        return _Values([TEXT], json_value({}))
-
-
-def _plain_strings(schema: Any) -> tuple[list[str], bool]:
-    """Terminals for the strings of a schema that can be written unquoted, and whether those are all of its values.
-
-    Any other string, such as one with a pattern, is written as JSON, where llguidance checks it.
-    """
-    keywords = assertions(as_object(schema))
-    types = as_list(keywords.pop("type", ["string", "any other"]))
-    if schema is False or "string" not in types:
-        return [], False
-    if keywords.keys() in ({"enum"}, {"const"}):
-        values = keywords.get("enum", [keywords.get("const")])
-        strings = [literal(value) for value in values if isinstance(value, str)]
-        return strings, len(strings) == len(values)
-    if keywords.keys() & {"enum", "const", "pattern", "format", "$ref", "anyOf", "oneOf", "allOf"}:
-        return [], False
-    if keywords.keys() & {"minLength", "maxLength"}:
-        bounds = f"{keywords.get('minLength', 0)},{keywords.get('maxLength', '')}"
-        return [f"/(?s:.{{{bounds}}})/"], types == ["string"]
-    return [TEXT], types == ["string"]
+    if strict and "properties" in schema and "additionalProperties" not in schema:
+        additional = False
+    return fields, set(required), additional

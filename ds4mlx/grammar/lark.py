@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import json
 import logging
+import re
+import time
 from functools import lru_cache
+
+import llguidance
+from llguidance.gbnf_to_lark import any_to_lark
 
 from ds4mlx.errors import InputError
 from ds4mlx.grammar.matcher import compile_error
-from ds4mlx.grammar.schemas import Unenforceable
 from ds4mlx.text.json_values import Json
+
+MAX_SECONDS = 10.0
+"""The CPU time that the grammar of one request may take to write."""
+
+MAX_NESTING = 1000
+"""The rules and brackets of a grammar that a caller gives, all together. llguidance follows both by recursion."""
 
 TEXT = "/(?s:.*)/"
 """Any text. It cannot hold a control token."""
@@ -23,11 +33,24 @@ _JSON_OPTIONS = {
 log = logging.getLogger("ds4mlx")
 
 
+class Unenforceable(Exception):
+    """The error for a schema that cannot be made into a grammar. Its message is the reason."""
+
+
+class OverLimit(Unenforceable):
+    """The error for a schema that is past one of the stated limits."""
+
+
 class Lark:
     """The definitions of one grammar. Each method adds one, unless it is there already, and returns its name."""
 
     def __init__(self) -> None:
         self._names: dict[str, str] = {}  # by body
+        self._deadline = time.thread_time() + MAX_SECONDS
+
+    def check_time(self) -> None:
+        if time.thread_time() > self._deadline:
+            raise InputError(f"The tools and the schema take over {MAX_SECONDS:g} s to compile. Simplify them.")
 
     def rule(self, body: str) -> str:
         return self._names.setdefault(body, f"rule{len(self._names)}")
@@ -59,9 +82,36 @@ def one_of(choices: list[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
-def json_value(schema: Json) -> str:
-    """The body of a rule for the JSON that fits a schema."""
-    return checked(f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS})}")
+def json_value(schema: Json, lenient: bool = False) -> str:
+    """The body of a rule for the JSON that fits a schema. If `lenient`, keywords that llguidance lacks are ignored."""
+    return checked(_json_body(schema, lenient))
+
+
+def compiles(schema: Json) -> bool:
+    return not schema or not _error_in(_json_body(schema, lenient=True))
+
+
+def _json_body(schema: Json, lenient: bool) -> str:
+    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+
+
+def regex(pattern: str) -> str:
+    """A terminal for the texts that match a regular expression as a whole."""
+    return checked(f"/{llguidance.regex_to_lark(pattern, 'dw')}/")
+
+
+def nested_grammar(source: str) -> str:
+    """The body of a rule for a caller's grammar, in Lark or in llama.cpp's GBNF."""
+    try:
+        lark = any_to_lark(source)
+    except Exception as error:  # the converter raises nothing narrower
+        raise Unenforceable(f"it is neither Lark nor GBNF ({error!s:.200})") from None
+    lark = re.sub(r"^\s*%llguidance.*", "", lark, flags=re.MULTILINE)
+    if "%json" in lark:
+        raise Unenforceable("it embeds a JSON schema, which has to be given as a schema")
+    if len(re.findall(r"[(\[{]|^[^:\n]*:", lark, re.MULTILINE)) > MAX_NESTING:
+        raise OverLimit(f"it has more than {MAX_NESTING:,} rules and brackets")
+    return checked(f"%lark {{\n{lark}\n}}")
 
 
 def checked(body: str) -> str:
@@ -75,7 +125,7 @@ def refuse_or_log(subject: str, reason: Unenforceable, strict: bool) -> None:
     """Report a schema that cannot be enforced. If this returns, the caller loosens it."""
     if strict:
         raise InputError(f"{subject} cannot be enforced: {reason}. Simplify it.") from None
-    _log_once(f"{subject} is not enforced: {reason}.")
+    log_once(f"{subject} is not enforced: {reason}.")
 
 
 # An agent sends the same tools with every request.
@@ -87,5 +137,5 @@ def _error_in(body: str) -> str:
 
 
 @lru_cache(maxsize=1024)
-def _log_once(line: str) -> None:
+def log_once(line: str) -> None:
     log.warning("%s", line)

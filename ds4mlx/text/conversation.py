@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ds4mlx.text.answers import AnswerFormat
 from ds4mlx.text.content import Part, plain_text, read_content
 from ds4mlx.text.events import ToolCall
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given
@@ -28,6 +29,9 @@ ROLES: dict[str, Role] = {
 }
 _NO_RESULT = "[The call was interrupted, and has no result.]"
 
+_FAILED = "[The call failed.]"
+_THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*", re.DOTALL)
+
 BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\s*")
 """Claude Code's first line, which changes with each request and so would defeat the prefix cache."""
 
@@ -43,15 +47,6 @@ class Message:
     tool_call_id: str = ""  # of the call that a tool message answers
     tools: list[Tool] = field(default_factory=list)  # that a system message makes available from here on
     prefix: bool = False  # a last assistant message that the reply continues
-
-
-@dataclass(frozen=True)
-class AnswerFormat:
-    """What an answer must be: a match of `regex`, JSON that fits `schema`, or with neither any JSON object."""
-
-    schema: Json | None = None
-    regex: str | None = None
-    strict: bool = False  # a schema that cannot be enforced is refused, not loosened
 
 
 @dataclass
@@ -74,23 +69,47 @@ def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
     """OpenAI-style messages, and the tools that they declare themselves."""
     messages: list[Message] = []
     tools: list[Tool] = []
-    for item in as_list(items):
-        fields = item if isinstance(item, dict) else {"content": item}
+    entries = [item if isinstance(item, dict) else {"content": item} for item in as_list(items)]
+    # Frameworks name even their only assistant. Shown that name, the model would open its own replies with it.
+    assistants = {as_text(e["name"]) for e in entries if e.get("name") and read_role(e.get("role")) == "assistant"}
+    for fields in entries:
         role = read_role(fields.get("role"), _implied_role(fields))
         if role == "assistant":
-            messages.append(read_assistant_message(fields))
+            message = read_assistant_message(fields)
+            if len(assistants) > 1 and any(message.parts):
+                message.parts = _with_speaker(message.parts, fields.get("name"))
+            messages.append(message)
         elif role == "system":
             tools += read_tools(fields.get("tools"))
             if text := BILLING_HEADER.sub("", plain_text(read_content(fields.get("content")))):
                 messages.append(Message(role, [text]))
-        else:
+        elif role == "tool":
             call_id = as_text(fields.get("tool_call_id"))
-            messages.append(Message(role, read_content(fields.get("content")), tool_call_id=call_id))
+            messages.append(tool_result(fields.get("content"), call_id, is_error=fields.get("is_error") is True))
+        else:
+            messages.append(Message(role, _with_speaker(read_content(fields.get("content")), fields.get("name"))))
     return messages, tools
 
 
+def tool_result(content: Any, call_id: str, is_error: bool = False) -> Message:
+    """The result of a call. The template has no mark for a failure, so a line of text says so."""
+    parts = read_content(content)
+    return Message("tool", [_FAILED, *filter(None, parts)] if is_error else parts, tool_call_id=call_id)
+
+
+def _with_speaker(parts: list[Part], name: Any) -> list[Part]:
+    """The parts of a message, opened by its `name`, for which the template has no place of its own."""
+    if not name:
+        return parts
+    if parts and isinstance(parts[0], str):
+        return [f"{as_text(name)}: {parts[0]}", *parts[1:]]
+    return [f"{as_text(name)}:", *parts]
+
+
 def _implied_role(fields: Json) -> Role:
-    return "tool" if fields.get("tool_call_id") else "assistant" if fields.get("tool_calls") else "user"
+    if fields.get("tool_call_id"):
+        return "tool"
+    return "assistant" if fields.get("tool_calls") else "user"
 
 
 def read_assistant_message(fields: Json) -> Message:
@@ -107,6 +126,9 @@ def read_assistant_message(fields: Json) -> Message:
             message.parts += read_content(block)
     given = first_given(*map(fields.get, ("reasoning_content", "reasoning", "thinking")))
     message.reasoning = plain_text(thoughts or read_content(given))
+    if message.parts and isinstance(text := message.parts[0], str) and (inline := _THINK_BLOCK.match(text)):
+        message.reasoning = message.reasoning or inline[1].strip("\n")  # some gateways put it there
+        message.parts[:1] = filter(None, [text[inline.end() :]])
     calls = as_list(first_given(fields.get("tool_calls"), fields.get("function_call")))
     message.tool_calls += [read_call(call) for call in calls if isinstance(call, dict)]
     return message

@@ -5,6 +5,8 @@ import math
 import re
 from typing import Any, NoReturn
 
+from ds4mlx.errors import InputError
+
 Json = dict[str, Any]
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -46,6 +48,22 @@ def well_formed(value: Any, depth: int = 0) -> Any:
     if isinstance(value, int) and not -(2**63) <= value < 2**64:
         return float(value) if value.bit_length() < 1024 else None
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def checked_schema(schema: Json, subject: str) -> Json:
+    """A well-formed copy of a schema. One that `well_formed` would cut, or that is not JSON, is refused."""
+    level: list[Any] = [schema]
+    for _ in range(_MAX_DEPTH):
+        items = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        level = list({id(item): item for item in items if isinstance(item, dict | list | tuple)}.values())
+        if not level:
+            break
+    else:
+        raise InputError(f"{subject} is nested more than {_MAX_DEPTH} levels deep. Move its inner parts to $defs.")
+    try:
+        return dict(well_formed(json.loads(json.dumps(schema))))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{subject} must hold only JSON values: {error}.") from error
 
 
 def is_json(text: str) -> bool:

@@ -55,7 +55,7 @@ def _render(config: Config, conversation: Conversation) -> tuple[list[str], list
     v41 = config.generation.prompt_encoding == "v41"
     effort = None if isinstance(conversation.think, bool) else conversation.think
     answer = conversation.answer_format
-    any_object = answer is not None and answer.schema is None and answer.regex is None
+    any_object = answer is not None and answer.is_json and answer.schema is None
     # The renderer forces a call by opening it, which leaves no room for reasoning.
     opens_call = conversation.tool_choice == "required" and not conversation.think
     native = recipe.Conversation(

@@ -8,16 +8,17 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, cast, get_args
 
 import deepseek_recipe as recipe
 
 from ds4mlx.errors import InputError
-from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, well_formed
+from ds4mlx.text.answers import AnswerFormat
+from ds4mlx.text.client_tools import client_tool
+from ds4mlx.text.json_values import Json, as_list, as_object, as_text, checked_schema, first_given, is_json
 
 ToolChoice = Literal["auto", "none", "required"]
-
-_ANTHROPIC_CLIENT_TOOLS = "bash_", "text_editor_", "computer_", "memory_"  # the client runs them, without a schema
+ToolKind = Literal["function", "custom", "tool_search", "shell", "local_shell", "apply_patch"]
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,11 @@ class Tool:
     parameters: Json = field(default_factory=dict)  # a JSON schema, which may be empty or invalid
     strict: bool = False  # the arguments must fit the schema
     deferred: bool = False  # the prompt leaves it out until a message adds it
-    kind: Literal["function", "custom", "tool_search"] = "function"  # a custom tool takes one string, as `input`
+    kind: ToolKind = "function"  # a custom tool takes one string, as `input`
     declared_name: str = ""  # as the client knows it
     namespace: str | None = None
     prompt_parameters: Json | None = None  # what the prompt shows, if that is not `parameters`
+    input_format: AnswerFormat | None = None  # the regular expression or grammar of a custom tool's input
 
 
 def markup_name(name: Any, namespace: Any = None) -> str:
@@ -76,10 +78,12 @@ def choose_tools(tools: Sequence[Tool], choice: Any) -> tuple[list[Tool], ToolCh
         mode = "required" if allowed.get("mode") == "required" else "auto"
         return choose_tools([tool for tool in tools if tool.name in names], mode)
     if kind in ("required", "any"):
-        return list(tools), "required" if tools else "auto"
-    if kind == "auto" or (isinstance(choice, dict) and kind not in ("function", "custom", "tool")):
+        if not tools:
+            raise InputError("tool_choice requires a call, but there is no tool that the client can run.")
+        return list(tools), "required"
+    if kind == "auto":
         return list(tools), "auto"
-    name = _chosen_name(choice) if isinstance(choice, dict) else markup_name(kind)
+    name = _chosen_name(fields)
     if not (named := [replace(tool, deferred=False) for tool in tools if tool.name == name]):
         raise InputError(f"tool_choice names {name}, which is not among the tools that the client can run.")
     return named, "required"
@@ -111,7 +115,7 @@ def without_defaults(value: Any, schema: Any) -> Any:
 
 def _chosen_name(choice: Json) -> str:
     named = as_object(choice.get("function") or choice.get("custom")) or choice
-    return markup_name(named.get("name"), named.get("namespace"))
+    return markup_name(named.get("name") or choice.get("type"), named.get("namespace"))
 
 
 def _namespace_tools(declaration: Json) -> list[Tool]:
@@ -131,18 +135,23 @@ def _namespace_tools(declaration: Json) -> list[Tool]:
 
 def _tool(declaration: Json) -> Tool | None:
     kind = as_text(declaration.get("type")) or "function"
+    if builtin := client_tool(declaration):
+        name = as_text(declaration.get("name")) or kind
+        deferred = declaration.get("defer_loading") is True
+        own_kind = cast(ToolKind, kind) if kind in get_args(ToolKind) else "function"
+        return Tool(markup_name(name), *builtin, deferred=deferred, kind=own_kind, declared_name=name)
     fields = as_object(declaration.get(kind)) or declaration  # Chat Completions nests them
     name = "tool_search" if kind == "tool_search" else as_text(fields.get("name"))
     schema = first_given(*map(fields.get, ("parameters", "input_schema", "inputSchema")))
     if isinstance(schema, str) and is_json(schema):
         schema = json.loads(schema)
     client_search = kind == "tool_search" and fields.get("execution") == "client"
-    if not name or not (kind in ("function", "custom") or client_search or kind.startswith(_ANTHROPIC_CLIENT_TOOLS)):
+    if not name or not (kind in ("function", "custom") or client_search):
         return None
     tool = Tool(
         name=markup_name(name),
         description=as_text(fields.get("description")),
-        parameters=well_formed(as_object(schema)),
+        parameters=checked_schema(as_object(schema), f"The schema of the tool {name!r}"),
         strict=fields.get("strict") is True,
         deferred=declaration.get("defer_loading") is True,
         kind="tool_search" if client_search else "function",
@@ -159,12 +168,15 @@ def _tool(declaration: Json) -> Tool | None:
 
 def _freeform(tool: Tool, text_format: Json) -> Tool:
     """A tool that takes free text, as a function of one string."""
-    if tool.name == "apply_patch" and (known := _hosted_form('{"type": "custom", "name": "apply_patch"}')):
-        return replace(tool, kind="custom", description=known.description or "", parameters=known.parameters)
     grammar = as_object(text_format.get("grammar")) or text_format
+    syntax = as_text(grammar.get("syntax"))
     description = "The tool's whole input, as plain text."
     if definition := as_text(grammar.get("definition")):
-        description += f" It must match this {as_text(grammar.get('syntax'))} grammar:\n{definition}"
+        description += f" It must match this {syntax} grammar:\n{definition}"
+        input_format = AnswerFormat(regex=definition) if syntax == "regex" else AnswerFormat(grammar=definition)
+        tool = replace(tool, input_format=input_format)
+    if tool.name == "apply_patch" and (known := _hosted_form('{"type": "custom", "name": "apply_patch"}')):
+        return replace(tool, kind="custom", description=known.description or "", parameters=known.parameters)
     properties = {"input": {"type": "string", "description": description}}
     parameters = {"type": "object", "properties": properties, "required": ["input"], "additionalProperties": False}
     return replace(tool, kind="custom", parameters=parameters)

@@ -54,14 +54,69 @@ def test_a_regular_expression(tokenizer):
     assert can_write(tokenizer, prompt, "12/né" + END) and not can_write(tokenizer, prompt, "12/" + END)
 
 
-def test_a_schema_that_cannot_be_enforced_gives_any_json_unless_it_is_strict(tokenizer, caplog):
-    schema = {"type": "array", "contains": {"const": 1}}
-    with caplog.at_level(logging.WARNING, "ds4mlx"):
-        loose = ask_for(tokenizer, schema=schema)
-        assert can_write(tokenizer, loose, "7" + END) and not can_write(tokenizer, loose, "seven")
-    assert "not enforced" in caplog.text and "contains" in caplog.text
-    with pytest.raises(InputError, match="contains"):
+@pytest.mark.parametrize(
+    "grammar", ['root ::= "(" item ("," item)* ")"\nitem ::= [a-z]+', 'start: "(" ITEM ("," ITEM)* ")"\nITEM: /[a-z]+/']
+)
+def test_a_grammar_in_gbnf_or_lark(tokenizer, grammar):
+    prompt = ask_for(tokenizer, grammar=grammar)
+    assert can_write(tokenizer, prompt, "(ab,c)" + END) and not can_write(tokenizer, prompt, "(ab,)")
+
+
+@pytest.mark.parametrize("grammar", ["root ::= (", "start: absent", "start: %json {}", "a: b\n" * 1001 + "start: a"])
+def test_a_grammar_that_cannot_be_used_is_refused(tokenizer, grammar):
+    with pytest.raises(InputError, match="grammar cannot be enforced"):
+        reply_grammar(tokenizer, ask_for(tokenizer, grammar=grammar))
+
+
+@pytest.mark.parametrize(
+    ("hard", "good", "bad"),
+    [
+        ({"type": "array", "uniqueItems": True, "maxItems": 2}, [1, 2], [1, 2, 3]),
+        ({"type": "array", "contains": {"const": 1}}, [1], 1),
+        ({"type": "string", "pattern": "(?=a)", "maxLength": 2}, "ab", "abc"),
+        ({"type": "string", "not": {"const": "a"}}, "b", 1),
+        ({"oneOf": [{"type": "number", "minimum": 0}, {"type": "integer"}]}, -1, -0.5),
+        ({"type": "object", "patternProperties": {"a": {}, "b": {}}, "additionalProperties": False}, {"ab": 1}, []),
+        ({"type": "object", "properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2}, {"a": 1, "c": 2}, []),
+        ({"properties": {"a": {}}, "if": {}, "then": {"required": ["b"]}, "type": "object"}, {"a": 1, "b": 2}, []),
+        ({"type": "object", "properties": {"a": "string"}, "required": True}, {"a": "b"}, []),
+        ({"type": "integer", "$ref": "https://schemas.example/other.json"}, 1, "1"),
+        ({"$ref": "#", "required": ["v"]}, None, {"size": "huge"}),
+    ],
+)
+def test_only_the_keyword_that_cannot_be_enforced_is_loosened(tokenizer, hard, good, bad):
+    properties = {"size": {"enum": ["small", "large"]}, "n": {"type": "integer", "maximum": 3}, "v": hard}
+    schema = {"type": "object", "properties": properties, "required": ["size"]}
+    prompt = ask_for(tokenizer, schema=schema)
+    value = {"size": "small"} if good is None else {"size": "small", "v": good}
+    assert can_write(tokenizer, prompt, json.dumps(value) + END)
+    for misfit in 42, {}, {"size": "huge"}, {"size": "small", "n": 4}, {"size": "small", "v": bad}:
+        assert not can_write(tokenizer, prompt, json.dumps(misfit) + END)
+    with pytest.raises(InputError, match="cannot be enforced"):
         reply_grammar(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("reference", "name"),
+    [("#n", {"$anchor": "n"}), ("n.json", {"$id": "n.json"}), ("https://a.example/all.json#/$defs/n", {})],
+)
+def test_a_reference_by_name_is_followed(tokenizer, reference, name):
+    definitions = {"n": {"type": "integer"} | name}
+    schema = {"$id": "https://a.example/all.json", "items": {"$ref": reference}, "$defs": definitions}
+    prompt = ask_for(tokenizer, schema=schema, strict=True)
+    assert can_write(tokenizer, prompt, "[1]" + END) and not can_write(tokenizer, prompt, "[true")
+
+
+def test_a_reference_to_another_file_is_logged_or_if_it_is_the_whole_schema_refused(tokenizer, caplog):
+    with caplog.at_level(logging.WARNING, "ds4mlx"):
+        reply_grammar(tokenizer, ask_for(tokenizer, schema={"items": {"$ref": "part.json"}}))
+    assert "any value at 'part.json'" in caplog.text
+    with pytest.raises(InputError, match=r"constrains nothing.*whole\.json"):
+        reply_grammar(tokenizer, ask_for(tokenizer, schema={"$ref": "whole.json"}))
+
+
+def test_a_schema_that_lists_keys_asks_for_an_object(tokenizer):
+    assert not can_write(tokenizer, ask_for(tokenizer, schema={"properties": POINT["properties"]}), "4")
 
 
 @pytest.mark.parametrize(("begun", "rest"), [('{"x":', " true}"), ("```json\n", '{"x": true}')])
@@ -81,7 +136,7 @@ def test_an_answer_that_the_caller_began_is_continued(tokenizer, begun, rest):
 )
 def test_a_refusal_names_its_cause(tokenizer, schema, cause):
     with pytest.raises(InputError, match=cause):
-        reply_grammar(tokenizer, ask(tokenizer, schema=schema))
+        reply_grammar(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
 
 
 def test_keywords_that_rule_out_nothing_are_no_obstacle(tokenizer):

@@ -1,7 +1,6 @@
 """What the sampler lets a model write when it has tools."""
 
 import json
-import logging
 import random
 
 import pytest
@@ -65,7 +64,6 @@ SLIPS = {
     "a word for JSON": calls(invoke("read", parameter("path", "shed", "false"))),
     "a missing parameter": calls(invoke("read")),
     "a repeated parameter": calls(invoke("read", PATH, PATH)),
-    "an undeclared parameter": calls(invoke("read", PATH, parameter("file", "a"))),
     "the wrong type": calls(invoke("read", PATH, parameter("window", "3", "false"))),
     "another turn": "Hello.<｜User｜>",
 }
@@ -83,14 +81,106 @@ def test_keys_may_come_in_any_order_at_any_depth(tokenizer):
     assert arguments == {"window": {"limit": 2, "offset": 1}, "path": "shed"}
 
 
+@pytest.mark.parametrize("properties", [{}, {"path": STRING}])
 @pytest.mark.parametrize(
-    "room",
-    [{"additionalProperties": True}, {"additionalProperties": STRING}, {"anyOf": [{"properties": {"other": STRING}}]}],
+    ("keywords", "strict", "possible"),
+    [
+        ({}, False, True),
+        ({"additionalProperties": STRING}, False, True),
+        ({"additionalProperties": False, "patternProperties": {"^o": STRING}}, False, True),
+        ({"anyOf": [{"properties": {"other": STRING}}]}, False, True),
+        ({"additionalProperties": INTEGER}, False, False),
+        ({"additionalProperties": False}, False, False),
+        ({"additionalProperties": True}, True, True),
+        ({}, True, False),
+    ],
 )
-def test_a_tool_may_leave_room_for_other_parameters(tokenizer, room):
-    prompt = ask(tokenizer, tools=[tool("f", {"path": STRING}, **room)])
-    text = calls(invoke("f", parameter("other", "a"), PATH)) + END
-    assert only_call(tokenizer, prompt, text) == {"other": "a", "path": "shed"}
+def test_a_tool_that_is_not_strict_takes_every_key_that_its_schema_allows(
+    tokenizer, properties, keywords, strict, possible
+):
+    prompt = ask(tokenizer, tools=[tool("f", properties, strict=strict, **keywords)])
+    assert can_write(tokenizer, prompt, calls(invoke("f", parameter("other", "a"))) + END) == possible
+    nested = {"type": "object", "properties": properties, **keywords}
+    prompt = ask(tokenizer, tools=[tool("f", {"headers": nested}, strict=strict)])
+    call = calls(invoke("f", parameter("headers", '{"other": "a"}', "false"))) + END
+    if properties or not strict:  # a nested object that lists no key is a mapping, even in a strict tool
+        assert can_write(tokenizer, prompt, call) == possible
+
+
+DRINK = {"$ref": "#/$defs/drink"}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    "schema",
+    [
+        STRING | {"oneOf": [{"const": "tea", "title": "Tea"}, {"const": "milk", "title": "Milk"}]},
+        {"allOf": [DRINK], "description": "What to pour."},
+        STRING | DRINK,
+        {"anyOf": [{"anyOf": [DRINK, INTEGER]}, {"type": "null"}]},
+        DRINK | {"nullable": True},
+    ],
+)
+def test_a_string_by_way_of_a_union_or_a_reference_is_written_unquoted(tokenizer, schema, strict):
+    definitions = {"$defs": {"drink": STRING | {"enum": ["tea", "milk"]}}}
+    prompt = ask(tokenizer, tools=[tool("pour", {"drink": schema}, strict=strict, **definitions)])
+    assert only_call(tokenizer, prompt, calls(invoke("pour", parameter("drink", "tea"))) + END) == {"drink": "tea"}
+    assert not can_write(tokenizer, prompt, calls(invoke("pour", parameter("drink", "gin"))))
+
+
+@pytest.mark.parametrize(
+    ("keywords", "good", "bad"),
+    [
+        ({"pattern": "^[a-z]+$"}, "tea", "tea1"),
+        ({"pattern": "e/a"}, 'a "te/a"\npot', "tea"),
+        ({"pattern": "^[^0-9]"}, "t3", "3t"),
+        ({"pattern": "a$|b"}, "tea", "team"),
+        ({"pattern": "^t", "maxLength": 3}, "tea", "teas"),
+        ({"format": "date"}, "2024-02-29", "2024-04-31"),
+        ({"format": "time"}, "23:59:00.5+01:00", "24:00:00Z"),
+        ({"format": "date-time"}, "2024-12-31T08:00:00Z", "2024-12-31"),
+        ({"format": "duration"}, "P1DT2H30M", "PT"),
+        ({"format": "email"}, "a.b+c@d.example", "a..b@d.example"),
+        ({"format": "hostname"}, "a-b.example", "-a.example"),
+        ({"format": "ipv4"}, "192.0.2.255", "192.0.2.256"),
+        ({"format": "ipv6"}, "2001:db8::1", "1::2::3"),
+        ({"format": "uuid"}, "123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+        ({"format": "uri"}, "https://a.example:80/b%20c?d=e#f", "https://a.example/b c"),
+    ],
+)
+def test_a_strict_tools_patterns_and_formats_hold_for_unquoted_strings(tokenizer, keywords, good, bad):
+    prompt = ask(tokenizer, tools=[tool("f", {"v": STRING | keywords}, strict=True)])
+    assert only_call(tokenizer, prompt, calls(invoke("f", parameter("v", good))) + END) == {"v": good}
+    assert not can_write(tokenizer, prompt, calls(invoke("f", parameter("v", bad))))
+
+
+PATCH_GRAMMAR = r"""
+start: "*** Begin Patch" LF hunk+ "*** End Patch" LF?
+hunk: "*** Add File: " name LF ("+" /(.*)/ LF)+
+name: /(.+)/
+%import common.LF
+"""
+PATCH = "*** Begin Patch\n*** Add File: a.html\n+<b>a</b>\n+\n*** End Patch"
+
+
+@pytest.mark.parametrize(
+    ("syntax", "definition", "good", "bad"),
+    [
+        ("regex", "SELECT .*", "SELECT a </ b", "DROP TABLE a"),
+        ("lark", 'start: "SELECT " /.*/', "SELECT a", "DROP TABLE a"),
+        ("lark", PATCH_GRAMMAR, PATCH, PATCH.replace("+<", "<")),
+        ("lark", PATCH_GRAMMAR, PATCH + "\n", "*** Begin Patch\n"),
+    ],
+)
+def test_a_custom_tools_input_fits_its_grammar(tokenizer, syntax, definition, good, bad):
+    declared = {
+        "type": "custom",
+        "name": "f",
+        "format": {"type": "grammar", "syntax": syntax, "definition": definition},
+    }
+    prompt = ask(tokenizer, tools=[declared, *TOOLS])
+    assert only_call(tokenizer, prompt, calls(invoke("f", parameter("input", good))) + END) == {"input": good}
+    assert not can_write(tokenizer, prompt, calls(invoke("f", parameter("input", bad))))
 
 
 @pytest.mark.parametrize("strict", [False, True])
@@ -161,14 +251,11 @@ def test_v4_has_its_own_markup(v4_tiny):
 
 
 @pytest.mark.parametrize("odd", [{"$ref": "#/nowhere"}, {"$ref": "other.json"}, {"type": "text"}, {"enum": []}])
-def test_a_schema_that_cannot_be_enforced_is_loosened_unless_it_is_strict(tokenizer, caplog, odd):
-    name = f"odd{len(str(odd))}"
-    with caplog.at_level(logging.WARNING, "ds4mlx"):
-        prompt = ask(tokenizer, tools=[tool(name, {"x": odd})])
-        assert only_call(tokenizer, prompt, calls(invoke(name, parameter("x", "[1]", "false"))) + END) == {"x": [1]}
-    assert f"'x' of the tool '{name}' is not enforced" in caplog.text
-    with pytest.raises(InputError, match=f"'x' of the tool '{name}' cannot be enforced"):
-        reply_grammar(tokenizer, ask(tokenizer, tools=[tool(name, {"x": odd}, strict=True)]))
+def test_a_schema_that_cannot_be_enforced_is_loosened_unless_it_is_strict(tokenizer, odd):
+    prompt = ask(tokenizer, tools=[tool("f", {"x": odd})])
+    assert only_call(tokenizer, prompt, calls(invoke("f", parameter("x", "[1]", "false"))) + END) == {"x": [1]}
+    with pytest.raises(InputError, match="'x' of the tool 'f' cannot be enforced"):
+        reply_grammar(tokenizer, ask(tokenizer, tools=[tool("f", {"x": odd}, strict=True)]))
 
 
 @pytest.mark.slow

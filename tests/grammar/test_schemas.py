@@ -63,7 +63,7 @@ def check(tokenizer, seed):
     assert answer.finish_reason == "stop"
     validator.validate(json.loads(answer.text))
     for strict in True, False:
-        declared = tool("f", strict=strict, **schema)
+        declared = tool("f", strict=strict, additionalProperties=False, **schema)
         options = {"tool_choice": "required", "parallel_tool_calls": False, "think": bool(seed % 2)}
         reply = reply_to(tokenizer, ask(tokenizer, tools=[declared, tool("g", {}, strict=True)], **options), seed)
         assert reply.finish_reason == "tool_calls"

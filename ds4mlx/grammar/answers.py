@@ -88,7 +88,7 @@ def _json_answer(lark: Lark, schema: Json, strict: bool) -> str:
     for form in ANSWER_FORMS:
         lark.check_time()
         try:
-            body = json_value(root.standalone(schema, form), lenient=True)
+            body = json_value(root.standalone(schema, form), strict=False)
         except Unenforceable as error:
             if isinstance(error, OverLimit) and not errors:  # later forms are larger, by no fault of the schema's
                 raise

@@ -82,17 +82,14 @@ def one_of(choices: list[str]) -> str:
     return f"({' | '.join(choices)})"
 
 
-def json_value(schema: Json, lenient: bool = False) -> str:
-    """The body of a rule for the JSON that fits a schema. If `lenient`, keywords that llguidance lacks are ignored."""
-    return checked(_json_body(schema, lenient))
+def json_value(schema: Json, strict: bool = True) -> str:
+    """The body of a rule for the JSON that fits a schema. Unless `strict`, `oneOf` is read as `anyOf`."""
+    return checked(f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'coerce_one_of': not strict}})}")
 
 
 def compiles(schema: Json) -> bool:
-    return not schema or not _error_in(_json_body(schema, lenient=True))
-
-
-def _json_body(schema: Json, lenient: bool) -> str:
-    return f"%json {json.dumps(schema | {'x-guidance': _JSON_OPTIONS | {'lenient': lenient}})}"
+    """Whether llguidance takes a schema, though it may allow no value."""
+    return not schema or not _error_in(f"%json {json.dumps({'anyOf': [schema, {'type': 'null'}]})}")
 
 
 def regex(pattern: str) -> str:

@@ -144,7 +144,8 @@ class _Copy:
         if _longest_path(self._links) > MAX_REFERENCE_DEPTH:
             raise OverLimit(f"its references can lead more than {MAX_REFERENCE_DEPTH:,} levels deep")
         top = definitions.pop("0")
-        top = top if isinstance(top, dict) else {"allOf": [top]}
+        if not isinstance(top, dict):
+            top = {} if top is True else {"allOf": [top]}
         return top | {"$defs": definitions} if definitions else top
 
     def _converted(self, schema: Any, depth: int) -> Any:
@@ -236,14 +237,19 @@ def assertions(schema: Json) -> Json:
 
 def _enforceable(schema: Json) -> Json:
     """A schema object without each keyword that llguidance refuses by itself, such as a pattern with a look-ahead."""
-    kept = {keyword: value for keyword, value in schema.items() if compiles(_alone(keyword, value))}
+    kept = {keyword: value for keyword, value in schema.items() if compiles(_alone(schema, keyword))}
     if "patternProperties" in schema.keys() - kept.keys():
         kept.pop("additionalProperties", None)  # it would apply to the patterns' keys too
     return kept
 
 
-def _alone(keyword: str, value: Any) -> Json:
-    """A schema with one keyword, and nothing in its subschemas."""
+def _alone(schema: Json, keyword: str) -> Json:
+    """One keyword of a schema object, with nothing in its subschemas."""
+    value = schema[keyword]
+    if keyword in ("minProperties", "maxProperties"):  # llguidance can count keys only if few are optional
+        keys = {"properties": dict.fromkeys(as_object(schema.get("properties")), True)}
+        others = schema.get("additionalProperties") is not False or "patternProperties" in schema
+        return keys | {"required": schema.get("required", []), "additionalProperties": others, keyword: value}
     if keyword in _SUBSCHEMAS or keyword == "$ref":
         return {}
     if keyword in _SUBSCHEMA_LISTS and isinstance(value, list):
@@ -302,7 +308,6 @@ def _longest_path(links: list[dict[int, int]]) -> int:
 EXACT = Form(dict, strict=True)
 
 ANSWER_FORMS = (
-    Form(dict),
     Form(_enforceable),
     Form(_enforceable, merged=True),
     Form(_shape, merged=True),

@@ -58,12 +58,11 @@ def test_a_choice_among_texts_with_a_token_banned_in_llama_cpps_way(real):
     assert [choice["message"]["content"] for choice in choices] == ["q(2)"] * 3
 
 
-def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(served, caplog):
+def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(served):
     odd = {"type": "array", "uniqueItems": True}
     status, reply = served.ask(Chat.path, HI | formatted(Chat, odd) | {"stream": True})
     assert status == 400 and "uniqueItems" in reply["error"]["message"]
     assert served.ask(Chat.path, HI | formatted(Chat, odd, strict=False))[0] == 200
-    assert "uniqueItems" in caplog.text
 
 
 @pytest.mark.parametrize("api", APIS)

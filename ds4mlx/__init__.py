@@ -20,18 +20,18 @@ from ds4mlx.errors import (
     ResourceError,
     SessionFileError,
 )
+from ds4mlx.outputs import Done, Event, Progress, Reasoning, Reply, Stats, Text, TokenLogprob, ToolCall
 
 if TYPE_CHECKING:
-    from ds4mlx.engine.engine import Engine, generate, generate_batch, stream_generate
-    from ds4mlx.engine.events import Done, Event, Progress, Reply, Stats
+    from ds4mlx.engine.engine import Engine
     from ds4mlx.engine.loading import load
     from ds4mlx.engine.memory.plan import Plan
-    from ds4mlx.engine.session import Options, Session
+    from ds4mlx.engine.session import Session
     from ds4mlx.images.sources import image_part
-    from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall
+    from ds4mlx.streams import ReplyStream, generate, generate_batch, stream_generate
     from ds4mlx.tools.convert import Conversion, Recipe, convert
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "CheckpointError",
     "ContextError",
@@ -43,13 +43,13 @@ __all__ = [
     "Event",
     "InputError",
     "KernelError",
-    "Options",
     "Plan",
     "Progress",
     "RankError",
     "Reasoning",
     "Recipe",
     "Reply",
+    "ReplyStream",
     "ResourceError",
     "Session",
     "SessionFileError",
@@ -67,13 +67,12 @@ __all__ = [
 
 # Imported on first use, so that `ds4mlx --help` does not wait for MLX.
 _HOMES = {
-    "engine.engine": ("Engine", "generate", "generate_batch", "stream_generate"),
-    "engine.events": ("Done", "Event", "Progress", "Reply", "Stats"),
+    "engine.engine": ("Engine",),
     "engine.loading": ("load",),
     "engine.memory.plan": ("Plan",),
-    "engine.session": ("Options", "Session"),
+    "engine.session": ("Session",),
     "images.sources": ("image_part",),
-    "text.events": ("Reasoning", "Text", "TokenLogprob", "ToolCall"),
+    "streams": ("ReplyStream", "generate", "generate_batch", "stream_generate"),
     "tools.convert": ("Conversion", "Recipe", "convert"),
 }
 

@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.text.events import TokenLogprob
+from ds4mlx.outputs import TokenLogprob
 from ds4mlx.text.tokenizer import Tokenizer
-
-MAX_ALTERNATIVES = 20
 
 _BLOCK_ROWS = 128  # their logits take 66 MB at the release's vocabulary, and sorting them some six times that
 
 Scores = NDArray[np.float32]
 """The result of `score` on the host, or one token's part of it."""
-
-
-@dataclass(frozen=True)
-class PromptLogprobs:
-    """The log probability of each of a prompt's tokens but the first."""
-
-    entries: list[TokenLogprob]
 
 
 def score(logits: mx.array, ids: Sequence[int], alternatives: int) -> mx.array:

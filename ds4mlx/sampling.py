@@ -11,94 +11,66 @@ import hashlib
 import math
 import secrets
 import sys
+from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
-from typing import Any
+from itertools import chain
 
 import mlx.core as mx
 import numpy as np
 
 from ds4mlx.errors import InputError
 from ds4mlx.grammar.constraint import Constraint, ReplyGrammar
-from ds4mlx.logprobs import MAX_ALTERNATIVES
+from ds4mlx.options import GenerationOptions
 
-_MAX_BIAS = 1e4  # more would do no more, and would round the logits away
-
-
-@dataclass(frozen=True)
-class SamplingParams:
-    """How to sample. Penalties and biases apply first, then the grammar, the temperature, top-k, top-p and min-p."""
-
-    temperature: float = 1.0
-    top_p: float = 1.0
-    top_k: int = 0
-    min_p: float = 0.0
-    seed: int | None = None
-    repetition_penalty: float = 1.0  # divides the logit of any earlier token, or multiplies it if it is negative
-    presence_penalty: float = 0.0  # is taken from the logit of any token of the reply
-    frequency_penalty: float = 0.0  # likewise, for each time that it occurs
-    logit_bias: Mapping[int, float] | None = None  # is added to the logits, by token id
-    logprobs: int | None = None  # report each new token's log probability, with this many alternatives
-    prompt_logprobs: int | None = None  # likewise for the prompt, all of which is then run afresh
-
-    def __post_init__(self) -> None:
-        alternatives = f"a whole number from 0 to {MAX_ALTERNATIVES}"
-        rules: list[tuple[str, Any, str, Any]] = [
-            ("temperature", Real, "0 or more", lambda value: 0 <= value <= sys.float_info.max),
-            ("top_p", Real, "from 0 to 1", lambda value: 0 <= value <= 1),
-            ("top_k", Integral, "a whole number, 0 for no limit", lambda value: value >= 0),
-            ("min_p", Real, "from 0 to 1", lambda value: 0 <= value <= 1),
-            ("seed", Integral | None, "a whole number", lambda value: True),
-            ("repetition_penalty", Real, "above 0", lambda value: 0 < value <= sys.float_info.max),
-            ("presence_penalty", Real, "a finite number", lambda value: abs(value) <= sys.float_info.max),
-            ("frequency_penalty", Real, "a finite number", lambda value: abs(value) <= sys.float_info.max),
-            ("logprobs", Integral | None, alternatives, lambda value: 0 <= (value or 0) <= MAX_ALTERNATIVES),
-            ("prompt_logprobs", Integral | None, alternatives, lambda value: 0 <= (value or 0) <= MAX_ALTERNATIVES),
-        ]
-        for name, kind, wanted, holds in rules:
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, kind) or not holds(value):
-                raise InputError(f"{name} must be {wanted}, not {value!r}.")
-            if value is not None:  # numpy's scalars would turn MLX arrays into numpy ones
-                object.__setattr__(self, name, float(value) if kind is Real else int(value))
-        if self.logit_bias is not None:
-            object.__setattr__(self, "logit_bias", _checked_bias(self.logit_bias))
+_UNWANTED = -1e30  # finite, so that a grammar which allows nothing but the end token still gets it
 
 
 class Sampler:
-    """The sampler of one reply: its parameters, its position, its place in the grammar and the penalties' counts."""
+    """The sampler of one reply: its options, its position, its place in the grammar and the penalties' counts."""
 
     def __init__(
-        self, params: SamplingParams, vocab: int, prompt: Sequence[int], grammar: ReplyGrammar | None = None
+        self,
+        options: GenerationOptions,
+        vocab: int,
+        prompt: Sequence[int],
+        grammar: ReplyGrammar | None = None,
+        eos_id: int = -1,
     ) -> None:
-        self.params = params
+        self.options = options
         self.vocab = vocab
+        self.eos_id = eos_id
         self.not_finite = vocab  # what `choose` gives, in place of a token, for logits that hold NaN or infinity
-        self.seed = secrets.randbits(64) if params.seed is None else params.seed
+        self.seed = secrets.randbits(64) if options.seed is None else options.seed
         self.position = len(prompt)  # of the next token
         self.constraint = Constraint(grammar) if grammar else None
-        self._bias = _dense_bias(params.logit_bias, vocab) if params.logit_bias else None
-        self._penalized = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (1, 0, 0)
-        self._prompted = np.zeros(vocab, bool)
-        self._counts = np.zeros(vocab, np.float32)
-        if self._penalized:
-            self._prompted[[token for token in prompt if token >= 0]] = True  # but for images' positions
+        self._earliest_end = math.inf if options.ignore_eos else len(prompt) + options.min_tokens
+        self._bias = _dense_bias(options.logit_bias, vocab) if options.logit_bias else None
+        self._counts = np.zeros(vocab, np.float32)  # of each token in the reply
+        self._recent = None
+        if options.repetition_penalty != 1:
+            self._recent = _RecentTokens(prompt, vocab, options.repetition_context_size)
 
     def noise(self, count: int) -> mx.array | None:
         """What is added to the logits of the next `count` tokens, [count, vocab]; nothing at temperature 0."""
-        if not self.params.temperature:
+        if not self.options.temperature:
             return None
         names = (f"{self.seed} {self.position + i}".encode() for i in range(count))
         keys = np.frombuffer(b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names), "<u4")
         gumbel = mx.vmap(lambda key: mx.random.gumbel((self.vocab,), key=key))(mx.array(keys.reshape(count, 2)))
-        return gumbel * self.params.temperature
+        return gumbel * self.options.temperature
 
     def choose(self, logits: mx.array, drafts: Sequence[int] = ()) -> mx.array:
         """A token for each row of `logits`. Row i is chosen as if the first i `drafts` had been."""
         finite = mx.abs(logits.max(axis=1)) < math.inf
-        if self._penalized:
-            logits = self._penalize(logits, drafts)
+        if self._recent:
+            factor = self.options.repetition_penalty
+            penalized = mx.where(logits > 0, logits / factor, logits * factor)
+            logits = mx.where(mx.array(self._recent.masks(drafts)), penalized, logits)
+        if self.options.presence_penalty or self.options.frequency_penalty:
+            logits = self._penalize_reply(logits, drafts)
+        if self.position < self._earliest_end:
+            too_early = mx.arange(len(logits))[:, None] < min(self._earliest_end - self.position, len(logits))
+            logits = mx.where(too_early & (mx.arange(self.vocab) == self.eos_id), _UNWANTED, logits)
         if self._bias is not None:
             logits = logits + mx.array(self._bias)
         if self.constraint and (allowed := self.constraint.allowed(drafts)) is not None:
@@ -108,49 +80,66 @@ class Sampler:
         return mx.where(finite, mx.argmax(logits, axis=1), self.not_finite)
 
     def accept(self, tokens: list[int]) -> list[int]:
-        """Advance, and return the tokens as the reply has them: the grammar may turn an end token into </think>."""
+        """Advance, and return the tokens that the reply keeps, as `Constraint.accept` does."""
         if self.constraint:
             tokens = self.constraint.accept(tokens)
         self.position += len(tokens)
         for token in tokens:
             self._counts[token] += 1
+            if self._recent:
+                self._recent.append(token)
         return tokens
 
-    def _penalize(self, logits: mx.array, drafts: Sequence[int]) -> mx.array:
-        params = self.params
+    def _penalize_reply(self, logits: mx.array, drafts: Sequence[int]) -> mx.array:
+        options = self.options
         counts = np.tile(self._counts, (len(logits), 1))
         for row, token in enumerate(drafts, 1):
             counts[row:, token] += 1
         times = mx.array(counts)
-        factor = params.repetition_penalty
-        repeated = mx.where(logits > 0, logits / factor, logits * factor)
-        logits = mx.where(mx.array(self._prompted) | (times > 0), repeated, logits)
-        return logits - params.presence_penalty * (times > 0) - params.frequency_penalty * times
+        return logits - options.presence_penalty * (times > 0) - options.frequency_penalty * times
 
     def _filter(self, logits: mx.array) -> mx.array:
         """-inf for the tokens that are ruled out. Each filter is a floor under the logits, so the best always stays."""
-        params = self.params
+        options = self.options
         floor = None
-        if params.top_p < 1 or 0 < params.top_k < self.vocab:
-            best = -mx.sort(-logits, axis=1)[:, : min(params.top_k, self.vocab) or None]
-            mass = mx.softmax((best - best[:, :1]) / max(params.temperature, 1e-30), axis=1)
-            outside = mx.cumsum(mass, axis=1, inclusive=False) >= (params.top_p if params.top_p < 1 else math.inf)
+        if options.top_p < 1 or 0 < options.top_k < self.vocab:
+            best = -mx.sort(-logits, axis=1)[:, : min(options.top_k, self.vocab) or None]
+            mass = mx.softmax((best - best[:, :1]) / max(options.temperature, 1e-30), axis=1)
+            outside = mx.cumsum(mass, axis=1, inclusive=False) >= (options.top_p if options.top_p < 1 else math.inf)
             floor = mx.where(outside, best[:, :1], best).min(axis=1, keepdims=True)
-        if params.min_p:
-            least = logits.max(axis=1, keepdims=True) + params.temperature * math.log(params.min_p)
+        if options.min_p:
+            least = logits.max(axis=1, keepdims=True) + options.temperature * math.log(options.min_p)
             floor = least if floor is None else mx.maximum(floor, least)
         return logits if floor is None else mx.where(logits >= floor, logits, -mx.inf)
 
 
-def _checked_bias(bias: Any) -> dict[int, float]:
-    """The biases by token id. An id may be a string of digits, as JSON has no other keys."""
-    if not isinstance(bias, Mapping):
-        raise InputError(f"logit_bias must map token ids to numbers, not be {bias!r:.80}.")
-    for token, value in bias.items():
-        is_id = str(token).isdecimal() and len(str(token)) < 10
-        if not is_id or isinstance(value, bool) or not isinstance(value, Real) or value != value:
-            raise InputError(f"logit_bias must map token ids to numbers, not {token!r:.40} to {value!r:.40}.")
-    return {int(token): float(min(max(value, -_MAX_BIAS), _MAX_BIAS)) for token, value in bias.items()}
+class _RecentTokens:
+    """The tokens that the repetition penalty covers: the latest `size` of the prompt and the reply, or all of them."""
+
+    def __init__(self, prompt: Sequence[int], vocab: int, size: int | None) -> None:
+        self._size = math.inf if size is None else size
+        self._tokens = deque(
+            [token for token in prompt if token >= 0], maxlen=size and min(size, sys.maxsize)
+        )  # images have negative ids
+        self._counts = np.bincount(np.array(self._tokens, np.int64), minlength=vocab)
+
+    def append(self, token: int) -> None:
+        self._counts[token] += 1
+        if len(self._tokens) == self._size:
+            self._counts[self._tokens[0] if self._tokens else token] -= 1
+        self._tokens.append(token)
+
+    def masks(self, drafts: Sequence[int]) -> np.ndarray:
+        """Which tokens are covered now, and after each draft: [1 + drafts, vocab]."""
+        counts = self._counts.copy()
+        masks = [counts > 0]
+        oldest_first = chain(self._tokens, drafts)
+        for length, token in enumerate(drafts, len(self._tokens) + 1):
+            counts[token] += 1
+            if length > self._size:
+                counts[next(oldest_first)] -= 1
+            masks.append(counts > 0)
+        return np.stack(masks)
 
 
 def _dense_bias(bias: Mapping[int, float], vocab: int) -> np.ndarray:

@@ -27,7 +27,7 @@ from ds4mlx.hub import DEMO
 from ds4mlx.images.processor import ImageProcessor
 from ds4mlx.server.discovery import ServerRecord, announcement
 from ds4mlx.server.server import Server, Settings, listen
-from tests.support.scripted_engine import END, ScriptedEngine, allows, calls, invoke, open_tokenizer, parameter
+from tests.support.scripted import END, ScriptedEngine, allows, calls, invoke, open_tokenizer, parameter
 
 TASK = "Put the spade in the shed, and make a copy of the list."
 ANSWER = "The spade is in the shed."

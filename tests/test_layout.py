@@ -13,7 +13,20 @@ ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
     *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "grammar", "logprobs", "offload"),
     *("models", "layers", "hub"),
-    *("checkpoint", "kv_cache", "metal", "quant", "text", "images", "config", "generations", "preferences"),
+    *(
+        "checkpoint",
+        "kv_cache",
+        "metal",
+        "quant",
+        "text",
+        "streams",
+        "images",
+        "options",
+        "outputs",
+        "config",
+        "generations",
+        "preferences",
+    ),
     *("records", "folders", "files", "disk_wait", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
@@ -105,7 +118,7 @@ def test_no_untyped_arguments_pass_through_the_model():
         ({"rich", "prompt_toolkit"}, {"cli"}),
         ({"starlette", "uvicorn"}, {"server"}),
         ({"llguidance"}, {"grammar"}),
-        ({"deepseek_recipe"}, {"text", "server"}),
+        ({"deepseek_recipe"}, {"text"}),
         ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "images", "config"}),
         ({"PIL"}, {"images"}),
     ],

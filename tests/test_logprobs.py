@@ -1,14 +1,11 @@
 """Log probabilities of prompts and replies."""
 
-from contextlib import closing
-
 import mlx.core as mx
 import numpy as np
 import pytest
 
 import ds4mlx
-from ds4mlx.logprobs import PromptLogprobs
-from ds4mlx.sampling import SamplingParams
+from ds4mlx.outputs import PromptLogprobs
 from tests.checkpoint.small import small_config
 from tests.goldens import V41, V41_IDS
 from tests.support.make_checkpoint import make_checkpoint
@@ -26,11 +23,9 @@ def engine(v41_tiny):
 
 
 def echo(engine, ids):
-    params = SamplingParams(temperature=0, prompt_logprobs=3)
-    with closing(engine.session().decode(ids, params, ds4mlx.Stats(), max_tokens=1)) as outputs:
-        *before, token = outputs
-    (scored,) = (output for output in before if isinstance(output, PromptLogprobs))
-    assert token == GOLDEN[len(ids) - 1].argmax()
+    *events, done = ds4mlx.stream_generate(engine, ids, temperature=0, prompt_logprobs=3, max_tokens=1)
+    (scored,) = (event for event in events if isinstance(event, PromptLogprobs))
+    assert done.reply.token_ids == [GOLDEN[len(ids) - 1].argmax()]
     return scored.entries
 
 

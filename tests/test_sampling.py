@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 
 from ds4mlx import InputError
-from ds4mlx.sampling import Sampler, SamplingParams
+from ds4mlx.options import GenerationOptions
+from ds4mlx.sampling import Sampler
 
 SHARES = np.array([0.05, 0.4, 0.02, 0.25, 0.18, 0.1])
 LOGITS = mx.array(np.log(SHARES).astype(np.float32))
@@ -25,7 +26,7 @@ LOGITS = mx.array(np.log(SHARES).astype(np.float32))
     ],
 )
 def test_the_distribution(settings, weights):
-    draws, sampler = 6000, Sampler(SamplingParams(seed=0, **settings), 6, [1])
+    draws, sampler = 6000, Sampler(GenerationOptions(seed=0, **settings), 6, [1])
     counts = np.bincount(np.array(sampler.choose(mx.broadcast_to(LOGITS, (draws, 6)))), minlength=6)
     expected = draws * weights / weights.sum()
     assert not counts[expected == 0].any()
@@ -33,7 +34,7 @@ def test_the_distribution(settings, weights):
 
 
 def test_a_block_is_chosen_as_its_tokens_would_be_one_by_one():
-    params = SamplingParams(seed=5, top_p=0.9, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.2)
+    params = GenerationOptions(seed=5, top_p=0.9, presence_penalty=1, frequency_penalty=0.5, repetition_penalty=1.2)
     logits, single, tokens = mx.random.normal((8, 6), key=mx.random.key(0)), Sampler(params, 6, [2, 3]), []
     for row in logits:
         tokens += single.choose(row[None]).tolist()
@@ -42,12 +43,12 @@ def test_a_block_is_chosen_as_its_tokens_would_be_one_by_one():
 
 
 def test_the_repetition_penalty_lowers_a_positive_logit_too():
-    sampler = Sampler(SamplingParams(temperature=0, repetition_penalty=2), 3, [0])
+    sampler = Sampler(GenerationOptions(temperature=0, repetition_penalty=2), 3, [0])
     assert sampler.choose(mx.array([[3.0, 2.0, 1.0], [4.5, 2.0, 1.0]])).tolist() == [1, 0]
 
 
 def test_presence_and_frequency_count_the_reply_alone():
-    sampler = Sampler(SamplingParams(temperature=0, presence_penalty=0.3, frequency_penalty=0.1), 6, [1] * 9)
+    sampler = Sampler(GenerationOptions(temperature=0, presence_penalty=0.3, frequency_penalty=0.1), 6, [1] * 9)
     assert sampler.choose(mx.stack([LOGITS] * 3), [1, 1]).tolist() == [1, 1, 3]
 
 
@@ -56,11 +57,11 @@ def test_presence_and_frequency_count_the_reply_alone():
 )
 def test_a_bad_setting_is_named(setting):
     with pytest.raises(InputError, match=next(iter(setting))):
-        SamplingParams(**setting)
+        GenerationOptions(**setting)
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])
 def test_a_row_with_a_logit_that_is_not_finite_gives_no_token(value):
-    sampler = Sampler(SamplingParams(temperature=0), 3, [0])
+    sampler = Sampler(GenerationOptions(temperature=0), 3, [0])
     logits = mx.array([[0.0, 1.0, -1.0], [0.0, value, -1.0], [-float("inf")] * 3])
     assert sampler.choose(logits, [1, 1]).tolist() == [1, sampler.not_finite, sampler.not_finite]

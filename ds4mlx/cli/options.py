@@ -173,7 +173,7 @@ def tokens(text: str) -> int:
 
 def effort(text: str) -> bool | int:
     """A number from 1 to 100, or one of the APIs' words for it."""
-    from ds4mlx.text.template import EFFORTS
+    from ds4mlx.options import EFFORTS
 
     words: dict[str, bool | int] = {"none": False, **SWITCHES, **EFFORTS}
     if text.lower() in words:

@@ -13,9 +13,9 @@ from typing import Any, cast
 from urllib.parse import urlsplit
 
 from ds4mlx.config import MAX_DECODE_TOKENS
-from ds4mlx.engine.events import Done, Event, Stats
 from ds4mlx.errors import ContextError, Error, InputError
 from ds4mlx.images.sources import image_parts
+from ds4mlx.outputs import Done, Event, Stats
 from ds4mlx.server.discovery import ServerRecord, running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, SECRET_HEADER, NativeRequest, read_event
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.dspark.lookup import Lookup
 from ds4mlx.dspark.policy import AcceptanceModel, DraftPlan, Policy
+from ds4mlx.options import Drafting
 
-Drafting = Literal["auto", True, False]
 Guess = Callable[[], tuple[list[int], list[float]]]
 """Runs the drafter, and gives its tokens and their confidences."""
 

@@ -65,6 +65,10 @@ class LayerwisePrefill:
         """Whether only some of its chunks have been through the layer that it is at."""
         return len(self._after[0]) != len(self._after[-1])
 
+    def leaves_room_for(self, tokens: int) -> bool:
+        """Whether the memory planned for prefill holds this one beside another of `tokens`."""
+        return tokens <= self.runner.chunk or self.end - self.start + tokens <= self.runner.layerwise
+
     def covered_within(self, length: int, end: float) -> int:
         """What `covered` would be after `truncate`, or 0 if nothing would be left."""
         count = self._usable(length, end)

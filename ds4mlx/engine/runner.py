@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.drafter import Draft, Drafter
 from ds4mlx.engine.image_encoder import ImageEncoder
-from ds4mlx.engine.overlap import FirstLayer, can_overlap
 from ds4mlx.kv_cache.state import Cache, LayerCache
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
@@ -56,20 +55,18 @@ class ModelRunner:
         self.reach = reach(config)
         self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))
         self.chunk = chunk or chunk_rows(config, mx.default_device() == mx.gpu)
-        self.layerwise = max(layerwise, self.chunk)
+        self._layerwise = layerwise
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
         self.prefetcher = ExpertPrefetcher(block.ffn for block in self.model.layers)
-        self.queued: FirstLayer | None = None
+
+    @property
+    def layerwise(self) -> int:
+        """How many tokens go through the layers together in prefill."""
+        return max(self._layerwise, self.chunk)
 
     def new_cache(self, context: int) -> Cache:
         """An empty KV cache for one sequence of up to `context` tokens: the backbone's layers, then the drafter's."""
         return Cache([block.attn.new_cache() for block in self.blocks], context)
-
-    def halve_chunk(self) -> None:
-        """Prefill in smaller pieces from now on."""
-        if self.layerwise == self.chunk:
-            self.layerwise //= 2
-        self.chunk //= 2
 
     def step(self, segments: Sequence[Segment]) -> mx.array:
         """One decode step over 1 to 8 tokens in all: their lazy logits in order, float32 [tokens, vocab].
@@ -83,17 +80,10 @@ class ModelRunner:
         for cache, ids in segments:
             cache.begin_step(len(ids))
         self.prefetcher.begin_step(batch.ids)
-        queued = self.queued
-        self.queued = None
-        logits, state = self.model(batch, caches, queued.adopt(batch, caches) if queued else None)
+        logits, state = self.model(batch, caches)
         if self.drafter is not None:
             self.drafter.observe(state.taps, batch, [cache.layers[self.depth :] for cache in caches])
         return logits
-
-    def queue_next(self, caches: Sequence[Cache], tokens: Sequence[mx.array]) -> None:
-        """After a step of one token for each cache, start the next on the lazy `tokens` that were chosen in it."""
-        if can_overlap(self.model):
-            self.queued = FirstLayer(self.model, caches, tokens)
 
     def draft(self, cache: Cache, noise: mx.array | None = None) -> Draft:
         """The drafter's lazy block after the first token that the cache has not run."""

@@ -14,8 +14,9 @@ import mlx.core as mx
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.engine.forward import Forward, run_forward
 from ds4mlx.engine.runner import ModelRunner, Segment
-from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.sequence import Sequence
 from ds4mlx.kv_cache.state import Cache
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Declined, Launcher
@@ -23,12 +24,13 @@ from ds4mlx.metal.selfcheck import Call, independent
 from ds4mlx.metal.tuning.trials import order_sensitive_inputs
 from ds4mlx.metal.tuning.tuner import Tuner
 from ds4mlx.offload.manager import ExpertCacheManager
-from ds4mlx.sampling import Sampler, SamplingParams
+from ds4mlx.options import GenerationOptions
+from ds4mlx.sampling import Sampler
 
 STAGE = "Preparing kernels"
 
 _TOKEN = 0  # always the same, so that few streamed experts are read
-_EVERY_FILTER = SamplingParams(seed=0, top_k=2, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
+_EVERY_FILTER = GenerationOptions(seed=0, top_k=2, top_p=0.9, min_p=0.1, repetition_penalty=1.1)
 
 
 def warm_up(
@@ -51,7 +53,7 @@ def warm_up(
     def together(task: Callable[[], Any]) -> Any:
         if ranks:
             ranks.gather(None)
-        with ranks.together() if ranks else nullcontext():
+        with ranks.collective() if ranks else nullcontext():
             return task()
 
     calls = run(partial(together, partial(collect_calls, runner, ops))) if ops.kernels == "auto" else []
@@ -131,8 +133,6 @@ def _step(runner: ModelRunner, end: int, rows: int, sequences: int = 1) -> None:
     segments = [Segment(_blank_cache(runner, end - rows), [_TOKEN] * rows) for _ in range(sequences)]
     logits = runner.step(segments)
     tokens = _sampler(runner).choose(logits)
-    if rows == 1:
-        runner.queue_next([segment.cache for segment in segments], tokens.split(sequences))
     mx.eval(tokens, [segment.cache.arrays for segment in segments])
 
 
@@ -145,9 +145,9 @@ def _draft(runner: ModelRunner) -> None:
 
 
 def _prefill(runner: ModelRunner, start: int) -> None:
-    sequence = Sequence(runner, _blank_cache(runner, start))
+    sequence = Sequence(_blank_cache(runner, start))
     sequence.tokens.extend([_TOKEN] * 2 * MAX_DECODE_TOKENS)
-    for _ in sequence.prefill(len(sequence.tokens)):
+    for _ in run_forward(runner, sequence, Forward(len(sequence.tokens))):
         pass
 
 

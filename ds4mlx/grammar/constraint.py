@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from ds4mlx.text.loops import LoopDetector
 from ds4mlx.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class ReplyGrammar:
     answer: Matcher | None = None  # at the start of what follows the reasoning; None if that is free text
     banned: tuple[int, ...] = ()  # tokens that a free answer may not hold
     needs_answer: bool = False  # the answer may not be blank even if the model closes its thought itself
+    ends_loops: bool = False  # a thought that has fallen into a loop is closed
 
 
 class _State(NamedTuple):
@@ -47,11 +49,17 @@ class Constraint:
         self._tokenizer = grammar.tokenizer
         self._matcher = grammar.answer and grammar.answer.copy()
         self._state = _State(grammar.thinking)
+        self._think_budget = grammar.think_budget
+        self._loops = LoopDetector(grammar.tokenizer) if grammar.ends_loops else None
         self._all = np.full(-(-grammar.tokenizer.size // 32), 0xFFFFFFFF, np.uint32)
 
     @property
     def has_matcher(self) -> bool:
         return self._matcher is not None
+
+    def end_thinking(self) -> None:
+        """Close the thought at the next whole character, as a budget that has run out does."""
+        self._think_budget = 0
 
     def legal(self, drafts: list[int]) -> list[int]:
         """The drafts up to the first that the answer's grammar rules out. This is much cheaper than their masks."""
@@ -81,7 +89,10 @@ class Constraint:
         return np.unpackbits(packed.view(np.uint8), axis=1, count=self._tokenizer.size, bitorder="little").view(bool)
 
     def accept(self, tokens: Sequence[int]) -> list[int]:
-        """Advance, and return the tokens as the reply has them: an end token in the thought becomes </think>."""
+        """Advance, and return the tokens as the reply has them: an end token in the thought becomes </think>.
+
+        Tokens after one that completes a loop are dropped, so drafts do not move the place where the thought ends.
+        """
         accepted = []
         answer = []
         for token in tokens:
@@ -92,6 +103,9 @@ class Constraint:
             elif not state.thinking:
                 answer.append(token)
             accepted.append(token)
+            if self._state.thinking and self._loops and self._loops.push(token):
+                self.end_thinking()
+                break
         if self._matcher and answer:
             self._matcher.accept(answer)
         return accepted
@@ -106,7 +120,7 @@ class Constraint:
         return _State(True, state.thought + 1, _missing_bytes(state.missing, tokenizer.token_bytes(token)))
 
     def _over_budget(self, state: _State) -> bool:
-        return self._grammar.think_budget is not None and state.thought >= self._grammar.think_budget
+        return self._think_budget is not None and state.thought >= self._think_budget
 
     def _thought_mask(self, state: _State) -> Mask:
         """Past the budget, a character that has been begun is finished, and then the thought is closed."""

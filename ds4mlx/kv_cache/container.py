@@ -128,27 +128,27 @@ class Container:
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[Container]:
-    """Open a session file. Another process's save waits until the block ends."""
+def reading(path: Path, *, wait: bool = True) -> Iterator[Container]:
+    """Open a session file, and lock it for the block. Unless `wait`, a file that is being saved raises an error."""
     try:
         _refuse_special(path)
         with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH)
+            fcntl.flock(file, fcntl.LOCK_SH if wait else fcntl.LOCK_SH | fcntl.LOCK_NB)
             yield Container(file)
     except OSError as error:
         raise SessionFileError(f"Cannot read {path}: {error.strerror}. Check the path and its permissions.") from error
 
 
-def read_conversation(path: Path) -> Conversation:
+def read_conversation(path: Path, *, wait: bool = True) -> Conversation:
     """A session file's messages and notes. It needs no model, and does not read the state."""
-    with reading(path) as container:
+    with reading(path, wait=wait) as container:
         return container.conversation()
 
 
-def write(path: Path, conversation: Conversation, state: Strings | None) -> None:
+def write(path: Path, conversation: Conversation, state: Strings | None, *, wait: bool = True) -> None:
     """Make `path` hold the conversation and the state's strings. With None, it keeps the state that it has.
 
-    A new file, and its folder if that is new, is private to its owner.
+    A new file, and its folder if that is new, is private to its owner. Unless `wait`, a locked file is an error.
     """
     text = encode(conversation)
     try:
@@ -157,7 +157,7 @@ def write(path: Path, conversation: Conversation, state: Strings | None) -> None
             _create(path, text, state or ())
             return
         with path.open("r+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             _save_over(file, path, text, state)
     except OSError as error:
         raise SessionFileError(f"Cannot write {path}: {error.strerror}. Check its disk and permissions.") from error
@@ -166,7 +166,7 @@ def write(path: Path, conversation: Conversation, state: Strings | None) -> None
 def drop_state(path: Path) -> bool:
     """Free the room that a file's state takes, which needs none. False if there is none to free. Its time stays."""
     with suppress(OSError, SessionFileError), path.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         header = _read_header(file)
         before = os.fstat(file.fileno())
         if header and header.capacity and header.start == _HEADER and before.st_size > header.pages_start:

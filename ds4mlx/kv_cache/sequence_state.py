@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -16,6 +17,22 @@ from ds4mlx.kv_cache.state import Snapshot
 Tokens = NDArray[np.int32]
 
 
+class Landmarks(NamedTuple):
+    """The lengths at which later prompts are likely to depart from the latest. Their snapshots are always kept."""
+
+    turn_start: int = 0  # where its last message begins, and so an edit departs
+    prompt_end: int = 0  # before its last token, where a retry departs
+    forks: tuple[int, ...] = ()  # where text that other prompts share ends
+
+    @classmethod
+    def of(cls, lengths: Sequence[int]) -> Landmarks:
+        return cls(lengths[0], lengths[1], tuple(lengths[2:]))
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        return self.turn_start, self.prompt_end, *self.forks
+
+
 @dataclass(frozen=True, eq=False)
 class StateInfo:
     """The description of a state: enough to tell which prompts it serves, without its arrays."""
@@ -23,12 +40,15 @@ class StateInfo:
     tokens: Tokens
     marks: tuple[tuple[int, int], ...] = ()  # each snapshot's length and horizon
     min_length: int = 0  # the last snapshot can be moved back this far
-    landmarks: tuple[int, ...] = (0, 0)  # where an edit and a retry would depart, then where shared text ends
+    landmarks: Landmarks = field(default_factory=Landmarks)
+    decoded_from: int | None = None  # the first position whose rows came from a decode step, or depend on such rows
 
-    def resumable(self, ids: Tokens) -> int:
+    def resumable(self, ids: Tokens, prefilled_only: bool = False) -> int:
         """How many of `ids` would need no prefill. The last is always run, for its logits."""
         end = len(ids) - 1
         shared = min(common_length(self.tokens, ids), end)
+        if prefilled_only and self.decoded_from is not None:
+            shared = min(shared, self.decoded_from)
         if self.marks and self.min_length <= shared < self.marks[-1][0]:
             return shared
         return max((length for length, horizon in self.marks if length <= shared and horizon <= end), default=0)
@@ -36,7 +56,12 @@ class StateInfo:
     def departure(self, ids: Tokens) -> int:
         """How many tokens `ids` give up. If they hold all of the last prompt, none: its reply is theirs to replace."""
         shared = common_length(self.tokens, ids)
-        return 0 if shared >= self.landmarks[1] else len(self.tokens) - shared
+        return 0 if shared >= self.landmarks.prompt_end else len(self.tokens) - shared
+
+    def is_superseded_by(self, ids: Tokens) -> bool:
+        """Whether `ids` are this conversation's next turn. A retry is not: its caller may go on from either reply."""
+        is_retry = len(ids) == self.landmarks.prompt_end + 1
+        return not self.departure(ids) and not is_retry
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,9 +84,10 @@ def common_length(a: Tokens, b: Tokens) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def thinned(snapshots: Sequence[Snapshot], most: int, landmarks: Collection[int]) -> list[Snapshot]:
-    """`most` of the snapshots. Whatever the number, the last stays, the landmarks do, and so does the first whole one,
-    which is where the system prompt ends.
+def thinned(snapshots: Sequence[Snapshot], most: int, protected: Collection[int | None]) -> list[Snapshot]:
+    """`most` of the snapshots, or more if that many must stay.
+
+    Those are the last, those at the `protected` lengths, and the first whole one, where the system prompt ends.
     """
     kept = list(snapshots)
     first = next((snapshot.length for snapshot in kept if snapshot.horizon == snapshot.length), 0)
@@ -71,7 +97,7 @@ def thinned(snapshots: Sequence[Snapshot], most: int, landmarks: Collection[int]
         gaps = [
             ((lengths[i + 2] - lengths[i]) / (lengths[-1] - lengths[i]), i)
             for i in range(len(kept) - 1)
-            if kept[i].length not in (first, *landmarks)
+            if kept[i].length not in (first, *protected)
         ]
         if not gaps:
             break

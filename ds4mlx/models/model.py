@@ -51,17 +51,10 @@ class Model(Module):
         self.norm = RMSNorm(ctx, "norm")
         self.head = Linear(ctx, "head", dtype=mx.float32)
 
-    def __call__(
-        self, batch: Batch, caches: Sequence[Cache], first: Streams | None = None
-    ) -> tuple[mx.array, ForwardState]:
-        """The lazy logits of a batch, float32 [tokens, vocab], and its final state, which has the drafter's taps.
-
-        `first` is the first layer's output, if that layer has been run already.
-        """
+    def __call__(self, batch: Batch, caches: Sequence[Cache]) -> tuple[mx.array, ForwardState]:
+        """The lazy logits of a batch, float32 [tokens, vocab], and its final state, which has the drafter's taps."""
         state = self.begin(batch)
-        if first is not None:
-            state.streams = first
-        for layer in range(0 if first is None else 1, len(self.layers)):
+        for layer in range(len(self.layers)):
             self.prefetch_next(layer, state)
             # Hand over what is built, so that the GPU works while Python builds more or waits for Engram's rows.
             if layer and (layer % _LAYERS_PER_FLUSH == 0 or layer in self.engrams):

@@ -14,8 +14,8 @@ from functools import cache
 from types import UnionType
 from typing import Any, get_args, get_origin, get_type_hints
 
-from ds4mlx.engine.events import Event, Stats
 from ds4mlx.errors import InputError
+from ds4mlx.outputs import Event, Stats
 
 GENERATE_PATH = "/ds4mlx/generate"
 COUNT_PATH = "/ds4mlx/count"

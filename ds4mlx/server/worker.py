@@ -12,17 +12,16 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.events import Done, Progress, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.engine.replies import Decoded
 from ds4mlx.engine.session import Session
 from ds4mlx.errors import Error, RankError
 from ds4mlx.logprobs import PromptLogprobs
+from ds4mlx.outputs import Done, Progress, Stats, TokenLogprob
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.metrics import Metrics
 from ds4mlx.server.native import NativeRequest
 from ds4mlx.server.requests import Choice, GenerationRequest
-from ds4mlx.text.events import TokenLogprob
 
 log = logging.getLogger("ds4mlx.server")
 

@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ds4mlx.outputs import ToolCall
 from ds4mlx.text.answers import AnswerFormat
 from ds4mlx.text.content import Part, plain_text, read_content
-from ds4mlx.text.events import ToolCall
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given
 from ds4mlx.text.tools import Tool, ToolChoice, markup_name, read_arguments, read_tools
 

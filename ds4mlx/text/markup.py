@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Sequence
 from typing import Literal
 
-from ds4mlx.text.events import ToolCall, ToolCallDelta
+from ds4mlx.outputs import ToolCall, ToolCallDelta
 from ds4mlx.text.json_values import as_object, is_json
 from ds4mlx.text.tools import Tool
 

@@ -10,18 +10,18 @@ import deepseek_recipe as recipe
 
 from ds4mlx.config import Config
 from ds4mlx.images.processor import Image, Images
+from ds4mlx.options import EFFORTS
 from ds4mlx.text.content import plain_text
 from ds4mlx.text.conversation import Conversation, Message
 from ds4mlx.text.tokenizer import Tokenizer
+from ds4mlx.text.tool_call_cache import ToolCallCache
 from ds4mlx.text.tools import Tool
-
-EFFORTS = {"minimal": 50, "low": 50, "medium": 75, "high": 75, "xhigh": 75, "max": 100, "ultra": 100}
 
 _IMAGE = secrets.token_hex(16)  # the renderer finds an image's place by its spelling, which no user's text may hold
 
 
 def apply_chat_template(
-    tokenizer: Tokenizer, conversation: Conversation, limit: int | None = None
+    tokenizer: Tokenizer, conversation: Conversation, tool_calls: ToolCallCache, limit: int | None = None
 ) -> tuple[list[int], Images]:
     """The prompt's ids and images. A turn with calls that this model wrote gets back the ids that were sampled."""
     texts, controls = _render(tokenizer.config, conversation)
@@ -44,7 +44,7 @@ def apply_chat_template(
         elif token == tokenizer.eos_id:
             turn = next(turns)
             if opened is not None and turn.tool_calls:
-                sampled = tokenizer.tool_call_cache.find(ids[opened], turn, conversation.tools)
+                sampled = tool_calls.find(ids[opened], turn, conversation.tools)
                 ids[opened:] = sampled or ids[opened:]
             opened = None
     return ids + ids_after, images

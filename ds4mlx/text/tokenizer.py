@@ -4,29 +4,20 @@ from __future__ import annotations
 
 import json
 import re
-from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
-from random import Random
-from statistics import fmean, stdev
 
-import deepseek_recipe
 import tokenizers
 
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, ContextError, InputError
 from ds4mlx.images.processor import ImageProcessor
-from ds4mlx.text.tool_call_cache import ToolCallCache
 
 _PIECE = 1 << 15  # characters, as are the next three
 _BATCH = 1 << 18
 _MARGIN = 256  # on each side of a cut: more than the longest token
 _PIECE_OVERHEAD = 16
-_SAMPLES = 512
-_STANDARD_ERRORS = 6
-_SAFETY = 1.1
 _WORD_END = re.compile(r"[^\W_](?=[\W_])")
 
 # Byte-level BPE spells a printable byte as itself, and the other bytes as the characters from U+0100 on.
@@ -48,28 +39,27 @@ class Tokenizer:
     def __init__(self, folder: Path, config: Config) -> None:
         self.config = config
         self.size = config.vocab_size
-        self.tool_call_cache = ToolCallCache()
         self.image_processor = ImageProcessor(config.vision) if config.vision else None
-        self._path = Path(folder) / "tokenizer.json"
+        self.path = Path(folder) / "tokenizer.json"
         source = ""
         try:
-            source = self._path.read_text(encoding="utf-8-sig")
+            source = self.path.read_text(encoding="utf-8-sig")
             document = json.loads(source)
             self._controls: dict[str, int] = {token["content"]: token["id"] for token in document["added_tokens"]}
             self._plain = tokenizers.Tokenizer.from_str(json.dumps(document | {"added_tokens": []}))
             spellings = document["model"]["vocab"] | self._controls
         except FileNotFoundError:
-            raise CheckpointError(f"{self._path} is missing. Download it from the model's repository.") from None
+            raise CheckpointError(f"{self.path} is missing. Download it from the model's repository.") from None
         except Exception as error:  # tokenizers raises nothing narrower
             if source.startswith("version https://git-lfs"):
                 raise CheckpointError(
-                    f"{self._path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
+                    f"{self.path} is a Git LFS pointer, not the file itself. Run `git lfs pull` in that folder."
                 ) from None
-            raise CheckpointError(f"{self._path} is not a usable tokenizer ({error}). Download it again.") from error
+            raise CheckpointError(f"{self.path} is not a usable tokenizer ({error}). Download it again.") from error
         self.spellings: dict[int, str] = {token: spelling for spelling, token in spellings.items()}
         if max(self.spellings, default=0) >= self.size:
             raise CheckpointError(
-                f"{self._path} has {len(self.spellings):,} tokens and the model has {self.size:,}. "
+                f"{self.path} has {len(self.spellings):,} tokens and the model has {self.size:,}. "
                 "Use the tokenizer.json from this model's repository."
             )
         self.bos_id = self.control("<｜begin▁of▁sentence｜>")
@@ -87,7 +77,7 @@ class Tokenizer:
         """The id of a control token."""
         if spelling not in self._controls:
             raise CheckpointError(
-                f"{self._path} has no {spelling} token. Use the tokenizer.json from this model's repository."
+                f"{self.path} has no {spelling} token. Use the tokenizer.json from this model's repository."
             )
         return self._controls[spelling]
 
@@ -111,11 +101,6 @@ class Tokenizer:
         pieces = enumerate(map(self.token_bytes, range(self.size)))
         return {token: len(data) for token, data in pieces if data and all(0x80 <= byte < 0xC0 for byte in data)}
 
-    @cached_property
-    def native(self) -> deepseek_recipe.Tokenizer:
-        """The whole tokenizer, which reads a control token's spelling as that token. Never give it a user's text."""
-        return deepseek_recipe.Tokenizer.from_str(self._path.read_text(encoding="utf-8-sig"))
-
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         return self.encode_each([text], limit)[0]
 
@@ -126,7 +111,6 @@ class Tokenizer:
         more than `limit` tokens in all, the rest is not read and TokenLimitError is raised.
         """
         total = sum(map(len, texts))
-        self.check_length(texts, limit)
         encoded: list[list[int]] = [[] for _ in texts]
         characters = 0
         tokens = 0
@@ -138,27 +122,6 @@ class Tokenizer:
             if limit is not None and tokens > limit and characters < total:
                 raise TokenLimitError(tokens * total // characters, limit)
         return encoded
-
-    def check_length(self, texts: list[str], limit: int | None) -> None:
-        """Raise TokenLimitError if a sample of long texts leaves no doubt that they have over `limit` tokens in all."""
-        if limit is not None and sum(map(len, texts)) > max(limit // 2, _BATCH):
-            estimate, error = self._estimate(texts)
-            if estimate - _STANDARD_ERRORS * error > limit * _SAFETY:
-                raise TokenLimitError(round(estimate), limit)
-
-    def _estimate(self, texts: list[str]) -> tuple[float, float]:
-        """About how many tokens the texts have, and the standard error of that, from windows at random places."""
-        starts = [0, *accumulate(map(len, texts))]
-        windows = []
-        cuts = []
-        for place in Random(0).choices(range(starts[-1]), k=_SAMPLES):
-            index = bisect_right(starts, place) - 1
-            first = (place - starts[index]) // _MARGIN * _MARGIN
-            windows.append(texts[index][first : first + _MARGIN])
-            cuts.append(2 * (len(texts[index]) > _MARGIN))  # tokens that cutting the window out may have added
-        counts = map(len, self._encode(windows))
-        rates = [(count - cut) / len(window) for count, cut, window in zip(counts, cuts, windows, strict=True)]
-        return fmean(rates) * starts[-1], stdev(rates) / _SAMPLES**0.5 * starts[-1]
 
     def _encode(self, texts: list[str]) -> list[list[int]]:
         try:

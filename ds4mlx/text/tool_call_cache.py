@@ -40,8 +40,8 @@ class ToolCallCache:
     be written or read is no error.
     """
 
-    def __init__(self, capacity: int = 4_000_000) -> None:
-        self.folder: Path | None = None
+    def __init__(self, folder: Path | None = None, capacity: int = 4_000_000) -> None:
+        self.folder = folder
         self._room = capacity
         self._turns: OrderedDict[str, _Turn] = OrderedDict()
         self._lock = threading.Lock()
@@ -71,8 +71,7 @@ class ToolCallCache:
             return None
         reasoning = message.reasoning.strip()
         same_reasoning = not reasoning or _digest(reasoning) == turn.reasoning
-        # Version 0.1.0 stored turns with their defaults in.
-        same_answer = any(_answer(message, declared) == turn.answer for declared in (tools, ()))
+        same_answer = _answer(message, tools) == turn.answer
         return turn.ids if turn.ids[0] == opener and same_reasoning and same_answer else None
 
 

@@ -23,7 +23,6 @@ from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.dspark.policy import Policy
 from ds4mlx.engine import machine
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.events import Stats
 from ds4mlx.engine.memory import roofline
 from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.chips import CHIPS
@@ -37,6 +36,7 @@ from ds4mlx.engine.state.sequence import Sequence
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Kernels, Ops
+from ds4mlx.outputs import Stats
 from ds4mlx.sampling import Sampler, SamplingParams
 from ds4mlx.units import format_bytes
 

@@ -51,7 +51,7 @@ class Model(nn.Module):
         super().__init__()
         self.args = args
         self.engine = load(Path(args.model_file).parent, **args.options)
-        self.model_type = self.engine.config.model_type
+        self.model_type = self.engine.checkpoint.config.model_type
         logging.getLogger("transformers.configuration_utils").addFilter(_is_worth_showing)
 
     def sanitize(self, weights: dict[str, mx.array]) -> dict[str, mx.array]:
@@ -75,7 +75,7 @@ class Model(nn.Module):
             logits = (
                 session.logits(np.array(ids[:count]).tolist())
                 if count
-                else mx.zeros((0, self.engine.config.vocab_size))
+                else mx.zeros((0, self.engine.checkpoint.config.vocab_size))
             )
             rows.append(logits if count == length else mx.pad(logits, [(0, length - count), (0, 0)]))
         return mx.stack(rows)

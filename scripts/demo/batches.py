@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from demo.conversations import Author, Conversation
-from ds4mlx.text.prompt import encode_prompt
+from ds4mlx.options import GenerationOptions
+from ds4mlx.text.prompt import InputProcessor
 from ds4mlx.text.tokenizer import Tokenizer
 
 
@@ -19,7 +20,8 @@ class Batch:
 def encode(tokenizer: Tokenizer, conversation: Conversation) -> list[int]:
     """The very prompt that the engine would build, then the last reply."""
     *history, reply = conversation.messages
-    ids = encode_prompt(tokenizer, history, think=conversation.think, tools=conversation.tools).ids
+    options = GenerationOptions(think=conversation.think, tools=conversation.tools)
+    ids = InputProcessor(tokenizer, tokenizer.config.max_position_embeddings).encode(history, options).ids
     if conversation.think:
         ids += [*tokenizer.encode(reply["reasoning_content"]), tokenizer.control("</think>")]
     return [*ids, *tokenizer.encode(reply["content"]), tokenizer.eos_id]

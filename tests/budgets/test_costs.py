@@ -6,7 +6,8 @@ import mlx.core as mx
 import pytest
 
 from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
-from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.forward import Forward, run_forward
+from ds4mlx.engine.sequence import Sequence
 from tests.support.costs.graphs import Graph, as_on_metal, graph
 from tests.support.costs.schedule import schedule
 from tests.support.costs.traced import cache_at, flops, glue_bytes, hollow_runner, step_graph
@@ -24,10 +25,10 @@ def runner(metal):
 
 
 def prefill(runner, start, end):
-    sequence = Sequence(runner, cache_at(runner, start))
+    sequence = Sequence(cache_at(runner, start))
     sequence.tokens.extend([7] * (end - start))
     sequence.cache.reserve(end + 8)
-    return graph(lambda: (list(sequence.prefill(end)), sequence.cache.arrays))
+    return graph(lambda: (list(run_forward(runner, sequence, Forward(end))), sequence.cache.arrays))
 
 
 @pytest.mark.parametrize("length", [4096, 4097], ids=["opening a pair", "closing one"])

@@ -8,8 +8,8 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.runner import Segment
-from tests.engine.scheduling.stepping import Stepper
 from tests.support.costs.traced import cache_at
+from tests.support.stepping import Stepper
 
 
 def read(stepper, caller, count):
@@ -22,7 +22,6 @@ def read(stepper, caller, count):
 def engine(small):
     """Without self-checks, whose evaluations are no part of a step."""
     with ds4mlx.load(small, kernels="metal" if mx.metal.is_available() else "ops") as engine:
-        engine.tokenizer.eos_id = -1
         yield engine
 
 
@@ -49,7 +48,10 @@ def test_waits_for_the_gpu(engine, monkeypatch, draft, waits):
 
 def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_narrow):
     with ds4mlx.load(deep_narrow, kernels="ops") as engine:
-        short, cache = engine.runner.new_cache(engine.context), engine.runner.new_cache(engine.context)
+        short, cache = (
+            engine._executor.runner.new_cache(engine.plan.context),
+            engine._executor.runner.new_cache(engine.plan.context),
+        )
         short.reserve(2048)
         cache.reserve(2048 + 8192)
         assert cache.nbytes - short.nbytes == 890 * 8192
@@ -58,9 +60,9 @@ def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_nar
             mx.eval(cache.arrays)
             return [np.asarray(array).ctypes.data for array in cache.arrays]
 
-        cache = cache_at(engine.runner, 3001)
+        cache = cache_at(engine._executor.runner, 3001)
         before = addresses()
-        mx.eval(engine.runner.step([Segment(cache, [5])]), cache.arrays)
+        mx.eval(engine._executor.runner.step([Segment(cache, [5])]), cache.arrays)
         assert addresses() == before
 
 
@@ -72,7 +74,7 @@ def test_memory_and_the_pending_graph_stay_flat(engine, draft, length):
 
     def after(count):
         read(stepper, caller, count)
-        engine.thread.call(mx.synchronize)
+        engine._thread.call(mx.synchronize)
         mx.export_to_dot(dot := io.StringIO(), *caller.session._sequence.cache.arrays)
         return mx.get_active_memory(), dot.getvalue().count("label")
 

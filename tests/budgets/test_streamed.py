@@ -18,5 +18,5 @@ def test_a_streamed_step(deep_narrow, monkeypatch, misses, launches, waves, buff
     monkeypatch.setattr(Slots, "is_whole", lambda _, slot: not (misses and slot % 2))
     monkeypatch.setattr(Slots, "unpin", lambda _: None)  # what a trace has pinned cannot be evaluated
     with ds4mlx.load(deep_narrow, kernels="metal", expert_slots=300) as engine, as_on_metal():
-        step = schedule(step_graph(engine.runner, 4097))
+        step = schedule(step_graph(engine._executor.runner, 4097))
     assert step.launches <= launches and step.waves <= waves and len(step.buffers) <= buffers

@@ -34,10 +34,7 @@ def test_the_digests_of_weights_are_pinned(folder, expected):
 
 def test_the_digests_of_state_are_pinned():
     with ds4mlx.load(DATA / "formats" / "converted-1", kernels="ops") as engine:
-        assert (engine.files.identity_v1, engine.files.identity) == (
-            "5dac4f8f11c38f587739bf0b1cba0467",
-            "d1e1fee740ead2c64ba1dd27942b3fc6",
-        )
+        assert engine._files.identity == "d1e1fee740ead2c64ba1dd27942b3fc6"
 
 
 def test_a_new_field_or_class_name_changes_no_digest(small):

@@ -18,7 +18,7 @@ import ds4mlx
 from ds4mlx.cli import main
 from ds4mlx.cli.commands.chat.transcript import split_images
 from ds4mlx.config import Config
-from ds4mlx.engine.events import Done, Progress, Reply, Stats
+from ds4mlx.outputs import Done, Progress, Reply, Stats
 from ds4mlx.text.prompt import encode_prompt
 from ds4mlx.text.reply import ReplyParser
 from ds4mlx.text.tokenizer import Tokenizer

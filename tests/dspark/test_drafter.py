@@ -8,7 +8,7 @@ def test_a_4_bit_head_still_drafts_well_changes_no_token_and_is_planned_for(monk
     def run():
         with ds4mlx.load() as engine:
             reply = ds4mlx.generate(engine, "Who are you?", seed=0, max_tokens=12, draft=True)
-            return reply, engine.runner.drafter.head, engine.plan.items["drafter"]
+            return reply, engine._executor.runner.drafter.head, engine.plan.items["drafter"]
 
     exact, head, planned = run()
     monkeypatch.setattr(drafter, "_LARGE_HEAD", 0)

@@ -8,7 +8,8 @@ import subprocess
 import pytest
 
 import ds4mlx
-from ds4mlx.engine.state.prefix_cache import PrefixCache
+from ds4mlx.engine.scheduler import Scheduler
+from ds4mlx.engine.store.prefix_cache import PrefixCache
 from ds4mlx.logprobs import score
 from ds4mlx.sampling import Sampler
 from tests.checkpoint.editing import edited_tensors
@@ -20,10 +21,10 @@ PROMPT = list(range(20, 300))
 @dry
 def test_after_a_killed_command_buffer_a_prefill_goes_on_in_smaller_chunks(mac, small, caplog):
     with ds4mlx.load(small, kernels="metal", prefill_chunk=256) as engine, caplog.at_level(logging.WARNING):
-        mac.kill_command_buffer(kernel="pack_rows", min_rows=100, times=None)
+        mac.kill_command_buffer(kernel="pack_rows", min_rows=200, times=None)
         assert len(ds4mlx.generate(engine, PROMPT, max_tokens=2, seed=0).token_ids) == 2
-        assert engine.runner.chunk == 64
-    assert "read 64 tokens at a time" in caplog.text
+        assert engine._executor.runner.chunk == 128
+    assert "read 128 tokens at a time" in caplog.text
 
 
 @dry
@@ -40,11 +41,13 @@ def test_after_a_killed_command_buffer_a_prefill_goes_on_in_smaller_chunks(mac, 
 def test_any_other_failure_is_a_resource_error_and_the_session_goes_on(mac, small, fail, remedy, phase):
     with ds4mlx.load(small, kernels="metal") as engine:
         session = engine.session()
+        if phase == "prefill":
+            engine._thread.call(fail, mac)
         stream = session.stream_generate(PROMPT[:30], seed=0, max_tokens=60)
         if phase == "decode":
             while not session.stats.generated_tokens:
                 next(stream)
-        engine.thread.call(fail, mac)
+            engine._thread.call(fail, mac)
         with pytest.raises(ds4mlx.ResourceError, match=remedy):
             list(stream)
         mac.clear_faults()
@@ -61,9 +64,9 @@ def test_memory_may_run_out_anywhere(mac, small, monkeypatch, place):
         def refuse(*_):
             raise RuntimeError("[malloc] Unable to allocate 1 bytes.")
 
-        halve = engine.runner.halve_chunk
+        shrink = Scheduler._shrink_chunk
         with monkeypatch.context() as patch, pytest.raises(ds4mlx.ResourceError, match="out of memory"):
-            patch.setattr(engine.runner, "halve_chunk", lambda: halve() or patch.setattr(*place, refuse))
+            patch.setattr(Scheduler, "_shrink_chunk", lambda *given: shrink(*given) or patch.setattr(*place, refuse))
             mac.kill_command_buffer(min_rows=100)
             ds4mlx.generate(engine, PROMPT, max_tokens=2)
         assert ds4mlx.generate(engine, PROMPT[:5], max_tokens=2).token_ids
@@ -87,7 +90,7 @@ def test_a_failure_is_not_lost_where_the_host_reads_a_tokens_scores(mac, small, 
         return scores
 
     with ds4mlx.load(small, kernels="metal") as engine:
-        monkeypatch.setattr("ds4mlx.engine.scheduling.request.score", scoring)
+        monkeypatch.setattr("ds4mlx.engine.request.score", scoring)
         with pytest.raises(ds4mlx.ResourceError, match="out of memory"):
             ds4mlx.generate(engine, [5], max_tokens=2, logprobs=1)
 
@@ -111,8 +114,8 @@ def test_output_that_is_not_finite_is_an_error_and_is_not_stored(scratch_copy, t
             session.generate(PROMPT[:length])
         with pytest.raises(ds4mlx.CheckpointError, match="not finite"):
             engine.session().logits(PROMPT[:length])
-        assert not session._state().snapshots
-        assert not engine.prefix_cache._infos()
+        assert not session._export_state().snapshots
+        assert not engine._executor.prefix_cache._infos(None)
     assert not list(tmp_path.glob("cache/*"))
 
 

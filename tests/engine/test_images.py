@@ -9,10 +9,10 @@ import pytest
 import ds4mlx
 from ds4mlx.dspark.lookup import Lookup
 from ds4mlx.kv_cache.container import read_conversation
-from ds4mlx.text.prompt import encode_prompt
-from tests.engine.scheduling.stepping import Stepper
 from tests.goldens import DATA
 from tests.images.pictures import CHAT, GOLDEN, GREEDY, SPEC, A, B, upside_down, user
+from tests.support.scripted import encode_prompt
+from tests.support.stepping import Stepper
 
 OPTIONS = {"think": False, "temperature": 0, "max_tokens": 2}
 TOKENS = GREEDY[:2]
@@ -46,9 +46,9 @@ def test_other_replies_go_on_between_the_towers_blocks_and_no_token_changes(engi
     while not text.tokens:
         stepper.step()
     seeing = stepper.add(prompt.ids, 2, images=prompt.images, temperature=0)
-    parts = engine.runner.image_encoder.model.parts
+    parts = engine._executor.runner.image_encoder.model.parts
     loaded = set()
-    while not engine.runner.image_encoder.encoded:
+    while not engine._executor.runner.image_encoder.encoded:
         loaded.add(len(parts))
         stepper.step()
     assert loaded == {0, *range(2, SPEC.num_hidden_layers + 2)}  # the scheduler chose again after each block
@@ -61,11 +61,11 @@ def test_a_prompt_that_is_cancelled_inside_the_tower_resumes(engine):
     prompt = encode_prompt(engine.tokenizer, CHAT, think=False)
     stepper = Stepper(engine)
     cancelled = stepper.add(prompt.ids, images=prompt.images, shared=True)
-    while not engine.runner.image_encoder.encoded:
+    while not engine._executor.runner.image_encoder.encoded:
         stepper.step()
     stepper.close(cancelled)
     assert stepper.alone(prompt.ids, 2, images=prompt.images, shared=True, temperature=0).tokens == TOKENS
-    assert engine.runner.image_encoder.encoded == 2
+    assert engine._executor.runner.image_encoder.encoded == 2
 
 
 def test_two_pictures_of_one_size_share_no_state(engine):
@@ -78,7 +78,7 @@ def test_two_pictures_of_one_size_share_no_state(engine):
     for warm in engine.session(), session:
         reused = warm.generate(other, **OPTIONS).stats.cached_tokens
         assert warm.tokens == cold.tokens and reused <= start
-        engine.thread.call(engine.prefix_cache.clear)
+        engine._thread.call(engine._executor.prefix_cache.clear)
 
 
 def test_a_second_turn_prefills_only_what_is_new_and_no_image_is_encoded_twice(engine):
@@ -87,15 +87,15 @@ def test_a_second_turn_prefills_only_what_is_new_and_no_image_is_encoded_twice(e
     for question in user("And its colour?"), user("And this?", A):
         assert ds4mlx.generate(engine, [*first.messages, question], **OPTIONS).stats.cached_tokens >= asked - 1
     ds4mlx.generate(engine, [user("Another opening", B, A)], **OPTIONS)
-    assert engine.runner.image_encoder.encoded == 2
+    assert engine._executor.runner.image_encoder.encoded == 2
 
 
 @pytest.mark.slow
 def test_the_encoder_keeps_to_its_budget(engine):
-    encoder = engine.runner.image_encoder
+    encoder = engine._executor.runner.image_encoder
     encoder.budget = 0
     assert ds4mlx.generate(engine, CHAT, **OPTIONS).token_ids == TOKENS
-    assert encoder.nbytes == 18 * engine.config.hidden_size * 4
+    assert encoder.nbytes == 18 * engine.checkpoint.config.hidden_size * 4
 
 
 @pytest.mark.slow
@@ -107,10 +107,10 @@ def test_forks_and_files_can_run_their_images_again(engine, tmp_path):
     assert read_conversation(tmp_path / "chat").messages[0] == CHAT[0]
     logits = [session.logits([5]) for session in sessions]
     assert all(mx.array_equal(each, logits[0]) for each in logits)
-    engine.thread.call(engine.runner.image_encoder.clear)
+    engine._thread.call(engine._executor.runner.image_encoder.clear)
     for session in sessions:
         session.rewind(30)  # inside the second image
-        engine.thread.call(session._sequence.discard_state)
+        engine._thread.call(session._sequence.discard_state)
     logits = [session.logits([5]) for session in sessions]
     assert all(mx.array_equal(each, logits[0]) for each in logits)
 
@@ -120,7 +120,11 @@ def test_a_stored_session_with_images_opens(engine):
     assert session.messages[0] == CHAT[0] and session.tokens[45:] == TOKENS
     assert [image.data for image in session._sequence.images.values()] == [A, B]
     reply = session.generate(CHAT, **OPTIONS)
-    assert reply.token_ids == TOKENS and reply.stats.cached_tokens == 44 and not engine.runner.image_encoder.encoded
+    assert (
+        reply.token_ids == TOKENS
+        and reply.stats.cached_tokens == 44
+        and not engine._executor.runner.image_encoder.encoded
+    )
 
 
 @pytest.mark.slow
@@ -161,10 +165,10 @@ def test_text_reads_nothing_of_the_tower_and_an_image_reports_no_loading(v41_vis
     stages = []
     with ds4mlx.load(v41_vision, progress=lambda stage, *_: stages.append(stage)) as engine:
         ds4mlx.generate(engine, "Hi", **OPTIONS)
-        assert not engine.runner.image_encoder.model.parts
+        assert not engine._executor.runner.image_encoder.model.parts
         stages.clear()
         ds4mlx.generate(engine, "Hi", images=[A], max_tokens=1)
-        assert engine.runner.image_encoder.model.parts and not stages
+        assert engine._executor.runner.image_encoder.model.parts and not stages
 
 
 def test_look_up_drafts_stop_before_an_image():

@@ -7,8 +7,9 @@ import mlx.core as mx
 import pytest
 
 import ds4mlx
+from ds4mlx.engine.forward import Forward, run_forward
 from ds4mlx.engine.runner import Segment
-from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.sequence import Sequence
 from tests.variants import VARIANTS, build, v4, v41
 
 LENGTHS = [0, 1, 2, 7, 14, 23, 30, 41]  # empty, inside a group, under and over the top-k, and pruned by candidates
@@ -21,9 +22,9 @@ def folder(request, tmp_path_factory):
 
 
 def prefilled(runner, ids):
-    sequence = Sequence(runner, runner.new_cache(256))
+    sequence = Sequence(runner.new_cache(256))
     sequence.tokens.extend(ids)
-    list(sequence.prefill(len(ids)))
+    list(run_forward(runner, sequence, Forward(len(ids))))
     return sequence.cache
 
 
@@ -50,26 +51,26 @@ def check_batched_equals_alone(runner, lengths, steps):
 @pytest.mark.parametrize("slots", [None, 5], ids=["resident", "streamed"])
 def test_batched_equals_alone(folder, slots):
     with ds4mlx.load(folder, expert_slots=slots) as engine:
-        check_batched_equals_alone(engine.runner, LENGTHS, STEPS)
+        check_batched_equals_alone(engine._executor.runner, LENGTHS, STEPS)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_batched_equals_alone_at_other_sizes_in_float32(variant, tmp_path):
     with ds4mlx.load(build(VARIANTS[variant], tmp_path), dtype="float32") as engine:
-        check_batched_equals_alone(engine.runner, LENGTHS, STEPS)
+        check_batched_equals_alone(engine._executor.runner, LENGTHS, STEPS)
 
 
 @pytest.mark.slow
 def test_batched_equals_alone_on_the_kernels(folder, gpu):
     with ds4mlx.load(folder, kernels="metal") as engine:
-        check_batched_equals_alone(engine.runner, [0, 23, 30], [[1, 1, 1], [2, 1]])
+        check_batched_equals_alone(engine._executor.runner, [0, 23, 30], [[1, 1, 1], [2, 1]])
 
 
 def test_a_step_that_does_not_fit_is_refused_before_any_write(small):
     with ds4mlx.load(small) as engine:
-        first, second = (engine.runner.new_cache(64) for _ in range(2))
+        first, second = (engine._executor.runner.new_cache(64) for _ in range(2))
         for segments in [], [(first, [])], [(first, [5] * 5), (second, [5] * 4)], [(first, [5]), (first, [6])]:
             with pytest.raises(ValueError, match="step"):
-                engine.runner.step([Segment(*segment) for segment in segments])
+                engine._executor.runner.step([Segment(*segment) for segment in segments])
         assert first.capacity == second.capacity == 0

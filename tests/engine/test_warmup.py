@@ -50,7 +50,7 @@ def test_no_reply_builds_a_kernel(request, mac, decisions, model, options):
         for length in [*range(1, 19), 33, 67, 135, 263, 600]:
             prompt = [3 + (length + 7 * i) % 200 for i in range(length)]
             ds4mlx.generate(engine, prompt, max_tokens=3 + length % 5, **SETTINGS[length % 3])
-        runner = engine.runner
+        runner = engine._executor.runner
         for sequences in range(2, 9):
             caches = [cache_at(runner, 300 * (n % 2) + 3 + sequences // 6 * n) for n in range(sequences)]
             mx.eval(runner.step([Segment(cache, [5]) for cache in caches]), [cache.arrays for cache in caches])
@@ -64,7 +64,7 @@ def test_no_good_kernel_is_dropped_and_no_reply_changes(mac, monkeypatch):
     def reply():
         with ds4mlx.load() as engine:
             tokens = ds4mlx.generate(engine, range(5, 25), seed=0, max_tokens=4).token_ids
-            assert not engine.runner.model.ops.dropped
+            assert not engine._executor.runner.model.ops.dropped
             return tokens
 
     warmed = reply()
@@ -103,7 +103,7 @@ def test_ranks_meet_on_the_host_between_tuning_and_any_collective(mac, decisions
 
     monkeypatch.setattr("ds4mlx.engine.loading.warm_up", lambda *_: None)
     with ds4mlx.load() as engine:
-        runner = engine.runner
+        runner = engine._executor.runner
         for name in "step", "draft":
             run = getattr(type(runner), name)
             monkeypatch.setattr(

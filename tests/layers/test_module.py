@@ -46,6 +46,6 @@ def test_mypy_catches_a_misspelt_attribute_or_a_wrong_argument(tmp_path):
 
 def test_replacing_weights_is_refused(small):
     with ds4mlx.load(small) as engine:
-        head = engine.runner.model.head
+        head = engine._executor.runner.model.head
         with pytest.raises(TypeError, match="cannot be replaced"):
             head.update(head.parameters())

@@ -68,7 +68,7 @@ def test_every_kernel_passes_its_self_check_at_other_sizes(variant, tmp_path, mo
     monkeypatch.setattr(launch, "available", lambda: True)
     with ds4mlx.load(build(VARIANTS[variant], tmp_path)) as engine:
         assert ds4mlx.generate(engine, range(20, 60), max_tokens=2, seed=0, draft=False).token_ids
-        assert engine.runner.model.ops.kernels == "auto" and not engine.runner.model.ops.dropped
+        assert engine._executor.runner.model.ops.kernels == "auto" and not engine._executor.runner.model.ops.dropped
 
 
 @slow
@@ -78,7 +78,7 @@ def test_a_kernel_that_is_wrong_is_dropped_and_the_logits_are_right(v41_tiny, mo
     monkeypatch.setattr(launch, "_read", lambda name: read(name) + "syntax error" * (name == "route.metal"))
     with ds4mlx.load(v41_tiny, dtype="float32") as engine:
         assert worst(feed(engine.session(), V41_IDS, [1, 6]), V41["logits"][:7]) <= 1e-4
-        assert list(engine.runner.model.ops.dropped) == ["route"] and len(caplog.records) == 1
+        assert list(engine._executor.runner.model.ops.dropped) == ["route"] and len(caplog.records) == 1
 
 
 @slow

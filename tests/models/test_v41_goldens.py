@@ -28,7 +28,7 @@ def test_logits(engine, sizes):
 
 @pytest.mark.parametrize("chunk", [512, 23])
 def test_prefill_that_skips_the_decoder_leaves_the_same_state(engine, monkeypatch, chunk):
-    monkeypatch.setattr(engine.runner, "chunk", chunk)
+    monkeypatch.setattr(engine._executor.runner, "chunk", chunk)
     session = engine.session()
     assert worst(session.prefill(V41_IDS[:131]), V41["logits"][130]) <= 1e-4
     assert worst(session.prefill(V41_IDS[131:180]), V41["logits"][179]) <= 1e-4
@@ -38,12 +38,12 @@ def test_prefill_that_skips_the_decoder_leaves_the_same_state(engine, monkeypatc
 def test_cache_contents(engine):
     session = engine.session()
     session.prefill(V41_IDS)
-    layers, window = session._sequence.cache.layers, engine.config.sliding_window
+    layers, window = session._sequence.cache.layers, engine.checkpoint.config.sliding_window
     for layer in (2, 4, 6):
         for table, name in (layers[layer].rows, "compressed_kv"), (layers[layer].keys, "index_k"):
             expected = V41[f"{name}.{layer}"]
             assert worst(unpack(table.data[: len(expected)], table.format), expected) <= 1e-4
-    format = attention_formats(engine.config).window
+    format = attention_formats(engine.checkpoint.config).window
     for cache, expected in zip(layers, [*V41["window_kv"], *V41["dspark.context_kv"]], strict=True):
         places = mx.arange(200 - window, 200) % len(cache.window.data)
         assert worst(unpack(cache.window.data[places], format), expected[-window:]) <= 3e-4
@@ -55,7 +55,7 @@ def check_drafts(engine, count=8):
         session.prefill(V41_IDS[len(session.tokens) : position + 1])
         cache = session._sequence.cache
         cache.tokens.append([*V41_IDS, V41["greedy.tokens"][0].item()][position + 1])
-        draft = engine.runner.draft(cache)
+        draft = engine._executor.runner.draft(cache)
         cache.tokens.pop()
         assert draft.tokens.tolist() == V41["dspark.tokens"][i].tolist()
         assert worst(draft.logits, V41["dspark.logits"][i]) <= 1e-4
@@ -83,7 +83,7 @@ def test_chat(engine):
 
 def test_engram_rows(engine):
     golden = mx.load(str(DATA / "v41-tiny-golden" / "engram.safetensors"))
-    for place, engram in enumerate(engine.runner.model.engrams.values()):
+    for place, engram in enumerate(engine._executor.runner.model.engrams.values()):
         rows = np.concatenate([engram.hash(V41_IDS[:a], V41_IDS[a:b]) for a, b in [(0, 1), (1, 3), (3, 200)]])
         assert np.array_equal(rows, golden["hash_ids"][:, place])
 
@@ -101,7 +101,7 @@ def test_bfloat16(v41_tiny):
 
 def test_bfloat16_with_the_goldens_choices_imposed(v41_tiny, monkeypatch):
     with ds4mlx.load(v41_tiny, kernels="ops") as engine:
-        ops, experts = engine.runner.model.ops, iter(V41["experts"].astype(mx.int32))
+        ops, experts = engine._executor.runner.model.ops, iter(V41["experts"].astype(mx.int32))
         choices = ["index_topk.2", "index_topk.4", "index_topk.6", "candidate_blocks", "index_topk.8", "index_topk.10"]
         route, picks = ops.route, (V41[name].astype(mx.int32) for name in choices)
         monkeypatch.setattr(ops, "route", lambda logits, _, *rest: route(logits, next(experts), *rest))

@@ -61,10 +61,10 @@ def test_greedy_continuation(engine, draft):
 @pytest.mark.parametrize("layer", [1, 2], ids=["ratio 4", "ratio 128"])
 def test_attention(engine, layer):
     expected = {name.split(".")[-1]: array for name, array in LAYERS.items() if name.startswith(f"layers.{layer}.")}
-    cache = engine.runner.new_cache(engine.context)
+    cache = engine._executor.runner.new_cache(engine.plan.context)
     cache.reserve(300)
     state, shared = cache.layers[layer], SharedKV()
-    attn = engine.runner.model.layers[layer].attn
+    attn = engine._executor.runner.model.layers[layer].attn
     output = attn(expected["attn_in"], Batch([Span(V4_IDS, 0)]), [state], [shared], keep=300)
     errors = relative(output, expected["attn_out"])
     assert mx.median(errors) <= 3e-3
@@ -77,14 +77,14 @@ def test_attention(engine, layer):
 
 @pytest.mark.parametrize("layer", [0, 3], ids=["by token id", "by score"])
 def test_experts(engine, layer):
-    ffn = engine.runner.model.layers[layer].ffn
+    ffn = engine._executor.runner.model.layers[layer].ffn
     routing = ffn.route(LAYERS[f"layers.{layer}.ffn_in"], *ffn.gate.inputs(Batch([Span(V4_IDS[:40], 0)])))
     assert relative(ffn.experts(*routing), LAYERS[f"layers.{layer}.ffn_out"]).max() <= 1e-4
 
 
 def check_drafts(engine, count=17):
     """The drafter alone, fed the golden's taps."""
-    runner, cache = engine.runner, engine.runner.new_cache(engine.context)
+    runner, cache = engine._executor.runner, engine._executor.runner.new_cache(engine.plan.context)
     cache.tokens = DSPARK["input_ids"].tolist()
     for i, position in enumerate(DSPARK["positions"].tolist()[:count]):
         taps = mx.split(DSPARK["target_hidden"][cache.length : position + 1], 3, axis=1)
@@ -103,7 +103,7 @@ def test_drafts(engine):
 
 def test_the_drafter_is_given_the_layers_outputs(engine, monkeypatch):
     seen = []
-    monkeypatch.setattr(engine.runner.drafter, "observe", lambda taps, *_: seen.append(list(taps)))
+    monkeypatch.setattr(engine._executor.runner.drafter, "observe", lambda taps, *_: seen.append(list(taps)))
     engine.session().logits(V4_IDS[:20])
     assert mx.median(relative(mx.concatenate(seen[-1], axis=1), DSPARK["target_hidden"][:20])) <= 1e-2
 

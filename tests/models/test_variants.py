@@ -19,7 +19,7 @@ def folder(request, tmp_path_factory):
 def draft_logits(session):
     cache = session._sequence.cache
     cache.tokens.append(5)
-    logits = session.engine.runner.draft(cache).logits[0]  # the later ones hang on an argmax
+    logits = session.engine._executor.runner.draft(cache).logits[0]  # the later ones hang on an argmax
     mx.eval(logits)
     cache.tokens.pop()
     return logits
@@ -31,11 +31,11 @@ def test_every_route_gives_the_same_logits(folder, monkeypatch):
         whole, stepped, skipped = (engine.session() for _ in range(3))
         expected = whole.logits(IDS)
         assert worst(feed(stepped, IDS, [1, 2, 8, 10, 7, 1, 13, 8, 5, 15]), expected) <= 1e-4
-        engine.runner.chunk = 19
+        engine._executor.runner.chunk = 19
         assert worst(skipped.prefill(IDS[:51]), expected[50]) <= 1e-4
         assert worst(skipped.logits(IDS[51:54]), expected[51:54]) <= 1e-4
         assert worst(skipped.prefill(IDS[54:]), expected[-1]) <= 1e-4
-        if engine.can_draft:
+        if engine._executor.can_draft:
             assert worst(draft_logits(stepped), draft_logits(whole)) <= 1e-4
             assert worst(draft_logits(skipped), draft_logits(whole)) <= 1e-4
 
@@ -44,4 +44,4 @@ def test_drafting_changes_no_token(folder):
     with ds4mlx.load(folder, kernels="ops") as engine:
         plain, drafted = (ds4mlx.generate(engine, IDS[:20], seed=0, max_tokens=8, draft=on) for on in (False, True))
         assert drafted.token_ids == plain.token_ids
-        assert (drafted.stats.drafted > 0) == engine.can_draft
+        assert (drafted.stats.drafted > 0) == engine._executor.can_draft

@@ -5,11 +5,12 @@ import numpy as np
 import pytest
 
 import ds4mlx
+from ds4mlx.engine.forward import Forward
 from ds4mlx.layers import vision
-from ds4mlx.text.prompt import encode_prompt
 from tests.goldens import worst
 from tests.images.pictures import CHAT, GREEDY, SPEC, STAGES, VISION
 from tests.support.mslsim.runtime import Order
+from tests.support.scripted import encode_prompt
 
 IDS = VISION["input_ids"].tolist()  # position 52 has the image token's id, and is text
 PROMPT = 45
@@ -33,7 +34,7 @@ def finished(work):
 def golden_sequence(engine):
     """A sequence with all of the goldens' tokens and images, and nothing run."""
     prompt = encode_prompt(engine.tokenizer, CHAT, think=False)
-    sequence = engine.new_sequence()
+    sequence = engine.session()._sequence
     sequence.tokens.extend(prompt.ids + IDS[PROMPT:])
     sequence.images = prompt.images
     return sequence
@@ -48,11 +49,11 @@ def logits_in_pieces(engine, sizes):
         for size in sizes:
             start = len(sequence.tokens)
             sequence.tokens.extend(tokens[start : start + size])
-            parts.append(finished(sequence.logits(start)))
+            parts.append(finished(engine._executor.forward(sequence, Forward(start, "logits"))))
         mx.eval(joined := mx.concatenate(parts))
         return joined
 
-    return engine.thread.call(run)
+    return engine._thread.call(run)
 
 
 def test_the_prompt_has_the_references_layout(engine):
@@ -64,8 +65,8 @@ def test_the_prompt_has_the_references_layout(engine):
 @pytest.mark.parametrize("band", [512, 16])
 def test_embeddings(engine, monkeypatch, band):
     monkeypatch.setattr(vision, "QUERY_BAND", band)
-    model = engine.runner.image_encoder.model
-    embeddings = [engine.thread.call(finished, model(np.array(STAGES[f"{name}.pixels"]))) for name in "ab"]
+    model = engine._executor.runner.image_encoder.model
+    embeddings = [engine._thread.call(finished, model(np.array(STAGES[f"{name}.pixels"]))) for name in "ab"]
     assert worst(mx.concatenate(embeddings), VISION["embeddings"][np.flatnonzero(IS_IMAGE).tolist()]) <= 5e-5
 
 
@@ -80,8 +81,8 @@ def test_logits(engine, sizes):
 
 @pytest.mark.parametrize(("chunk", "layerwise"), [(512, 512), pytest.param(7, 7, marks=pytest.mark.slow), (10, 512)])
 def test_a_prefill_that_skips_the_decoder(engine, monkeypatch, chunk, layerwise):
-    monkeypatch.setattr(engine.runner, "chunk", chunk)
-    monkeypatch.setattr(engine.runner, "layerwise", layerwise)
+    monkeypatch.setattr(engine._executor.runner, "chunk", chunk)
+    monkeypatch.setattr(engine._executor.runner, "layerwise", layerwise)
     session = engine.session(shared=False)
     session.generate(CHAT, think=False, max_tokens=1)
     session.rewind(PROMPT)
@@ -91,12 +92,12 @@ def test_a_prefill_that_skips_the_decoder(engine, monkeypatch, chunk, layerwise)
 def test_drafts(engine):
     def draft(position):
         sequence = golden_sequence(engine)
-        finished(sequence.prefill(position + 1))
-        mx.eval(*(block := engine.runner.draft(sequence.cache)))
+        finished(engine._executor.forward(sequence, Forward(position + 1)))
+        mx.eval(*(block := engine._executor.runner.draft(sequence.cache)))
         return block
 
     for index, position in enumerate(VISION["dspark.positions"].tolist()):
-        block = engine.thread.call(draft, position)
+        block = engine._thread.call(draft, position)
         assert block.tokens.tolist() == VISION["dspark.tokens"][index].tolist()
         assert worst(block.logits, VISION["dspark.logits"][index]) <= 1e-4
 

@@ -25,7 +25,7 @@ def test_memory_that_runs_out_under_streamed_experts_costs_one_reply_and_not_the
             patch.setattr(Slots, "pin", run_out)
             ds4mlx.generate(engine, PROMPT, max_tokens=2)
         mac.clear_faults()
-        assert engine.failure is None
+        assert engine.status.failure is None
         assert ds4mlx.generate(engine, PROMPT, max_tokens=2).token_ids
 
 

@@ -28,8 +28,8 @@ def test_a_mirror_shares_the_reads_and_its_loss_costs_a_warning_and_no_token(sma
     with ds4mlx.load(small) as engine:
         expected = ds4mlx.generate(engine, PROMPT, **OPTIONS).token_ids
     with ds4mlx.load(small, expert_slots=4, mirrors=str(mirror), remember_experts=False) as engine:
-        own, mirrored = engine.expert_caches.loader.disks
-        (cache,) = engine.expert_caches.all
+        own, mirrored = engine._executor.expert_caches.loader.disks
+        (cache,) = engine._executor.expert_caches.all
         fetch = cache.fetch
 
         def unplug_in_mid_reply(layer, keys):

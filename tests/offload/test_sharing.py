@@ -9,7 +9,7 @@ import pytest
 import ds4mlx
 from ds4mlx.offload.slots import Slots
 from tests.checkpoint.small import small_config
-from tests.engine.scheduling.stepping import Stepper
+from tests.support.stepping import Stepper
 from tests.variants import build
 
 IDS = np.random.default_rng(0).integers(3, 280, 1000).tolist()
@@ -53,7 +53,7 @@ def test_a_short_request_passes_a_long_prefill_and_costs_it_no_reads(folder, mon
     for interrupted in False, True:
         staged.clear()
         with loaded(folder, expert_slots=3 * EXPERTS, prefill_chunk=256) as engine:
-            (cache,) = engine.expert_caches.all
+            (cache,) = engine._executor.expert_caches.all
             stepper = Stepper(engine)
             long = stepper.add(IDS, max_tokens=1)
             stepper.step(6)

@@ -43,7 +43,7 @@ def cold(tmp_path, monkeypatch):
 
 
 def results(engine):
-    engine.runner.chunk = 13
+    engine._executor.runner.chunk = 13
     session = engine.session()
     logits = [feed(session, IDS, [20, 1, 6, 8, 9]), session.prefill(IDS[44:75])[None], session.logits(IDS[75:77])]
     reply = session.generate([*session.tokens, 5], seed=0, max_tokens=6, draft=True)
@@ -54,7 +54,7 @@ def results(engine):
 def test_any_pool_gives_the_resident_bits(folder, dtype, monkeypatch):
     monkeypatch.setattr("ds4mlx.offload.experts.MAX_SHORT_TOKENS", 25)  # so that the longer of these prompts is staged
     with ds4mlx.load(folder, dtype=dtype) as engine:
-        (expected, reply), layer = results(engine), engine.config.layers[0]
+        (expected, reply), layer = results(engine), engine.checkpoint.config.layers[0]
         assert reply.stats.hit_rate is None
     # On Metal, a pool smaller than a layer takes other kernels in prefill.
     smaller = [] if mx.metal.is_available() else [layer.experts_per_token, layer.experts - 1]
@@ -101,27 +101,27 @@ def test_steps_and_prompts_of_every_length_read_ahead(v41, monkeypatch, tokens):
 @pytest.mark.parametrize("slots", [EXPERTS, 3 * EXPERTS])
 def test_a_long_prompt_reads_each_expert_once(v41, monkeypatch, slots):
     with ds4mlx.load(v41, expert_slots=slots) as engine:
-        engine.runner.chunk = 49  # so that the last chunk is as short as a step
+        engine._executor.runner.chunk = 49  # so that the last chunk is as short as a step
         reads = spy(monkeypatch, Slots, "read")
         engine.session().logits(IDS[:300])
-        assert len(reads) == len({id(expert) for _, _, expert, _ in reads}) <= EXPERTS * engine.runner.depth
+        assert len(reads) == len({id(expert) for _, _, expert, _ in reads}) <= EXPERTS * engine._executor.runner.depth
 
 
 @pytest.mark.parametrize("tokens", [40, 255, 300])
 def test_a_prompt_leaves_its_last_experts_for_the_reply(v41, monkeypatch, tokens):
     """And a short one copies none."""
     with ds4mlx.load(v41, expert_slots=10_000) as engine:
-        (cache,) = engine.expert_caches.all
+        (cache,) = engine._executor.expert_caches.all
         copies = spy(monkeypatch, Slots, "copy")
         last = []
-        for block in engine.runner.model.layers:
+        for block in engine._executor.runner.model.layers:
             keys_of = block.ffn.experts.keys_of
             block.ffn.routing_hooks.append(
                 lambda x, chosen, _, keys_of=keys_of: last.extend(keys_of(np.array(chosen))[-1])
             )
         engine.session().logits(IDS[:tokens])
         assert bool(copies) == (tokens > 255)
-        assert all(key in cache for key in last[-engine.config.layers[0].experts_per_token :])
+        assert all(key in cache for key in last[-engine.checkpoint.config.layers[0].experts_per_token :])
         assert tokens > 255 or all(key in cache for key in last)
 
 
@@ -137,7 +137,7 @@ def test_hash_layers_experts_are_on_their_way_before_the_first_layer(v4_tiny, mo
     with ds4mlx.load(v4_tiny, expert_slots=24) as engine:
         reads = spy(monkeypatch, Slots, "read")
         engine.session().logits(V4_IDS[:1])
-        k = engine.config.layers[0].experts_per_token
+        k = engine.checkpoint.config.layers[0].experts_per_token
     assert [priority for *_, priority in reads[:k]] == [Priority.AHEAD] * k
 
 
@@ -177,7 +177,7 @@ def test_a_failure_at_any_read_leaves_no_stale_weight_and_no_reader(v41, monkeyp
                 failure, match="safetensors: Input/output error" * (failure is not KeyboardInterrupt) or None
             ):
                 session.generate(IDS[:30], seed=0, max_tokens=40, draft=True)
-            assert not any(pool.slots.filling for pool in engine.expert_caches.all)
+            assert not any(pool.slots.filling for pool in engine._executor.expert_caches.all)
             assert session.generate(IDS[:30], seed=0, max_tokens=4, draft=True).token_ids == expected
     assert readers() == before
 

@@ -10,7 +10,7 @@ import pytest
 import ds4mlx
 from ds4mlx.server.server import Server, Settings, listen
 from tests.server.clients import connect
-from tests.support.scripted_engine import ScriptedEngine, open_tokenizer
+from tests.support.scripted import ScriptedEngine, open_tokenizer
 
 
 class Served:

@@ -9,9 +9,9 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import pytest
+from ds4mlx.engine.scheduling.scheduler import Scheduler
 
 import ds4mlx
-from ds4mlx.engine.scheduling.scheduler import Scheduler
 from tests.server.conftest import Served
 
 PATH = "/v1/completions"

@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel
 
 from tests.server.clients import Chat, Messages, Responses
-from tests.support.scripted_engine import allows
+from tests.support.scripted import allows
 from tests.text.scripted import END, calls, invoke, parameter
 
 QUESTION = "What is the weather in Paris?"

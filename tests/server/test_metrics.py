@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ds4mlx.engine.events import Stats
+from ds4mlx.outputs import Stats
 from ds4mlx.server.metrics import Metrics
 
 

@@ -6,7 +6,7 @@ from functools import cache
 import pytest
 
 from tests.server.clients import APIS, Chat, Messages, Responses
-from tests.support.scripted_engine import allows
+from tests.support.scripted import allows
 from tests.text.scripted import DSML, END, calls, invoke, parameter
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}, "n": {"type": "integer"}}, "required": ["path"]}

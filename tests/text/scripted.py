@@ -1,17 +1,13 @@
 """Tokenizers and hand-written replies, for tests that need no model."""
 
+from ds4mlx.options import GenerationOptions
 from ds4mlx.text.reply import ReplyParser
-from tests.support.scripted_engine import DSML, END, calls, invoke, open_tokenizer, parameter  # noqa: F401
+from tests.support.scripted import DSML, END, calls, invoke, open_tokenizer, parameter, sampled  # noqa: F401
 
 TOOLS = [
     {"type": "function", "function": {"name": name, "description": "Does it.", "parameters": {"type": "object"}}}
     for name in ("read", "run")
 ]
-
-
-def sampled(tokenizer, text):
-    """The ids of `text` as a model would write it, control tokens included."""
-    return tokenizer.native.encode(text)
 
 
 def respelled(tokenizer, ids, random):
@@ -25,9 +21,9 @@ def respelled(tokenizer, ids, random):
     return split
 
 
-def parse(tokenizer, prompt, ids):
+def parse(tokenizer, prompt, ids, **options):
     """The finished parser, and every piece that it gave."""
-    parser, pieces = ReplyParser(tokenizer, prompt), []
+    parser, pieces = ReplyParser(tokenizer, prompt, GenerationOptions(**options)), []
     for token in ids:
         pieces += parser.push(token)
     return parser, pieces + parser.finish(ended=ids[-1] == tokenizer.eos_id)

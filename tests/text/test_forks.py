@@ -4,7 +4,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.text.forks import likely_forks
-from ds4mlx.text.prompt import encode_prompt
+from tests.support.scripted import encode_prompt
 
 RULES = "".join(f"Rule {number}. " for number in range(170))
 

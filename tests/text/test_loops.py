@@ -1,56 +1,61 @@
-"""A reply that loops ends early, and one that is honestly repetitive does not."""
+"""A passage that repeats is noticed, and data that is honestly repetitive is not."""
 
+import json
 from random import Random
 
 import pytest
 
-from ds4mlx.text.loops import LoopDetector
-from ds4mlx.text.prompt import encode_prompt
-from tests.text.scripted import END, TOOLS, calls, invoke, parameter, parse, sampled
-
-EQUAL_ROWS = "0,0,0,0\n" * 400
+from ds4mlx.text.loops import CHECK_INTERVAL, LOOP_TOKENS, MAX_PERIOD, LoopDetector
 
 
-def parsed(tokenizer, text, prompt="Hi"):
-    options = {"tools": TOOLS} if isinstance(prompt, str) else {}
-    return parse(tokenizer, encode_prompt(tokenizer, prompt, **options), sampled(tokenizer, text + END))[0]
+def noticed_after(tokenizer, ids):
+    detector = LoopDetector(tokenizer)
+    return next((count for count, token in enumerate(ids, 1) if detector.push(token)), None)
 
 
-@pytest.mark.parametrize("period", [1, 7, 300, 2048])
-def test_a_passage_counts_from_its_fourth_time(period):
-    random, detector = Random(period), LoopDetector()
-    lengths = [detector.push(token) for token in random.sample(range(10_000), period) * 4]
-    assert not any(lengths[:-1]) and lengths[-1] == 4 * period
-    assert detector.push(10_000) == 0
+def words(tokenizer, count, seed):
+    tokens = [token for token in range(tokenizer.size) if tokenizer.token_bytes(token).isalpha()]
+    return Random(seed).choices(tokens, k=count)
+
+
+@pytest.mark.parametrize("period", [1, 7, 300, 2996, 5352, MAX_PERIOD])
+def test_a_passage_is_noticed_by_its_third_time_or_at_the_limit(tokenizer, period):
+    ids = words(tokenizer, 777, seed=0) + words(tokenizer, period, seed=period) * (33_000 // period)
+    due = 777 + max(3 * period, LOOP_TOKENS["prose"])
+    assert due - 2 <= noticed_after(tokenizer, ids) < due + CHECK_INTERVAL
+
+
+def test_a_passage_that_is_itself_made_of_repetitions_is_noticed(tokenizer):
+    first, second = words(tokenizer, 400, seed=1), words(tokenizer, 300, seed=2)
+    passage = first + first + second + first + second + tokenizer.encode("0," * 500)
+    assert noticed_after(tokenizer, passage * 4) < 3 * len(passage) + CHECK_INTERVAL
+
+
+@pytest.mark.parametrize(
+    "sentence", ["Wait. ", "Wait, let me check that again. ", "等等\uff0c再想想。", 'It is "no". ']
+)
+def test_repeated_prose_is_a_loop(tokenizer, sentence):
+    assert noticed_after(tokenizer, tokenizer.encode(sentence * 3000)) <= LOOP_TOKENS["prose"] + CHECK_INTERVAL
 
 
 @pytest.mark.parametrize(
     "text",
     [
-        "Wait, let me check that again. " * 200,
-        "</think>" + "I am sorry. " * 600,
-        "</think>" + calls(*[invoke("read", parameter("path", "shed"))] * 400),
+        json.dumps([[0] * 64] * 64),
+        json.dumps([[None] * 40] * 40),
+        json.dumps([["grass"] * 40] * 40),
+        str([[{"x": 0, "wall": False}] * 19] * 19),
+        (". " * 64 + "\n") * 64,
+        "".join(f"{row},0,0,0,unknown\n" for row in range(700)),
+        "```csv\n" + "0,0,unknown\n" * 500 + "```",
     ],
-    ids=["reasoning", "answer", "calls"],
+    ids=["zeros", "nulls", "strings", "records", "dots", "numbered rows", "a code block"],
 )
-def test_a_loop_ends_as_length_and_runs_no_call(tokenizer, text):
-    parser = parsed(tokenizer, text)
-    assert parser.stopped and (parser.finish_reason, parser.finish_detail, parser.tool_calls) == ("length", "loop", [])
+def test_repetitive_data_that_ends_is_no_loop(tokenizer, text):
+    assert noticed_after(tokenizer, tokenizer.encode(f"The map is\n{text}\nNow the move.")) is None
 
 
-@pytest.mark.parametrize(
-    "answer",
-    [
-        "".join(f"{row},0,0,0,none\n" for row in range(700)),
-        f"```csv\n{EQUAL_ROWS}```",
-        calls(invoke("run", parameter("content", EQUAL_ROWS))),
-    ],
-    ids=["numbered rows", "a code block", "a file"],
-)
-def test_repetitive_data_is_no_loop(tokenizer, answer):
-    parser = parsed(tokenizer, "</think>" + answer)
-    assert parser.finish_reason in ("stop", "tool_calls") and parser.finish_detail is None
-
-
-def test_token_ids_are_continued_whatever_comes(tokenizer):
-    assert parsed(tokenizer, "Again. " * 1000, prompt=[5]).finish_reason == "stop"
+@pytest.mark.parametrize(("opening", "row", "kind"), [("", "0, ", "data"), ("```\n", "print(x)\n", "code")])
+def test_data_and_code_that_never_end_are_loops(tokenizer, opening, row, kind):
+    ids = tokenizer.encode(opening) + tokenizer.encode(row) * 34_000
+    assert 0 <= noticed_after(tokenizer, ids) - LOOP_TOKENS[kind] <= CHECK_INTERVAL

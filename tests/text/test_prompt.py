@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from ds4mlx import InputError
-from ds4mlx.text.prompt import encode_prompt
 from tests.conftest import DATA
+from tests.support.scripted import encode_prompt
 from tests.text.scripted import TOOLS, open_tokenizer
 
 CALL = {"id": "c", "type": "function", "function": {"name": "read", "arguments": '{"path": "</think>", "n": [1]}'}}
@@ -31,7 +31,11 @@ def test_the_golden_prompt(tokenizer):
 def test_ids_equal_those_of_deepseeks_encoder(tokenizer, think, effort, tools):
     body = {"model": "DeepSeek-V4.1-Flash", "messages": HISTORY, "tools": tools, "reasoning_effort": effort}
     conversation = recipe.ChatCompletionRequest(body).convert(recipe.ConversionOptions()).conversation
-    expected = recipe.DeepseekV41Encoding().with_tokenizer(tokenizer.native).encode(conversation)
+    expected = (
+        recipe.DeepseekV41Encoding()
+        .with_tokenizer(recipe.Tokenizer.from_str(tokenizer.path.read_text()))
+        .encode(conversation)
+    )
     assert encode_prompt(tokenizer, HISTORY, think=think, tools=tools).ids == expected
 
 

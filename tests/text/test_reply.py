@@ -3,10 +3,12 @@ from random import Random
 
 import pytest
 
+from ds4mlx.options import GenerationOptions
+from ds4mlx.outputs import Reasoning, Reply, Stats, Text, ToolCall
 from ds4mlx.text.conversation import Message
-from ds4mlx.text.events import Reasoning, Text, ToolCall
-from ds4mlx.text.prompt import encode_prompt
+from ds4mlx.text.prompt import InputProcessor
 from ds4mlx.text.tool_call_cache import ToolCallCache
+from tests.support.scripted import encode_prompt
 from tests.text.scripted import DSML, END, TOOLS, calls, invoke, open_tokenizer, parameter, parse, respelled, sampled
 
 READ = invoke("read", parameter("path", 'a "b"\n<c> 中🙂'), parameter("lines", "[1,2.0]", "false"))
@@ -15,7 +17,7 @@ EXPECTED = [("read", {"path": 'a "b"\n<c> 中🙂', "lines": [1, 2]}), ("run", {
 
 
 def reply(tokenizer, text, prompt="Hi", **options):
-    return parse(tokenizer, encode_prompt(tokenizer, prompt, **options), sampled(tokenizer, text))[0]
+    return parse(tokenizer, encode_prompt(tokenizer, prompt, **options), sampled(tokenizer, text), **options)[0]
 
 
 def called(parser):
@@ -111,13 +113,17 @@ def test_a_call_cut_anywhere_is_not_delivered(tokenizer):
 def turn(request):
     """A reply in odd spacing: the ids that the cache holds after it, its message, and the next turn's encoder."""
     tokenizer = open_tokenizer(request.getfixturevalue(request.param))
-    prompt = encode_prompt(tokenizer, "Hi", tools=TOOLS)
+    inputs = InputProcessor(tokenizer, 4096)
+    prompt = inputs.encode("Hi", GenerationOptions(tools=TOOLS))
     ids = sampled(tokenizer, f"\nHm.\n</think>On it.{BOTH[1:]}{END}")
-    message = parse(tokenizer, prompt, ids)[0].message
+    parser, _ = parse(tokenizer, prompt, ids)
+    answer = Reply(parser.text, parser.reasoning, parser.tool_calls, parser.finish_reason, ids, Stats())
+    inputs.remember_calls(prompt, answer)
+    message = answer.message
     results = [{"role": "tool", "tool_call_id": call["id"], "content": "ok"} for call in message["tool_calls"]]
 
     def encode(message, **options):
-        return encode_prompt(tokenizer, [*prompt.messages, message, *results], tools=TOOLS, **options).ids
+        return inputs.encode([*prompt.messages, message, *results], GenerationOptions(tools=TOOLS, **options)).ids
 
     return prompt.ids + ids, message, encode, tokenizer
 

@@ -71,16 +71,16 @@ def test_the_bytes_of_a_texts_tokens_are_its_utf8(tokenizer):
     assert tokenizer.token_bytes(tokenizer.dsml_id) == "｜DSML｜".encode()
 
 
-def test_a_text_far_over_the_limit_is_refused_from_a_sample(tokenizer, monkeypatch):
+def test_a_text_far_over_the_limit_is_refused_before_its_end(tokenizer, monkeypatch):
     line = "The rake is in the shed, 中🙂. "
     tokens = len(tokenizer.encode(line * 100)) * 1000
     read = []
     encode = tokenizer._encode
     monkeypatch.setattr(tokenizer, "_encode", lambda texts: read.extend(texts) or encode(texts))
     with pytest.raises(TokenLimitError) as refusal:
-        tokenizer.encode_each([line * 50_000, "", *[line * 100] * 500], tokens // 2)
+        tokenizer.encode_each([line * 50_000, "", *[line * 100] * 500], tokens // 50)
     assert refusal.value.estimate == pytest.approx(tokens, rel=0.05)
-    assert sum(map(len, read)) < 5000 * len(line)
+    assert sum(map(len, read)) < 12_000 * len(line)
 
 
 @pytest.mark.parametrize("seed", range(2))

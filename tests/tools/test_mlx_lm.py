@@ -12,8 +12,8 @@ from mlx_lm.perplexity import eval_ppl
 
 import ds4mlx
 from ds4mlx.hub import DEMO
-from ds4mlx.text.prompt import encode_prompt
 from ds4mlx.tools.evaluate import evaluate
+from tests.support.scripted import encode_prompt
 
 CONVERSATIONS = [
     [("user", "Hello")],

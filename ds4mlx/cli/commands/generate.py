@@ -106,8 +106,8 @@ def _answer(args: argparse.Namespace, messages: list[dict[str, Any]], options: d
     from ds4mlx.cli.opening import shared_engine
     from ds4mlx.cli.remote import RemoteEngine
     from ds4mlx.cli.ui.plain import PlainReply
-    from ds4mlx.engine.events import Done
     from ds4mlx.engine.machine import awake
+    from ds4mlx.outputs import Done
 
     view = PlainReply(
         reasoning=not (args.quiet or args.json),

@@ -16,10 +16,10 @@ from ds4mlx.cli.options import named_model, path
 from ds4mlx.cli.ui.display import console, note, reply_document
 from ds4mlx.cli.ui.wording import counted, printable
 from ds4mlx.engine.batch import replies_as_completed
-from ds4mlx.engine.events import Reply
 from ds4mlx.engine.machine import awake
 from ds4mlx.engine.session import Options, Session
 from ds4mlx.errors import InputError
+from ds4mlx.outputs import Reply
 
 
 def run(args: argparse.Namespace, options: dict[str, Any]) -> int:

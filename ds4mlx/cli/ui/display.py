@@ -21,7 +21,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ds4mlx.cli.ui.wording import printable
-from ds4mlx.engine.events import Reply
+from ds4mlx.outputs import Reply
 
 
 class _Console(Console):

@@ -10,8 +10,7 @@ from ds4mlx.cli.ui.display import console
 from ds4mlx.cli.ui.region import Region
 from ds4mlx.cli.ui.status import PrefillBar
 from ds4mlx.cli.ui.wording import printable
-from ds4mlx.engine.events import Event, Progress
-from ds4mlx.text.events import Reasoning, Text, ToolCall
+from ds4mlx.outputs import Event, Progress, Reasoning, Text, ToolCall
 
 RELAY_SECONDS = 0.3
 """mlx.launch passes on the two streams ten times a second, standard output first, whichever was written first."""

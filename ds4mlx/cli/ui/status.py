@@ -5,7 +5,7 @@ import time
 from rich.text import Text
 
 from ds4mlx.cli.ui.wording import counted, duration
-from ds4mlx.engine.events import Progress, Reply, Stats
+from ds4mlx.outputs import Progress, Reply, Stats
 from ds4mlx.units import format_bytes
 
 BAR_CELLS = 20

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, cast
 
@@ -11,10 +11,11 @@ import mlx.core as mx
 import numpy as np
 
 from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.engine.executor import DecodeBatch, Executor
+from ds4mlx.engine.forward import Forward, Pass
 from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.engine.scheduling.executor import DecodeBatch, Executor
-from ds4mlx.engine.state.prefix_cache import PrefixCache
-from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.sequence import NotFinite, Sequence
+from ds4mlx.engine.store.prefix_cache import CacheScope, PrefixCache
 from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo
 from ds4mlx.kv_cache.state import Snapshot
 from ds4mlx.offload.manager import ExpertCacheManager
@@ -24,9 +25,14 @@ class DistributedExecutor(Executor):
     """Rank 0's executor, which broadcasts each call before it makes it. A command names a sequence by its `id`."""
 
     def __init__(
-        self, runner: ModelRunner, prefix_cache: PrefixCache, expert_caches: ExpertCacheManager | None, ranks: Ranks
+        self,
+        runner: ModelRunner,
+        context: int,
+        prefix_cache: PrefixCache,
+        expert_caches: ExpertCacheManager | None,
+        ranks: Ranks,
     ) -> None:
-        super().__init__(runner, prefix_cache, expert_caches)
+        super().__init__(runner, context, prefix_cache, expert_caches)
         self._ranks = ranks
         self._unsent: list[list[Any]] = []  # commands that need no collective, and so can travel with the next
         self._known: set[int] = set()
@@ -36,15 +42,13 @@ class DistributedExecutor(Executor):
         self._unsent = []
         self._ranks.broadcast_object(commands)
 
-    def prefill(
-        self, sequence: Sequence, boundaries: list[int], alternatives: int | None = None
-    ) -> Generator[int, None, mx.array | None]:
+    def forward(self, sequence: Sequence, forward: Forward) -> Pass:
         self._known.add(id(sequence))
-        self.send("begin", id(sequence), sequence.tokens, boundaries, alternatives)
-        align(self._ranks, sequence, len(sequence.tokens) - 1)
-        layers = super().prefill(sequence, boundaries, alternatives)
+        self.send("begin", id(sequence), sequence.tokens, forward)
+        align(self._ranks, sequence, forward)
+        layers = super().forward(sequence, forward)
         while True:
-            self.send("prefill", id(sequence))
+            self.send("advance", id(sequence))
             try:
                 covered = next(layers)
             except StopIteration as end:
@@ -68,11 +72,17 @@ class DistributedExecutor(Executor):
             self._unsent.append(["discard", id(sequence)])
         super().discard(sequence)
 
-    def finish(self, sequence: Sequence, length: int, slack: int, store: bool) -> None:
+    def finish(self, sequence: Sequence, length: int, slack: int, scope: CacheScope | None) -> None:
         if id(sequence) in self._known:
             self._known.remove(id(sequence))
-            self.send("finish", id(sequence), length, slack, store)
-        super().finish(sequence, length, slack, store)
+            self.send("finish", id(sequence), length, slack, scope is not None)
+        super().finish(sequence, length, slack, scope)
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        if id(sequence) in self._known:
+            self._known.remove(id(sequence))
+            self.send("truncate", id(sequence), length)
+        super().truncate(sequence, length)
 
     def recover(self, error: BaseException) -> None:
         """Ranks cannot find each other again after a failure among their collectives."""
@@ -80,20 +90,24 @@ class DistributedExecutor(Executor):
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self._ranks.together():
+        with self._ranks.collective():
             yield
 
 
 class Follower:
-    """Another rank's end of a `DistributedExecutor`. `new_sequence` gives the sequence for each generation."""
+    """Another rank's end of a `DistributedExecutor`. `new_sequence` gives the sequence for each of its requests.
 
-    def __init__(self, executor: Executor, ranks: Ranks, new_sequence: Callable[[], Sequence], shared: bool) -> None:
+    Its prefix cache only spares rank 0 from sending state, so it has one scope for all requests.
+    """
+
+    def __init__(self, executor: Executor, ranks: Ranks, new_sequence: Callable[[], Sequence]) -> None:
+        self.result: mx.array | None = None  # of the latest forward pass
         self._executor = executor
         self._ranks = ranks
         self._new_sequence = new_sequence
-        self._shared = shared
+        self._scope = CacheScope()
         self._sequences: dict[int, Sequence] = {}
-        self._prefills: dict[int, Iterator[int]] = {}
+        self._passes: dict[int, Pass] = {}
 
     def follow(self) -> Any:
         """Obey rank 0 until it sends a value with the command "return", and return that."""
@@ -102,21 +116,27 @@ class Follower:
             for name, *arguments in commands:
                 if name == "return":
                     return arguments[0]
-                with self._ranks.together():
+                with self._ranks.collective():
                     getattr(self, f"_{name}")(*arguments)
 
-    def _begin(self, key: int, ids: list[int], boundaries: list[int], alternatives: int | None) -> None:
-        sequence = self._sequences[key] = self._new_sequence()
-        prompt = np.array(ids, np.int32)
+    def _begin(self, key: int, ids: list[int], fields: list[Any]) -> None:
+        forward = Forward(*fields)
+        sequence = self._sequences[key] = self._sequences.get(key) or self._new_sequence()
+        tokens = np.array(ids, np.int32)
         self._executor.prefix_cache.withdraw(sequence)
-        if self._shared:
-            self._executor.prefix_cache.match(sequence, prompt)
-        sequence.adopt(prompt)
-        align(self._ranks, sequence, len(ids) - 1)
-        self._prefills[key] = self._executor.prefill(sequence, boundaries, alternatives)
+        if forward.output is None:
+            self._executor.prefix_cache.match(sequence, tokens, self._scope, forward.prefilled_only)
+        sequence.adopt(tokens)
+        align(self._ranks, sequence, forward)
+        self._passes[key] = self._executor.forward(sequence, forward)
 
-    def _prefill(self, key: int) -> None:
-        next(self._prefills[key], None)
+    def _advance(self, key: int) -> None:
+        try:
+            next(self._passes[key])
+        except StopIteration as end:
+            self.result = end.value
+        except NotFinite:  # rank 0 has the same values, and ends the request
+            self.result = None
 
     def _draft(self, key: int) -> None:
         self._executor.draft(self._sequences[key], lambda _: None)
@@ -132,29 +152,34 @@ class Follower:
         self._executor.discard(self._sequences[key])
 
     def _finish(self, key: int, length: int, slack: int, store: bool) -> None:
-        del self._prefills[key]
-        self._executor.finish(self._sequences.pop(key), length, slack, store and self._shared)
-        if not self._sequences:
+        self._executor.finish(self._pop(key), length, slack, self._scope if store else None)
+
+    def _truncate(self, key: int, length: int) -> None:
+        self._executor.truncate(self._pop(key), length)
+
+    def _pop(self, key: int) -> Sequence:
+        del self._passes[key]
+        if len(self._sequences) == 1:
             self._executor.idle()
+        return self._sequences.pop(key)
 
 
-def align(ranks: Ranks, sequence: Sequence, end: int) -> None:
-    """Give every rank the state from which rank 0 will prefill to `end`. They hold the same tokens already.
+def align(ranks: Ranks, sequence: Sequence, forward: Forward) -> None:
+    """Give every rank the state from which rank 0 will run `forward`. They hold the same tokens already.
 
     Mostly they have it, from the work that they have shared. They lack what rank 0 takes from its prefix cache or from
     a file, and that is sent: the cache is small, and the same on every rank.
     """
-    sequence.seek(end, end)
+    sequence.seek(forward.start, forward.start, forward.prefilled_only)
     cache = sequence.cache
     pending = sequence.pending_prefill
     mx.eval(cache.arrays)
     digest = hash(tuple(zlib.crc32(np.asarray(ring.data).data) for ring in cache.rings if cache.length))
-    states = ranks.gather(
-        [cache.length, cache.horizon, cache.min_length, digest, pending and [pending.covered, pending.end]]
-    )
+    progress = pending and [pending.covered, pending.end]
+    states = ranks.gather([cache.length, cache.horizon, cache.min_length, sequence.decoded_from, digest, progress])
     if all(state == states[0] for state in states):
         return
-    length, horizon, min_length = states[0][:3]
+    length, horizon, min_length, decoded_from = states[0][:4]
     sequence.pending_prefill = None
 
     def sent(rows: int, like: mx.array) -> mx.array:
@@ -163,6 +188,6 @@ def align(ranks: Ranks, sequence: Sequence, end: int) -> None:
     rings = tuple(sent(len(ring.data), ring.data) for ring in cache.rings if length)
     tables = tuple(sent(length // table.ratio, table.data) for table in cache.tables)
     if ranks.rank:
-        info = StateInfo(np.array(sequence.tokens, np.int32), min_length=min_length)
+        info = StateInfo(np.array(sequence.tokens, np.int32), min_length=min_length, decoded_from=decoded_from)
         snapshots = (Snapshot(length, horizon, rings),) if length else ()
         sequence.load_state(SequenceState(info, snapshots, tables, sequence.images))

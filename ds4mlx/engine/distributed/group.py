@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import weakref
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import reduce
 from typing import Any, TypeVar
@@ -32,19 +32,7 @@ class Ranks:
         self.size = group.size()
         self.failure: str | None = None  # once set, the ranks are out of step for good
         self._watchdog = Watchdog(self.rank)
-        self._open: weakref.ref[Generator[Any, None, Any]] | None = None
-
-    def close(self) -> None:
-        self.end_generation()
-        self._watchdog.close()
-
-    def start_generation(self, generation: Generator[Any, None, Any]) -> None:
-        self._open = weakref.ref(generation)
-
-    def end_generation(self) -> None:
-        """Ranks run one generation at a time: the others wait to hear how an open one goes on, and for nothing else."""
-        if generation := self._open and self._open():
-            generation.close()
+        weakref.finalize(self, self._watchdog.close)
 
     def broadcast(self, x: mx.array) -> mx.array:
         """Rank 0's x, evaluated. The others pass zeros of the same shape."""
@@ -55,9 +43,9 @@ class Ranks:
 
     def sum(self, x: mx.array) -> mx.array:
         """The lazy sum of every rank's x [rows, dim], in one collective."""
-        if len(x) > MAX_DECODE_TOKENS:
+        if self.size == 2 and len(x) > MAX_DECODE_TOKENS:  # two terms have one sum in either order
             return mx.distributed.all_sum(x, group=self.group)
-        # all_sum adds each part of an array in another order, which would tie a row's bits to the step's length.
+        # all_sum adds each part of an array in another order, which would tie a row's bits to its place in the array.
         return reduce(mx.add, mx.split(mx.distributed.all_gather(x, group=self.group), self.size))
 
     def broadcast_object(self, value: T) -> T:
@@ -76,7 +64,7 @@ class Ranks:
         return [json.loads(message[:length]) for message, length in zip(messages, lengths, strict=True)]
 
     @contextmanager
-    def each(self) -> Iterator[None]:
+    def all_or_none(self) -> Iterator[None]:
         """Around what each rank does alone. If it fails on any, it fails on all, and they stay in step."""
         try:
             yield
@@ -88,7 +76,7 @@ class Ranks:
                 raise RankError(f"Rank {rank} failed: {failure}")
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def collective(self) -> Iterator[None]:
         """Around work with collectives in it. Ranks cannot find each other again after a failure there."""
         self._check()
         try:

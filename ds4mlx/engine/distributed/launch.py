@@ -1,21 +1,24 @@
-"""One command under `mlx.launch`: rank 0 runs it, and the other ranks load what it loads and follow its generations."""
+"""One command under `mlx.launch`: rank 0 runs it, and the other ranks follow it as one long call."""
 
 from __future__ import annotations
 
-import os
+import json
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import mlx.core as mx
 
+from ds4mlx import hub
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.engine import machine
-from ds4mlx.engine.distributed.executor import DistributedExecutor, Follower
+from ds4mlx.engine.distributed.executor import Follower
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.loading import load
+from ds4mlx.engine.loading import ModelLoader
 from ds4mlx.errors import RankError
+from ds4mlx.files import PathLike
+from ds4mlx.options import LoadOptions
 
 
 class DistributedRun:
@@ -30,39 +33,44 @@ class DistributedRun:
         self.rank = self._ranks.rank
         self._engine: Engine | None = None
 
-    def load(self, source: str | None, progress: ProgressCallback | None = None, **options: Any) -> Engine:
+    def load(
+        self,
+        source: PathLike | None = None,
+        *,
+        revision: str | None = None,
+        download_dir: PathLike | None = None,
+        progress: ProgressCallback | None = None,
+        **options: Any,
+    ) -> Engine:
         """`ds4mlx.load`, on rank 0 and with it on all the others."""
-        self._dismiss()
-        plain = {key: os.fspath(value) if isinstance(value, os.PathLike) else value for key, value in options.items()}
-        self._ranks.broadcast_object({"source": source, **plain})
-        self._engine = load(source, group=self._ranks.group, progress=progress, **options)
-        self._engine.thread.stepping = True  # the other ranks only follow, so replies can be batched
+        self._release_followers()
+        call = [[source or "demo", revision, download_dir], LoadOptions.of(options).given()]
+        self._engine = self._load(self._ranks.broadcast_object(json.loads(json.dumps(call, default=str))), progress)
         return self._engine
 
     @contextmanager
     def leading(self) -> Iterator[None]:
         """Around rank 0's command. However that ends, the others are let go."""
-        with closing(self._ranks):
-            try:
-                yield
-            finally:
-                if not (self._engine and self._engine.ranks and self._engine.ranks.failure):
-                    with suppress(RankError):  # a load that failed has ended them, and must keep its own message
-                        self._dismiss()
-                        self._ranks.broadcast_object(None)
+        try:
+            yield
+        finally:
+            with suppress(RankError):  # a load that failed has ended them, and must keep its own message
+                self._release_followers()
+                self._ranks.broadcast_object(None)
 
     def follow(self) -> None:
         """On the other ranks: load what rank 0 loads, and repeat its calls to the model until it lets go."""
-        with closing(self._ranks):
-            while options := self._ranks.broadcast_object(None):
-                with load(**options, group=self._ranks.group) as engine, machine.awake():
-                    assert engine.ranks
-                    follower = Follower(engine.thread.scheduler.executor, engine.ranks, engine.new_sequence, True)
-                    engine.thread.call(follower.follow)
+        while call := self._ranks.broadcast_object(None):
+            with self._load(call, None) as engine, machine.awake():
+                engine.apply(lambda executor: Follower(executor, self._ranks, executor.new_sequence).follow())
 
-    def _dismiss(self) -> None:
+    def _load(self, call: list[Any], progress: ProgressCallback | None) -> Engine:
+        ref, options = call
+        return ModelLoader(LoadOptions.of(options), progress, self._ranks).load(hub.ModelRef(*ref))
+
+    def _release_followers(self) -> None:
         if engine := self._engine:
             self._engine = None
             engine.close()
-            if isinstance(executor := engine.thread.scheduler.executor, DistributedExecutor):
-                executor.send("return", None)
+            if self._ranks.size > 1:
+                self._ranks.broadcast_object([["return", None]])

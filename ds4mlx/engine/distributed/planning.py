@@ -13,7 +13,7 @@ from ds4mlx.errors import RankError
 
 def agree_on_vision(ranks: Ranks, checkpoint: Checkpoint) -> None:
     """Ranks whose copies of a model differ in the vision tower still run text together."""
-    with ranks.each():
+    with ranks.all_or_none():
         tower = checkpoint.vision_identity
     if len(set(ranks.gather(tower))) > 1:
         checkpoint.drop_vision()
@@ -21,7 +21,7 @@ def agree_on_vision(ranks: Ranks, checkpoint: Checkpoint) -> None:
 
 def common_plan(ranks: Ranks, checkpoint: Checkpoint, own: Plan, exact: bool, **options: Any) -> Plan:
     """The plan of the smallest budget, as ranks must cut a prompt alike. Refuses ranks that differ in anything else."""
-    with ranks.each():
+    with ranks.all_or_none():
         identity = checkpoint.identity
     mine = {"weights": identity, "kind of device": own.budget.gpu, "exact": exact}
     facts, limits = zip(*ranks.gather([mine | options, [own.budget.bytes, own.budget.buffer]]), strict=True)

@@ -8,23 +8,18 @@ from __future__ import annotations
 
 import logging
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+from ds4mlx.disk_wait import is_waiting_for_disk
 
 # Work uses the CPU, and so does waiting for a live peer, as MLX polls. Only waiting for a lost one does not.
 IDLE_SECONDS = 15
 _IDLE_LOAD = 0.05
 # A pulled cable closes no connection, and is polled for ever. No step or layer takes nearly this long.
 SILENT_SECONDS = 600
-_DISK_WAITS = (
-    "threading",
-    "ds4mlx.checkpoint.shard",
-    "ds4mlx.kv_cache.container",
-    "ds4mlx.kv_cache.pages",
-)  # readers' futures are waited for in the first
 
 
 class Watchdog:
@@ -59,7 +54,7 @@ class Watchdog:
         while not self._closed.wait(1):  # ticks and not a clock, so that a suspended process is not taken for stuck
             before = used
             used = time.process_time()
-            if (thread := self._work) is None or phase != self._phase or _waits_for_a_disk(thread):
+            if (thread := self._work) is None or phase != self._phase or is_waiting_for_disk(thread):
                 phase = self._phase
                 seconds = 0
                 idle = 0
@@ -69,12 +64,6 @@ class Watchdog:
             if idle >= IDLE_SECONDS or seconds >= SILENT_SECONDS:
                 logging.getLogger("ds4mlx").error(lost(self._rank))
                 os._exit(1)
-
-
-def _waits_for_a_disk(thread: threading.Thread) -> bool:
-    """That is idle too, and a disk that is waking up takes its time."""
-    frame = sys._current_frames().get(thread.ident or 0)
-    return frame is not None and frame.f_globals.get("__name__") in _DISK_WAITS
 
 
 def lost(rank: int) -> str:

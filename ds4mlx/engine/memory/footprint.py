@@ -11,14 +11,14 @@ from functools import cache
 import mlx.core as mx
 
 from ds4mlx.checkpoint.catalog import Catalog
-from ds4mlx.checkpoint.schema import Entry, vision_schema
+from ds4mlx.checkpoint.schema import Entry, schema, vision_schema
 from ds4mlx.checkpoint.stored import StoredMatrix, form_bytes
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
 from ds4mlx.config import Config
 from ds4mlx.dspark.drafter import head_copy
 from ds4mlx.engine.distributed.sharding import check_divides, is_divided
 from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.engine.state.sequence import SNAPSHOT_BYTES
+from ds4mlx.engine.sequence import SNAPSHOT_BYTES
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.quant.matrix import Form
@@ -27,6 +27,8 @@ from ds4mlx.quant.matrix import Form
 _PYTHON = 90_000_000
 _PER_TOKEN = 1500
 _PER_EXPERT = 5000
+
+_BYTES_A_WEIGHT = {"BF16": 2, "F32": 4, "I64": 8, "FP8": 33 / 32, "FP4": 17 / 32}
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,21 @@ class Footprint:
         return cls(
             config, stack(False), stack(True), sizes["embed"], tables, catalog.file_bytes, ranks, *_state(config)
         )
+
+    @classmethod
+    def of_released(cls, config: Config) -> Footprint:
+        """The sizes that a model with this config and no files would have, in the release's formats."""
+        entries = [entry for entry in schema(config).values() if entry.kind != "rows"]
+        sizes = {entry.name: int(math.prod(entry.shape) * _BYTES_A_WEIGHT[entry.released]) for entry in entries}
+
+        def stack(drafter: bool) -> Stack:
+            mine = [entry for entry in entries if entry.name.startswith("mtp.") == drafter]
+            experts = [entry for entry in mine if entry.kind == "experts"]
+            routed = sum(sizes[entry.name] for entry in experts)
+            count = sum(entry.shape[0] for entry in experts)
+            return Stack(sum(sizes[entry.name] for entry in mine) - routed, routed, count, routed // max(3 * count, 1))
+
+        return cls(config, stack(False), stack(True), sizes["embed"], 0, 0, 1, *_state(config))
 
     @property
     def runtime(self) -> int:

@@ -13,7 +13,7 @@ from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.footprint import Footprint
 from ds4mlx.engine.memory.scratch import Compute, scratch_bytes
 from ds4mlx.engine.runner import chunk_rows
-from ds4mlx.engine.state.prefix_cache import MEMORY_BYTES
+from ds4mlx.engine.store.prefix_cache import MEMORY_BYTES
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.units import format_bytes
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from ds4mlx.errors import InputError
+from ds4mlx.outputs import TokenLogprob
 from ds4mlx.server.protocols.choices import ChoiceWriter
 from ds4mlx.server.protocols.logprobs import token_entries
 from ds4mlx.server.protocols.writer import Block
 from ds4mlx.text.conversation import Message, read_chat_messages
-from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.json_values import Json
 from ds4mlx.text.tools import Tool, read_tools
 

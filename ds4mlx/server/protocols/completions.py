@@ -6,11 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 from ds4mlx.errors import InputError
+from ds4mlx.outputs import TokenLogprob
 from ds4mlx.server.protocols.choices import ChoiceWriter
 from ds4mlx.server.protocols.logprobs import legacy_columns, spelling
 from ds4mlx.server.protocols.options import option, read_flag
 from ds4mlx.server.protocols.writer import Block, ReplyOptions, ResponseOptions
-from ds4mlx.text.events import TokenLogprob
 from ds4mlx.text.json_values import Json, as_text
 from ds4mlx.text.prompt import checked_ids
 from ds4mlx.text.tokenizer import Tokenizer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ds4mlx.text.events import TokenLogprob
+from ds4mlx.outputs import TokenLogprob
 from ds4mlx.text.json_values import Json
 
 

@@ -14,12 +14,12 @@ from itertools import count
 from typing import Any
 
 from ds4mlx.errors import ContextError, InputError
+from ds4mlx.options import EFFORTS
 from ds4mlx.sampling import SamplingParams
 from ds4mlx.server.model_names import NO_THINK_SUFFIX
 from ds4mlx.text.conversation import AnswerFormat
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, well_formed, whole_as_int
 from ds4mlx.text.prompt import stop_strings
-from ds4mlx.text.template import EFFORTS
 
 MAX_CHOICES = 128
 

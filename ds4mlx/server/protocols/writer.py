@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import Literal, Self
 
-from ds4mlx.text.events import Reasoning, Text, TokenLogprob, ToolCall, ToolCallDelta
+from ds4mlx.outputs import Reasoning, Text, TokenLogprob, ToolCall, ToolCallDelta
 from ds4mlx.text.json_values import Json, as_object, as_text
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.reply import ReplyParser, ReplyPiece

@@ -65,13 +65,14 @@ def importance(folder: Path, text: str, progress: ProgressCallback | None = None
     # No tuned kernel has a say in the sums, so the same text gives the same model in every run.
     with load(folder, kernels="ops", progress=progress, **options) as engine:
         weights = Weights(engine.checkpoint)
-        limit = engine.config.swiglu_limit
+        limit = engine.checkpoint.config.swiglu_limit
         observers = {}
-        for spec, block in zip(engine.config.layers, engine.runner.model.layers, strict=True):
+        blocks = engine.apply(lambda executor: executor.runner.model.layers)
+        for spec, block in zip(engine.checkpoint.config.layers, blocks, strict=True):
             entry = engine.checkpoint.schema[f"{spec.name}.ffn.experts"]
             observers[entry.name] = _Observer(entry, weights, limit)
             block.ffn.routing_hooks.append(observers[entry.name])
-        every = passages(engine.tokenizer, text, min(PASSAGE_TOKENS, engine.context))
+        every = passages(engine.tokenizer, text, min(PASSAGE_TOKENS, engine.plan.context))
         count = min(len(every), MOST_PASSAGES)
         for _ in final_states(engine, [every[i * len(every) // count] for i in range(count)], "Calibrating", progress):
             pass

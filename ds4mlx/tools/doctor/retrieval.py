@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ds4mlx.config import Config
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.events import Reply
+from ds4mlx.outputs import Reply
 from ds4mlx.tools.doctor.check import Check, Status
 from ds4mlx.tools.doctor.prompts import Question, attention_limits, retrieval_question
 

@@ -12,8 +12,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.distributed.group import Ranks
-from ds4mlx.sampling import SamplingParams
-from ds4mlx.text.events import Text
+from ds4mlx.outputs import Text
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
 from tests.images.pictures import CHAT, VISION
 from tests.models.test_v4_goldens import check_logits
@@ -44,9 +43,9 @@ def images(folder, other):
         session = engine.session()
         tokens = session.generate(CHAT, think=False, temperature=0, max_tokens=8, draft=True).token_ids
         session.rewind(45)
-        engine.thread.call(session._sequence.discard_state)
+        engine._thread.call(session._sequence.discard_state)
         assert worst(session.logits(VISION["input_ids"][45:]), VISION["logits"][45:]) <= 1e-4
-        assert engine.runner.image_encoder.encoded == (0 if GROUP.rank() else 2)
+        assert engine._executor.runner.image_encoder.encoded == (0 if GROUP.rank() else 2)
     with ds4mlx.load(other if GROUP.rank() else folder, group=GROUP) as engine:
         with pytest.raises(ds4mlx.InputError, match="no vision tower"):
             ds4mlx.generate(engine, CHAT)
@@ -73,7 +72,7 @@ def shares(folder):
             sums.clear()
             session.logits([5])
             whole = sum(expert.nbytes for layer in engine.checkpoint.experts.values() for expert in layer)
-            assert len(sums) == 2 * len(engine.config.layers)
+            assert len(sums) == 2 * len(engine.checkpoint.config.layers)
     assert mx.array_equal(*logits)
     return sum(matrix.nbytes for stack in stacks for matrix in stack) / whole
 
@@ -101,8 +100,7 @@ def structured():
         reply = session.generate("Hi", draft=True, **options)
         assert reply.token_ids == ds4mlx.generate(engine, "Hi", draft=False, **options).token_ids
         ids = session.tokens[:20]
-        params = SamplingParams(prompt_logprobs=1)
-        (echoed,) = (o for o in session.decode(ids, params, ds4mlx.Stats(), max_tokens=1) if hasattr(o, "entries"))
+        (echoed,) = (o for o in session.stream_generate(ids, prompt_logprobs=1, max_tokens=1) if hasattr(o, "entries"))
         session.rewind(12)
         appended = session.logprobs(ids[12:]).tolist()
         return reply.parsed, [[e.logprob for e in entries] for entries in (reply.logprobs, echoed.entries)], appended
@@ -146,14 +144,14 @@ def refusal(*folders):
 def death(folder):
     ds4mlx.engine.distributed.watchdog.IDLE_SECONDS = 2
     with ds4mlx.load(folder, group=GROUP) as engine:
-        advance, calls = type(engine.runner.model).advance, iter(range(40))
+        advance, calls = type(engine._executor.runner.model).advance, iter(range(40))
 
         def dying(*args):
             if next(calls, None) is None and GROUP.rank():
                 os._exit(9)
             advance(*args)
 
-        type(engine.runner.model).advance = dying
+        type(engine._executor.runner.model).advance = dying
         return ds4mlx.generate(engine, [5, 6], seed=0, max_tokens=30).token_ids
 
 

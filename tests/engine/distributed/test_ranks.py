@@ -123,7 +123,7 @@ def test_a_group_of_one_and_what_is_no_group():
     import mlx.core as mx
 
     with ds4mlx.load(group=mx.distributed.init()) as engine:
-        assert engine.ranks is None
+        assert engine.plan.footprint.ranks == 1 and ds4mlx.generate(engine, [5], max_tokens=1).token_ids
     with pytest.raises(ds4mlx.InputError, match=r"mx\.distributed\.init"):
         ds4mlx.load(group=2)
 

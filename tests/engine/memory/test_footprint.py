@@ -3,14 +3,14 @@
 import pytest
 
 import ds4mlx
-from ds4mlx.engine.state.sequence import SNAPSHOT_BYTES
+from ds4mlx.engine.sequence import SNAPSHOT_BYTES
 
 
 def test_at_the_releases_cache_widths(deep_narrow):
     with ds4mlx.load(deep_narrow, kernels="ops") as engine:
         sizes = engine.plan.footprint
         for context in 8192, 65_536, 200_000:
-            cache = engine.runner.new_cache(context)
+            cache = engine._executor.runner.new_cache(context)
             for length in range(4096, context + 4096, 4096):  # as a prefill grows it
                 cache.reserve(min(length, context))
             assert cache.nbytes == pytest.approx(sizes.per_token * context + sizes.snapshot, rel=0.04)

@@ -167,7 +167,7 @@ def test_load_follows_a_budget(v41_tiny, caplog):
     with ds4mlx.load(v41_tiny, context=64) as engine:
         short = engine.plan.total - engine.plan.items["drafter"] - engine.plan.items["experts"] * 9 // 10
     with ds4mlx.load(v41_tiny, context=64, memory=short) as engine:
-        assert engine.expert_caches and not engine.can_draft and engine.plan.total <= short
+        assert engine._executor.expert_caches and not engine._executor.can_draft and engine.plan.total <= short
         assert ds4mlx.generate(engine, [5, 6], max_tokens=2, draft=True).stats.bytes_read
     with pytest.raises(ds4mlx.ResourceError, match="would fit with a memory of"):
         ds4mlx.load(v41_tiny, memory="1MB")

@@ -10,9 +10,10 @@ import pytest
 import ds4mlx
 from ds4mlx.checkpoint.releases import V41_FLASH
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
+from ds4mlx.engine.forward import Forward, run_forward
 from ds4mlx.engine.memory.scratch import Compute, scratch_bytes
 from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.sequence import Sequence
 from ds4mlx.layers.linear import BuildContext
 from ds4mlx.metal.dispatch import Ops
 from tests.support.costs.traced import cache_at
@@ -44,9 +45,9 @@ def test_a_prefill_at_the_released_sizes_stays_within_the_plan(mac, kernels, sta
     classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size
     context = BuildContext(config, PlaceholderWeights(config), Ops(kernels), mx.bfloat16)
     runner = ModelRunner(context, classes, chunk=chunk)
-    sequence = Sequence(runner, cache_at(runner, start))
+    sequence = Sequence(cache_at(runner, start))
     sequence.tokens.extend([7] * chunk)
-    peak = peak_of(lambda: list(itertools.islice(sequence.prefill(start + chunk), 1 + layers)))
+    peak = peak_of(lambda: list(itertools.islice(run_forward(runner, sequence, Forward(start + chunk)), 1 + layers)))
     assert 0 < peak <= scratch_bytes(config, start + chunk, chunk, 0, Compute(plain_ops=kernels == "ops"))
 
 

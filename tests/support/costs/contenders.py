@@ -27,7 +27,7 @@ class Ours:
         self.engine = ds4mlx.load(folder, kernels="metal" if traced else "auto")
 
     def fill(self, length: int) -> None:
-        self.cache = cache_at(self.engine.runner, length)
+        self.cache = cache_at(self.engine._executor.runner, length)
         if self._traced:  # these copies would keep a real step from writing in place
             self._start = self.cache.snapshot(), [copy.copy(table.data) for table in self.cache.tables]
 
@@ -42,7 +42,7 @@ class Ours:
     def step(self, rows: int) -> Any:
         """The lazy logits, and all that the step has written."""
         ids = [5] * rows
-        logits = self.engine.runner.step([Segment(self.cache, ids)])
+        logits = self.engine._executor.runner.step([Segment(self.cache, ids)])
         self.cache.tokens += ids
         self.cache.set_length(len(self.cache.tokens))
         return logits, self.cache.arrays

@@ -16,7 +16,8 @@ from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.kv_cache.state import Cache
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.sampling import Sampler, SamplingParams
+from ds4mlx.options import GenerationOptions
+from ds4mlx.sampling import Sampler
 from tests.support.costs.graphs import Graph, Node, Value, graph
 
 
@@ -41,7 +42,7 @@ def cache_at(runner: ModelRunner, length: int) -> Cache:
 def step_graph(runner: ModelRunner, length: int, rows: int = 1, sequences: int = 1) -> Graph:
     """A decode step of `rows` tokens for each sequence, with its sampling and all that it writes to the caches."""
     caches = [cache_at(runner, length) for _ in range(sequences)]
-    samplers = [Sampler(SamplingParams(seed=seed), runner.config.vocab_size, ()) for seed in range(sequences)]
+    samplers = [Sampler(GenerationOptions(seed=seed), runner.config.vocab_size, ()) for seed in range(sequences)]
 
     def step() -> object:
         logits = runner.step([Segment(cache, [5 + index] * rows) for index, cache in enumerate(caches)])

@@ -14,7 +14,7 @@ def test_the_sums_are_those_of_each_experts_own_inputs(small, monkeypatch):
     monkeypatch.setattr(calibrate, "_GROUP", 3)
     measured, calls = importance(small, TEXT, dtype="float32"), []
     with ds4mlx.load(small, dtype="float32", kernels="ops") as engine:
-        ffn, ids = engine.runner.model.layers[-1].ffn, engine.tokenizer.encode(TEXT)
+        ffn, ids = engine._executor.runner.model.layers[-1].ffn, engine.tokenizer.encode(TEXT)
         ffn.routing_hooks.append(lambda *call: calls.append(call))
         engine.session().logits([engine.tokenizer.bos_id, *ids[:-1]])
         w1, _, w3 = (np.array(m.dequantize()) for m in Weights(engine.checkpoint).experts("layers.2.ffn.experts"))

@@ -62,7 +62,7 @@ def test_eval_reports_the_cost(small, conversions, tmp_path, capsys):
 
 def test_a_step_leaves_no_product_to_mlx(conversions):
     with ds4mlx.load(conversions[5].out, kernels="metal") as engine, as_on_metal():
-        assert step_graph(engine.runner, 64, 6).flops == 0
+        assert step_graph(engine._executor.runner, 64, 6).flops == 0
 
 
 def test_another_width_in_the_same_folder_is_refused(small, conversions, capsys):

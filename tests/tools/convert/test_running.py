@@ -23,7 +23,11 @@ def run(folder, **options):
         session = engine.session()
         logits = mx.concatenate([session.logits(IDS[:-2]), session.logits(IDS[-2:])])
         plain, drafted = (ds4mlx.generate(engine, IDS[:2], max_tokens=3, seed=1, draft=d) for d in (False, True))
-        assert plain.token_ids == drafted.token_ids and drafted.stats.drafted and not engine.runner.model.ops.dropped
+        assert (
+            plain.token_ids == drafted.token_ids
+            and drafted.stats.drafted
+            and not engine._executor.runner.model.ops.dropped
+        )
     return logits, plain.token_ids
 
 

@@ -16,10 +16,10 @@ from ds4mlx.cli.options import shown
 from ds4mlx.cli.remote import RemoteEngine, RemoteSession
 from ds4mlx.cli.ui.status import early_end, status_line
 from ds4mlx.cli.ui.wording import counted
-from ds4mlx.engine.events import Done, Reply, Stats
 from ds4mlx.engine.machine import awake
 from ds4mlx.errors import ContextError, Error, InputError
 from ds4mlx.kv_cache.conversation import Conversation
+from ds4mlx.outputs import Done, Reply, Stats
 from ds4mlx.text.content import user_content
 
 if TYPE_CHECKING:

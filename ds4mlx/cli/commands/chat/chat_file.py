@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.commands.chat.transcript import Message
-from ds4mlx.engine.state.disk_prefix_cache import evict_oldest
+from ds4mlx.engine.store.prefix_folder import evict_oldest
 from ds4mlx.errors import InputError, SessionFileError
 from ds4mlx.kv_cache import container
 from ds4mlx.kv_cache.conversation import Conversation

@@ -10,11 +10,11 @@ from contextlib import AbstractContextManager, redirect_stderr, suppress
 from rich.console import Console
 from rich.text import Text
 
+from ds4mlx import outputs as events
 from ds4mlx.cli.commands.chat.markdown import Markdown
 from ds4mlx.cli.ui.region import Region
 from ds4mlx.cli.ui.status import PrefillBar
-from ds4mlx.engine.events import Event, Progress
-from ds4mlx.text import events
+from ds4mlx.outputs import Event, Progress
 
 FRAME_SECONDS = 0.06
 SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"

@@ -9,13 +9,13 @@ from typing import Self
 from rich.console import Console, RenderableType
 from rich.text import Text
 
+from ds4mlx import outputs as events
 from ds4mlx.cli.commands.chat.commands import Command
 from ds4mlx.cli.commands.chat.editor import PROMPT, Editor
 from ds4mlx.cli.commands.chat.keyboard import escape_interrupts
 from ds4mlx.cli.commands.chat.live import LiveReply
 from ds4mlx.cli.commands.chat.transcript import Message, split_attachments, split_images
 from ds4mlx.cli.ui.wording import counted, printable
-from ds4mlx.text import events
 
 MARK_PASTES = "\x1b[?2004h"
 STOP_MARKING = "\x1b[?2004l"

@@ -1,8 +1,8 @@
 """A turn of a chat while its reply comes in."""
 
+from ds4mlx import outputs as events
 from ds4mlx.cli.commands.chat.transcript import Message
-from ds4mlx.engine.events import Done, Event
-from ds4mlx.text import events
+from ds4mlx.outputs import Done, Event
 
 
 class Turn:

@@ -38,7 +38,7 @@ def test_a_restored_session_goes_on_with_the_same_bits_and_drafts(request, model
     def onward(session):
         reply = session.generate(session.tokens, seed=1, max_tokens=5, draft=True)
         cache = session._sequence.cache
-        return reply.token_ids, reply.stats.cached_tokens, session.engine.runner.draft(cache).logits.tolist()
+        return reply.token_ids, reply.stats.cached_tokens, session.engine._executor.runner.draft(cache).logits.tolist()
 
     with ds4mlx.load(folder := request.getfixturevalue(model)) as engine:
         (live := engine.session()).generate(list(range(100, 223)), seed=0, max_tokens=3, draft=True)
@@ -107,7 +107,7 @@ def test_the_store_is_private_capped_and_survives_damage(demo, tmp_path, caplog)
 def test_a_turns_save_writes_little_and_needs_little_memory(deep_narrow, tmp_path, monkeypatch):
     with ds4mlx.load(deep_narrow, kernels="ops") as engine:
         session, written = engine.session(), []
-        cache = session._sequence.cache = cache_at(engine.runner, 60_000)
+        cache = session._sequence.cache = cache_at(engine._executor.runner, 60_000)
         for seed, table in enumerate(cache.tables):  # no page like another
             table.data = mx.random.randint(96, 120, table.data.shape, key=mx.random.key(seed)).astype(mx.uint8)
         mx.eval(cache.arrays)

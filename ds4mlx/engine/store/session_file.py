@@ -1,9 +1,10 @@
-"""What a session file holds. `cache.container` is how it holds it.
+"""What a session file holds. `kv_cache.container` is how it holds it.
 
 Beside the conversation, which is the messages and the caller's notes, the state is these strings:
 
-    outline         JSON: the model's identity, the kernels that made the state, each snapshot's length and horizon,
-                    `min_length` as "floor", the landmarks and, with images, the tower's identity and where each stands
+    outline         JSON: the model's identity, the kernels and the machine that made the state, each snapshot's length
+                    and horizon, `min_length` as "floor", the landmarks, `decoded_from` and, with images, the tower's
+                    identity and where each stands
     tokens          int32, negative at the positions of images
     image.N         the file of the image at position N
     table.N         that table's packed rows
@@ -20,6 +21,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -31,13 +33,12 @@ from ds4mlx.errors import SessionFileError
 from ds4mlx.images.processor import Image, Images
 from ds4mlx.kv_cache import container, pages
 from ds4mlx.kv_cache.conversation import Conversation
-from ds4mlx.kv_cache.sequence_state import SequenceState, StateInfo, Tokens, thinned
+from ds4mlx.kv_cache.sequence_state import Landmarks, SequenceState, StateInfo, Tokens, thinned
 from ds4mlx.kv_cache.state import Cache, Snapshot
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.text.tokenizer import Tokenizer
 
 SAVED_SNAPSHOTS = 8
-_DTYPES = {mx.bfloat16: "bfloat16", mx.float32: "float32"}
 
 log = logging.getLogger("ds4mlx")
 
@@ -46,17 +47,44 @@ class SessionFiles:
     """The reader and writer of one model's session files. `cache` is any cache of that model.
 
     A file's state is used only if the same weights made it, in the same dtype, with kernels that `ops` still runs.
+    Its rows count as prefilled only if a prefill here would give the same bits.
     """
 
-    def __init__(self, checkpoint: Checkpoint, dtype: mx.Dtype, ops: Ops, tokenizer: Tokenizer, cache: Cache) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, dtype: str, ops: Ops, tokenizer: Tokenizer, cache: Cache, ranks: int
+    ) -> None:
+        self._checkpoint = checkpoint
+        self._dtype = dtype
         self._ops = ops
-        self._tower = checkpoint.vision_identity
+        self._tokenizer = tokenizer
+        self._ranks = ranks
         self._rings = [np.asarray(ring.data) for ring in cache.rings]  # for their shapes and types
         self._tables = [(table.ratio, table.format.nbytes) for table in cache.tables]
-        layout = [[(ring.shape, ring.dtype.str) for ring in self._rings], self._tables]
-        self.identity = _digest([2, checkpoint.identity, _DTYPES[dtype], *layout])
-        self.identity_v1 = _digest([f"{checkpoint.identity_v1} mlx.core.{_DTYPES[dtype]}", *layout])
-        self._vocabulary = _digest([tokenizer.size, sorted(tokenizer.spellings.items())])
+
+    @cached_property
+    def identity(self) -> str:
+        """The digest of the weights, the dtype and the cache's layout. A copy of the model has the same."""
+        rings = [(ring.shape, ring.dtype.str) for ring in self._rings]
+        return _digest([2, self._checkpoint.identity, self._dtype, rings, self._tables])
+
+    @cached_property
+    def cache_identity(self) -> str:
+        """A digest that also changes when a weight file is rewritten, as when a damaged one is replaced."""
+        return _digest([self.identity, self._checkpoint.fingerprint])
+
+    @cached_property
+    def vocabulary(self) -> str:
+        """The digest of what token ids mean."""
+        return _digest([self._tokenizer.size, sorted(self._tokenizer.spellings.items())])
+
+    @cached_property
+    def _tower(self) -> str | None:
+        return self._checkpoint.vision_identity
+
+    @property
+    def _made_by(self) -> str:
+        """What decides a prefill's bits, besides the weights and the dtype."""
+        return f"{self._ops.in_use} on {self._ranks}"
 
     def nbytes(self, state: SequenceState) -> int:
         """About what its file takes, at most."""
@@ -64,8 +92,8 @@ class SessionFiles:
         rows = sum(last.length // ratio * width for ratio, width in self._tables)
         return rows + min(len(state.snapshots), SAVED_SNAPSHOTS) * last.nbytes
 
-    def write(self, path: Path, state: SequenceState, conversation: Conversation) -> None:
-        container.write(path, conversation, self._strings(state))
+    def write(self, path: Path, state: SequenceState, conversation: Conversation, wait: bool = True) -> None:
+        container.write(path, conversation, self._strings(state), wait=wait)
 
     def read(self, path: Path) -> tuple[SequenceState, Conversation]:
         """A file's conversation, and as much of its state as is of use.
@@ -97,11 +125,11 @@ class SessionFiles:
         with _reading_state(path) as file:
             return self._info(file)
 
-    def read_prefix(self, path: Path, ids: Tokens) -> SequenceState:
+    def read_prefix(self, path: Path, ids: Tokens, prefilled_only: bool) -> SequenceState:
         """Only as much of a state as `ids` can use."""
         with _reading_state(path) as file:
             info = self._info(file)
-            if (length := info.resumable(ids)) < info.min_length:
+            if (length := info.resumable(ids, prefilled_only)) < info.min_length:
                 marks = tuple(mark for mark in info.marks if mark[0] <= length)
                 info = replace(info, marks=marks, min_length=length)
             return self._state(file, info)
@@ -109,14 +137,16 @@ class SessionFiles:
     def _strings(self, state: SequenceState) -> Iterator[tuple[str, bytes | memoryview]]:
         """Views of the tables and one snapshot's bytes at a time, so that a save needs next to no memory."""
         info = state.info
-        snapshots = thinned(state.snapshots, SAVED_SNAPSHOTS, info.landmarks)
+        snapshots = thinned(state.snapshots, SAVED_SNAPSHOTS, (*info.landmarks.lengths, info.decoded_from))
         facts: dict[str, Any] = {
             "model": self.identity,
             "kernels": self._ops.in_use,
-            "vocabulary": self._vocabulary,
+            "vocabulary": self.vocabulary,
             "marks": [(snapshot.length, snapshot.horizon) for snapshot in snapshots],
             "floor": info.min_length,
-            "landmarks": info.landmarks,
+            "landmarks": info.landmarks.lengths,
+            "decoded_from": info.decoded_from,
+            "made_by": self._made_by,
         }
         if (info.tokens < 0).any():
             facts["tower"] = self._tower
@@ -134,22 +164,26 @@ class SessionFiles:
             yield f"snapshot.{index}", b"".join(np.asarray(ring).tobytes() for ring in snapshot.rings)
 
     def _mismatch(self, facts: dict[str, Any]) -> str | None:
-        """Why a file's state cannot be used, if it cannot. Files that name no kernels are trusted."""
-        if facts["model"] not in (self.identity, self.identity_v1):
+        """Why a file's state cannot be used, if it cannot."""
+        if "kernels" not in facts:
+            return "an earlier version of ds4mlx"
+        if facts["model"] != self.identity:
             return "another model"
         if facts.get("tower", self._tower) != self._tower:
             return "another vision tower"
-        if not set(facts.get("kernels", ())) <= set(self._ops.in_use):
+        if not set(facts["kernels"]) <= set(self._ops.in_use):
             return "kernels that this run does not use"
         return None
 
     def _info(self, file: pages.Pages) -> StateInfo:
         facts = json.loads(file.read("outline"))
-        same_meaning = facts["vocabulary"] == self._vocabulary and facts.get("tower", self._tower) == self._tower
+        same_meaning = facts["vocabulary"] == self.vocabulary and facts.get("tower", self._tower) == self._tower
         tokens = np.frombuffer(file.read("tokens") if same_meaning else b"", np.int32)
         if self._mismatch(facts) or not len(tokens):
             return StateInfo(tokens)
-        return StateInfo(tokens, tuple(map(tuple, facts["marks"])), facts["floor"], tuple(facts["landmarks"]))
+        marks = tuple(map(tuple, facts["marks"]))
+        decoded_from = facts["decoded_from"] if facts.get("made_by") == self._made_by else 0
+        return StateInfo(tokens, marks, facts["floor"], Landmarks.of(facts["landmarks"]), decoded_from)
 
     def _state(self, file: pages.Pages, info: StateInfo) -> SequenceState:
         snapshots = [
@@ -178,7 +212,7 @@ def _read_images(file: pages.Pages, facts: dict[str, Any]) -> Images:
 
 @contextmanager
 def _reading_state(path: Path) -> Iterator[pages.Pages]:
-    with container.reading(path) as saved:
+    with container.reading(path, wait=False) as saved:
         if not (file := saved.state()):
             raise SessionFileError(f"{path} holds no state.")
         yield file

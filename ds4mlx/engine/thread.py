@@ -5,23 +5,25 @@ from __future__ import annotations
 import atexit
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import ParamSpec, TypeVar
 
 import mlx.core as mx
 
-from ds4mlx.engine.scheduling.scheduler import Scheduler
-from ds4mlx.errors import Error
-from ds4mlx.metal.errors import explained
+from ds4mlx.engine.request import Output, Request, Signal
+from ds4mlx.engine.scheduler import Scheduler
+from ds4mlx.errors import Error, InputError
+from ds4mlx.metal.errors import GPUBanned, explained
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_POLL_SECONDS = 0.1  # a waiting request may come to fit with nothing to announce it
+_POLL_SECONDS = 0.1
+_CLOSED = "This engine is closed. Call ds4mlx.load again."
 
 
 class EngineThread:
@@ -29,7 +31,7 @@ class EngineThread:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.stepping = True  # False leaves it to jobs to step the scheduler
+        self.closed = False
         self._jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._stopped = False
@@ -37,6 +39,27 @@ class EngineThread:
         self._thread = threading.Thread(target=self._run, name="ds4mlx-engine", daemon=True)
         self._thread.start()
         atexit.register(self._exit)
+
+    # Requests. Any thread may call these.
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Around the checks of a new request's arguments."""
+        self.check_open()
+        yield
+
+    def add(self, request: Request) -> None:
+        self.call(self._add, request)
+
+    def mark_read(self, request: Request, output: Output) -> None:
+        """Say that the caller has read an output, without waiting."""
+        self.post(partial(self._mark_read, request, output))
+
+    def finish(self, request: Request) -> None:
+        """End a request, without waiting. Its last output is then `Signal.FINISHED`."""
+        self.post(partial(self._finish, request))
+
+    # Jobs
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """Run a function on the thread and wait for its result. Once the thread has stopped, the caller runs it."""
@@ -55,24 +78,29 @@ class EngineThread:
         self.scheduler.failure = self.scheduler.failure or Error("The engine has stopped, as Python is exiting.")
         return function(*args, **kwargs)
 
-    def submit(self, job: Callable[[], object]) -> None:
+    def post(self, job: Callable[[], object]) -> None:
         """Queue a job without waiting. It takes no lock, so the garbage collector may call it on any thread."""
         self._jobs.put(job)
 
-    def synchronize(self) -> None:
-        """Wait for the jobs that are queued."""
-        self.call(lambda: None)
+    # Ending
 
-    def wake(self) -> None:
-        """Make the scheduler look again at a request that was paused."""
-        self._jobs.put(lambda: None)
+    def check_open(self) -> None:
+        if self.closed:
+            raise InputError(_CLOSED)
+
+    def close(self) -> None:
+        """End all requests, free the weights, and wait for the thread to end."""
+        self.closed = True
+        self.post(self._end_requests)
+        self.post(self.scheduler.executor.close)
+        self._stop()
 
     def release(self) -> None:
         """Let the thread end after the jobs that are queued, without waiting for it."""
         self._stopped = True
         self._jobs.put(None)
 
-    def stop(self) -> None:
+    def _stop(self) -> None:
         with self._lock:
             self.release()
         if threading.current_thread() is not self._thread:
@@ -80,14 +108,31 @@ class EngineThread:
 
     def _exit(self) -> None:
         self._exiting = True
-        self.stop()
+        self._stop()
+
+    # On the thread
+
+    def _add(self, request: Request) -> None:
+        self.scheduler.add(request)
+
+    def _mark_read(self, request: Request, output: Output) -> None:
+        self.scheduler.mark_read(request, output)
+
+    def _finish(self, request: Request) -> None:
+        try:
+            self.scheduler.finish(request)
+        finally:
+            self.scheduler.executor.prefix_cache.after_writes(partial(request.outputs.put, Signal.FINISHED))
+
+    def _end_requests(self) -> None:
+        self.scheduler.stop(InputError(_CLOSED))
 
     def _run(self) -> None:
         scheduler = self.scheduler
         busy = False
         while True:
             try:
-                job = self._jobs.get(block=not busy, timeout=_POLL_SECONDS if scheduler.waiting else None)
+                job = self._jobs.get(block=not busy, timeout=_POLL_SECONDS if scheduler.has_delayed_work else None)
             except Empty:
                 job = self._step
             if job is None:
@@ -102,22 +147,24 @@ class EngineThread:
         mx.clear_streams()  # MLX leaves that to each thread, and aborts at exit without it
 
     def _step(self) -> bool:
-        return self.stepping and not self.scheduler.failure and self.scheduler.step()
+        return not self.scheduler.failure and self.scheduler.step()
 
     def _guarded(self, job: Callable[[], object]) -> bool:
-        """An error here is no one request's, so it stops the scheduler, and every caller gets it."""
+        """Run a job that nobody waits for. Its error is no one request's, so it stops the scheduler."""
         try:
             return bool(job())
-        except BaseException as error:
+        except BaseException as raised:
+            error = explained(raised)
             if not isinstance(error, Error):
                 logging.getLogger("ds4mlx").exception("The scheduler has failed. Load the model again.")
-            self.scheduler.stop(self.scheduler.failure or explained(error))
+            self.scheduler.stop(self.scheduler.failure or error)
             return False
 
     def _resolve(self, future: Future[R], function: Callable[[], R]) -> None:
         try:
             future.set_result(function())
-        except BaseException as error:
-            # MLX raises a failure in whatever uses the GPU next, so this may be that of the layer queued ahead.
-            self.scheduler.executor.runner.queued = None
-            future.set_exception(explained(error))
+        except BaseException as raised:
+            error = explained(raised)
+            if isinstance(error, GPUBanned):
+                self.scheduler.stop(error)
+            future.set_exception(error)

@@ -6,7 +6,8 @@ import threading
 import pytest
 
 import ds4mlx
-from tests.engine.scheduling.stepping import Stepper
+from ds4mlx.engine.store.prefix_cache import CacheScope
+from tests.support.stepping import Stepper
 
 
 def text(seed, length):
@@ -31,7 +32,6 @@ def test_twenty_prompts_with_the_same_rules_prefill_under_15_percent(small, toge
 
 def test_requests_that_arrive_together_read_a_prompt_once(small):
     with ds4mlx.load(small, prefill_chunk=32) as engine:
-        engine.tokenizer.eos_id = -1
         stepper = Stepper(engine)
         callers = [stepper.add(text(0, 100), max_tokens=30, shared=True, seed=seed) for seed in range(4)]
         stepper.run()
@@ -51,8 +51,8 @@ def test_a_conversation_stays_on_offer_while_its_next_turn_is_prefilled(small):
 def test_replies_go_on_while_a_save_waits_for_the_disk(small, tmp_path, monkeypatch):
     with ds4mlx.load(small, cache_dir=tmp_path) as engine:
         disk_ready = threading.Event()
-        write = engine.files.write
-        monkeypatch.setattr(engine.files, "write", lambda *arguments: disk_ready.wait(20) and write(*arguments))
+        write = engine._files.write
+        monkeypatch.setattr(engine._files, "write", lambda *given, wait: disk_ready.wait(20) and write(*given))
         stepper = Stepper(engine)
         assert all(stepper.alone(text(seed, 10), 2, shared=True).tokens for seed in range(2))
         assert not list(tmp_path.glob("*.safetensors"))
@@ -91,12 +91,11 @@ def test_a_cancelled_streamed_prefill_outlasts_another_request(small, reworded):
 def test_the_next_turn_takes_the_same_route_after_a_drafted_reply_as_after_a_plain_one(small):
     routes = []
     with ds4mlx.load(small) as engine:
-        engine.tokenizer.eos_id = -1
         for draft in False, True:
             cached = []
             for dropped in range(0, 16, 3):
                 session = engine.session(shared=False)
-                session.generate(text(0, 12), max_tokens=16, draft=draft, temperature=0)
+                session.generate(text(0, 12), max_tokens=16, draft=draft, temperature=0, ignore_eos=True)
                 turn = [*session.tokens[: len(session.tokens) - dropped], 5, 6]
                 cached.append(session.generate(turn, max_tokens=1).stats.cached_tokens)
             routes.append(cached)
@@ -108,9 +107,10 @@ def test_past_its_budget_the_cache_forgets_the_oldest_conversation(small):
         return ds4mlx.generate(engine, [*text(name, 40), 7], max_tokens=1).stats.cached_tokens
 
     with ds4mlx.load(small) as engine:
-        prefixes = engine.prefix_cache
+        prefixes = engine._executor.prefix_cache
         cached("first")
-        prefixes.budget = prefixes._entries[0].nbytes * 3 // 2  # room for one besides the latest
+        prefixes.budget = prefixes._entries[0].state.nbytes * 3 // 2  # room for one besides the latest
         cached("second")
         cached("third")
-        assert [prefixes.lookup((*text(name, 40), 7)) for name in ("first", "second", "third")] == [0, 40, 40]
+        held = [prefixes.lookup((*text(name, 40), 7), CacheScope(), False) for name in ("first", "second", "third")]
+        assert held == [0, 40, 40]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import ds4mlx
-from tests.engine.scheduling.stepping import Stepper
+from tests.support.stepping import Stepper
 
 slow = pytest.mark.slow
 
@@ -26,7 +26,6 @@ def record_logits(caller):
 
 
 def check_company(engine, seed, count, longest):
-    engine.tokenizer.eos_id = -1
     chance = random.Random(seed)
     stepper = Stepper(engine)
     calls = [

@@ -5,35 +5,51 @@ from __future__ import annotations
 import logging
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from itertools import accumulate
 from typing import Literal, NamedTuple, cast
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS
-from ds4mlx.engine.scheduling.executor import Executor
-from ds4mlx.engine.scheduling.request import DecodeRequest, Request
-from ds4mlx.engine.state.sequence import NotFinite
-from ds4mlx.metal.errors import CommandBufferKilled, explained, gpu_failure
+from ds4mlx.engine.executor import Executor
+from ds4mlx.engine.request import GenerationRequest, Output, PrefillRequest, Request
+from ds4mlx.engine.sequence import NotFinite
+from ds4mlx.engine.store.prefix_cache import CacheScope
+from ds4mlx.metal.errors import CommandBufferKilled, GPUBanned, explained, gpu_failure
+from ds4mlx.options import GenerationOptions
+from ds4mlx.text.prompt import Prompt
 
 Work = Literal["decode", "short prefill", "long prefill"]
 
 _MOST_WHILE_DRAFTING = 3  # in a larger batch, a row is worth more as another sequence's token than as a draft
-_SMALLEST_CHUNK = 64
 _STALLED_SECONDS = 1.0
 _MOST_OVERTAKEN = 8  # times that a request which waits for memory lets a smaller one pass
+_SMALLEST_CHUNK = 64
+_PROMPTS_TO_RECOVER = 4  # good ones after a killed prefill, before the chunk grows back; each kill multiplies it
+_IDLE_SECONDS = 1.0  # without a request, before earlier replies are prefilled
 
 log = logging.getLogger("ds4mlx")
 
 
 class Limits(NamedTuple):
-    """What running requests may take."""
+    """What requests may take."""
 
     sequences: int
     cache_bytes: int  # for their caches and the prefix cache together
     bytes_for: Callable[[int, int], int]  # of one sequence's cache, by its tokens and its snapshots
+    idle_prefills: int = MAX_DECODE_TOKENS  # how many finished replies may wait to be prefilled in idle time
+
+
+class DecodedReply(NamedTuple):
+    """A finished conversation whose last `length` tokens have rows from decode steps."""
+
+    prompt: Prompt
+    length: int
+    scope: CacheScope
 
 
 class Scheduler:
@@ -41,23 +57,51 @@ class Scheduler:
 
     A step is one of three kinds of work: a decode step for all running replies, or one layer of one chunk of the short
     prefill or of the long one. The kinds share the time equally. Nothing here changes a token: a decode step is
-    batch-invariant, and prompts are never batched, nor cut to suit their company.
+    batch-invariant, and a prefill does not depend on how it is cut.
+
+    A seeded or greedy request cannot use the rows that an earlier reply's decode steps wrote. So, with no request to
+    serve, the scheduler prefills the latest such replies, and their next turns start sooner.
     """
 
-    def __init__(self, executor: Executor, limits: Limits) -> None:
+    def __init__(self, executor: Executor, limits: Limits, clock: Callable[[], float] = time.monotonic) -> None:
         self.executor = executor
         self.limits = limits
         self.waiting: list[Request] = []
         self.running: list[Request] = []  # in order of admission, until their callers have finished reading
         self.failure: BaseException | None = None  # once set, it takes no more requests
+        self._clock = clock
         self._spent: dict[Work, float] = {"decode": 0.0, "short prefill": 0.0, "long prefill": 0.0}
         self._steps = 0
+        self._full_chunk = executor.runner.chunk
+        self._kills = 0
+        self._good_prompts = 0  # since the last kill
+        self._decoded_replies: deque[DecodedReply] = deque(maxlen=limits.idle_prefills)
+        self._idle_prefill: Request | None = None
+        self._idle_since = clock()
+
+    @property
+    def has_delayed_work(self) -> bool:
+        """Whether a step may find work later with nothing to announce it."""
+        return bool(self.waiting or self._decoded_replies)
+
+    @property
+    def cache_bytes(self) -> int:
+        """What the running requests' caches take. A stream that nobody reads counts as little as an idle session."""
+        read_since = self._clock() - _STALLED_SECONDS
+        counted = [request for request in self.running if not request.paused or request.last_read > read_since]
+        return sum(map(self._bytes, counted))
 
     def add(self, request: Request) -> None:
         if self.failure:
             raise self.failure
-        if not request.aborted:
-            self.waiting.append(request)
+        self._end_idle_prefill()
+        request.last_read = self._clock()
+        self.waiting.append(request)
+
+    def mark_read(self, request: Request, output: Output) -> None:
+        """Note that a request's caller has read an output."""
+        request.last_read = self._clock()
+        request.mark_read(output)
 
     def step(self) -> bool:
         """Do the next piece of work. Returns False if there was none."""
@@ -72,7 +116,7 @@ class Scheduler:
                     ready["long prefill" if request.long else "short prefill"] = [request]
             if not ready:
                 self._deliver()
-                return False
+                return self._step_idle_prefill()
             work = self._next_work(ready)
             with self._accounting(work, ready[work]):
                 if work == "decode":
@@ -85,37 +129,25 @@ class Scheduler:
         """Take a request out, whether its caller has read all of it or has cancelled it."""
         if request in self.waiting:
             self.waiting.remove(request)
-        if request not in self.running:
-            return
-        self.running.remove(request)
-        request.prefill = None
-        self.executor.prefix_cache.withdraw(request.sequence)
-        with self.executor.running():
-            try:
-                request.finish(self.executor)
-            except Exception as error:  # a write to the cache that no logit depended on has failed
-                request.sequence.discard_state()
-                self.executor.recover(error)
-                log.warning("A conversation's state was lost, so it will be read again. %s", explained(error))
-            if not self.running:
-                self.executor.idle()
+        if request in self.running:
+            self.running.remove(request)
+            self._release(request)
+            self._idle_since = self._clock()
+            if isinstance(request, GenerationRequest):
+                self._note_decoded_reply(request)
 
     def stop(self, error: BaseException) -> None:
         """Give `error` to every request, and to all that come later."""
         self.failure = error
         for request in [*self.waiting, *self.running]:
-            request.abort(error)
-            if request in self.running:
-                with suppress(Exception):
-                    self.finish(request)
-        self.waiting.clear()
+            request.outputs.abort(error)
+            with suppress(Exception):
+                self.finish(request)
+        self._decoded_replies.clear()
+        with suppress(Exception):
+            self._end_idle_prefill()
 
-    @property
-    def cache_bytes(self) -> int:
-        """What the running requests' caches take. A stream that nobody reads counts as little as an idle session."""
-        read_since = time.monotonic() - _STALLED_SECONDS
-        counted = [request for request in self.running if not request.paused or request.last_read > read_since]
-        return sum(map(self._bytes, counted))
+    # Admission
 
     def _bytes(self, request: Request) -> int:
         """What a request's cache takes, or will once its prefill has left a snapshot after each chunk."""
@@ -155,9 +187,22 @@ class Scheduler:
         except BaseException as error:
             self._fail(request, error)
 
-    def _batch(self, free: int) -> list[DecodeRequest]:
+    def _release(self, request: Request) -> None:
+        request.prefill = None
+        self.executor.prefix_cache.withdraw(request.sequence)
+        with self.executor.running():
+            try:
+                request.finish(self.executor)
+            except Exception as error:  # a write to the cache that no logit depended on has failed
+                request.sequence.discard_state()
+                self._recover(error)
+                log.warning("A conversation's state was lost, so it will be read again. %s", explained(error))
+            if not self.running:
+                self.executor.idle()
+
+    def _batch(self, free: int) -> list[GenerationRequest]:
         """The replies that take the next decode step. Once their caches outgrow the budget, only the oldest does."""
-        ready = [r for r in self.running if isinstance(r, DecodeRequest) and not r.prefill and not r.paused]
+        ready = [r for r in self.running if isinstance(r, GenerationRequest) and not r.prefill and not r.paused]
         return ready[: 1 if free < 0 else self.limits.sequences]
 
     def _next_work(self, ready: dict[Work, list[Request]]) -> Work:
@@ -170,7 +215,9 @@ class Scheduler:
             self._spent[work] = max(self._spent[work], self._spent[chosen])
         return chosen
 
-    def _decode(self, batch: list[DecodeRequest]) -> None:
+    # Decoding
+
+    def _decode(self, batch: list[GenerationRequest]) -> None:
         """One step of the model for a batch. It waits for the GPU once, and once more if the drafter runs."""
         try:
             self._propose(batch)
@@ -183,8 +230,6 @@ class Scheduler:
             # With the caches, as a write that no logit depends on would otherwise pile up, unevaluated.
             results = [logits, *choices.values(), *(request.sequence.cache.arrays for request in batch)]
             mx.async_eval(*results)
-            if choices and not any(request.drafts for request in batch):
-                self.executor.runner.queue_next([request.sequence.cache for request in choices], [*choices.values()])
             self._deliver()  # the last step's tokens: what callers do with them now costs the GPU no time
             mx.eval(*results)
         except BaseException as error:
@@ -197,61 +242,121 @@ class Scheduler:
             except BaseException as error:
                 self._fail(request, error)
 
-    def _propose(self, batch: list[DecodeRequest]) -> None:
-        """The members take turns to fill the step's spare rows with drafts."""
-        few = len(batch) <= _MOST_WHILE_DRAFTING
-        willing = [request for request in batch if request.draft is True or (request.draft and few)]
+    def _propose(self, batch: list[GenerationRequest]) -> None:
+        """Give the step's spare rows to one member's drafts. The members take turns."""
+        modes = (True, "auto") if len(batch) <= _MOST_WHILE_DRAFTING else (True,)
+        willing = [request for request in batch if request.options.draft in modes]
         self._steps += 1
         drafting = willing[self._steps % len(willing)] if willing else None
         for request in batch:
             room = MAX_DECODE_TOKENS - len(batch) if request is drafting else 0
             request.propose(room, others=len(batch) - 1)
 
-    def _sample(self, rows: dict[DecodeRequest, mx.array]) -> dict[DecodeRequest, mx.array]:
-        """Each member's lazy choices, one for its last token and one for each draft."""
+    def _sample(self, rows: dict[GenerationRequest, mx.array]) -> dict[GenerationRequest, mx.array]:
+        """Each member's lazy choices. A member whose sampler fails is ended alone."""
         choices = {}
         for request, logits in rows.items():
             try:
-                choices[request] = request.sampler.choose(logits, request.drafts)
+                choices[request] = self.executor.sample(request.sampler, logits, request.drafts)
             except Exception as error:
                 if gpu_failure(error):  # which may have spoilt the whole step
                     raise
                 request.fail(error)
         return choices
 
-    def _retry_alone(self, batch: list[DecodeRequest], error: BaseException) -> None:
+    def _retry_alone(self, batch: list[GenerationRequest], error: BaseException) -> None:
         """Find whom a failed step's error belongs to. A step writes only past the caches' lengths, so it can repeat."""
         batch = [request for request in batch if not request.done]
         if len(batch) == 1 or gpu_failure(error):
             for request in batch:
                 self._fail(request, error)
             return
-        self.executor.recover(error)
+        self._recover(error)
         for request in batch:
             self._decode([request])
 
+    def _deliver(self) -> None:
+        for request in self.running:
+            request.deliver()
+
+    # Prefill
+
     def _prefill(self, request: Request) -> None:
+        """One layer of one chunk. If macOS kills it, the prefill is tried once more: a third kill can bring a ban."""
         assert request.prefill
         self._deliver()
         try:
             next(request.prefill)
         except StopIteration:
             request.prefill = None
+            self._good_prompts += 1
+            if self._good_prompts >= _PROMPTS_TO_RECOVER**self._kills:
+                self.executor.runner.chunk = self._full_chunk
         except BaseException as error:
-            runner = self.executor.runner
-            if not isinstance(gpu_failure(error), CommandBufferKilled) or runner.chunk <= _SMALLEST_CHUNK:
+            if request.retried or not isinstance(gpu_failure(error), CommandBufferKilled):
                 self._fail(request, error)
                 return
-            self.executor.recover(error)
-            runner.halve_chunk()
-            log.warning(
-                "macOS stopped the GPU's work on a prompt, so prompts are now read %s tokens at a time. "
-                "--prefill-chunk %s starts that way.",
-                f"{runner.chunk:,}",
-                runner.chunk,
-            )
+            self._shrink_chunk(request.length - request.sequence.cache.length)
+            request.retried = True
             request.sequence.discard_state()
+            self._recover(error)
             self._start(request)
+
+    def _shrink_chunk(self, remaining: int) -> None:
+        """Halve the size of a killed prefill's chunk, which had `remaining` tokens to go."""
+        runner = self.executor.runner
+        failed = min(runner.chunk, remaining)
+        if failed <= _SMALLEST_CHUNK:  # so its size was not the cause
+            log.warning("macOS stopped the GPU's work on a prompt, which is tried once more.")
+            return
+        runner.chunk = max(failed // 2, _SMALLEST_CHUNK)
+        self._kills += 1
+        self._good_prompts = 0
+        log.warning(
+            "macOS stopped the GPU's work on a prompt, so the next prompts are read %s tokens at a time. "
+            "--prefill-chunk %s always reads them that way.",
+            f"{runner.chunk:,}",
+            runner.chunk,
+        )
+
+    # Prefill in idle time
+
+    def _note_decoded_reply(self, request: GenerationRequest) -> None:
+        prompt = request.prompt
+        length = request.read_length - len(prompt.ids)
+        if request.scope and request.options.is_repeatable and prompt.keeps_reply and length and not request.error:
+            # A retry of this turn still needs the snapshot at the end of its prompt.
+            forks = (*prompt.forks, len(prompt.ids) - 1)
+            whole = Prompt(list(request.sequence.tokens), turn_start=prompt.turn_start, forks=forks)
+            self._decoded_replies.append(DecodedReply(whole, length, replace(request.scope, on_disk=False)))
+
+    def _step_idle_prefill(self) -> bool:
+        """Take the next step of prefilling an earlier reply, if one is due. Returns False if none is."""
+        if self._idle_prefill:
+            self._prefill(self._idle_prefill)
+            if not self._idle_prefill.prefill:
+                self._end_idle_prefill()
+            return True
+        is_idle = not self.running and not self.waiting and self._clock() - self._idle_since >= _IDLE_SECONDS
+        if not is_idle or not self._decoded_replies:
+            return False
+        reply = self._decoded_replies.pop()
+        request = PrefillRequest(self.executor.new_sequence(), reply.prompt, GenerationOptions(seed=0), reply.scope)
+        # With one new token it has been prefilled since, and with more than the reply's its prompt has been evicted.
+        is_needed = 1 < request.new_tokens(self.executor) <= reply.length + 1
+        if is_needed and not self.executor.prefix_cache.has_cancelled_prefill:
+            self._idle_prefill = request
+            self._start(request)
+            if request.error:
+                self._end_idle_prefill()
+        return True
+
+    def _end_idle_prefill(self) -> None:
+        if request := self._idle_prefill:
+            self._idle_prefill = None
+            self._release(request)
+
+    # Failures and accounting
 
     def _fail(self, request: Request, error: BaseException) -> None:
         """End one request with an error. State that the error may have spoilt is dropped, and so never stored."""
@@ -260,22 +365,26 @@ class Scheduler:
         else:
             if gpu_failure(error):
                 request.sequence.discard_state()
-            self.executor.recover(error)
+            self._recover(error)
         self.executor.prefix_cache.withdraw(request.sequence)
         request.fail(explained(error))
 
-    def _deliver(self) -> None:
-        for request in self.running:
-            request.deliver()
+    def _recover(self, error: BaseException) -> None:
+        """Make ready for other work. If macOS has banned the process from the GPU, this raises and so stops all."""
+        if isinstance(gpu_failure(error), GPUBanned):
+            for request in self.running:
+                request.sequence.discard_state()
+            raise error
+        self.executor.recover(error)
 
     @contextmanager
     def _accounting(self, work: Work, requests: list[Request]) -> Iterator[None]:
         """Charge the block's time to a kind of work, and its reads of experts to every request that it serves."""
         experts = self.executor.expert_caches
         before = experts.counts if experts else (0, 0, 0)
-        started = time.perf_counter()
+        started = self._clock()
         yield
-        self._spent[work] += time.perf_counter() - started
+        self._spent[work] += self._clock() - started
         after = experts.counts if experts else before
         for request in requests:
             request.stats.expert_hits += after[0] - before[0]

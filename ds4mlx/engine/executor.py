@@ -1,43 +1,49 @@
-"""What the scheduler does to the model and to sequences' caches."""
+"""The executor: what the scheduler does to the model and to sequences' caches."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
 
 import mlx.core as mx
 
+from ds4mlx.dspark.policy import Policy
+from ds4mlx.engine.forward import Forward, Pass, run_forward
 from ds4mlx.engine.runner import ModelRunner, Segment
-from ds4mlx.engine.state.prefix_cache import PrefixCache
-from ds4mlx.engine.state.sequence import Sequence
+from ds4mlx.engine.sequence import Sequence
+from ds4mlx.engine.store.prefix_cache import CacheScope, PrefixCache
 from ds4mlx.offload.manager import ExpertCacheManager
+from ds4mlx.sampling import Sampler
 
 DecodeBatch = list[tuple[Sequence, list[int]]]
 """The members of a decode step, each with its drafts."""
 
 
 class Executor:
-    """The scheduler's one way to run the model, so that `DistributedExecutor` can repeat each call on other ranks."""
+    """The owner of the weights, and the scheduler's one way to run them.
+
+    `DistributedExecutor` repeats each call on other ranks, and tests put a script in the model's place.
+    """
 
     def __init__(
-        self, runner: ModelRunner, prefix_cache: PrefixCache, expert_caches: ExpertCacheManager | None
+        self, runner: ModelRunner, context: int, prefix_cache: PrefixCache, expert_caches: ExpertCacheManager | None
     ) -> None:
         self.runner = runner
+        self.context = context
         self.prefix_cache = prefix_cache
         self.expert_caches = expert_caches
+        self.draft_policy = Policy()
 
-    def prefill(
-        self, sequence: Sequence, boundaries: list[int], alternatives: int | None = None
-    ) -> Generator[int, None, mx.array | None]:
-        """Run all of a sequence's tokens but the last, which is the first step's, and yield the length covered.
+    @property
+    def can_draft(self) -> bool:
+        return self.runner.drafter is not None
 
-        That leaves a snapshot just where a retry, or the next turn without this one's reasoning, departs from it.
-        With a number of `alternatives`, it starts from the first token and returns the scores of all the others.
-        """
-        scores = None if alternatives is None else (yield from sequence.scores(1, alternatives))
-        yield from sequence.prefill(len(sequence.tokens) - 1, boundaries)
-        return scores
+    def new_sequence(self) -> Sequence:
+        return Sequence(self.runner.new_cache(self.context))
+
+    def forward(self, sequence: Sequence, forward: Forward) -> Pass:
+        return run_forward(self.runner, sequence, forward)
 
     def draft(self, sequence: Sequence, noise: Callable[[int], mx.array | None]) -> tuple[list[int], list[float]]:
         """The drafter's tokens and confidences. `noise` gives the sampler's for a number of positions."""
@@ -50,6 +56,10 @@ class Executor:
         """The lazy logits of each member's last token and drafts. Their rows are written past the caches' lengths."""
         return self.runner.step([Segment(sequence.cache, [sequence.tokens[-1], *drafts]) for sequence, drafts in batch])
 
+    def sample(self, sampler: Sampler, logits: mx.array, drafts: list[int]) -> mx.array:
+        """One member's lazy choices: a token to follow its last, and one to follow each draft."""
+        return sampler.choose(logits, drafts)
+
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
         """Keep a step's new tokens, and roll back its rejected drafts."""
         sequence.commit(tokens)
@@ -58,15 +68,20 @@ class Executor:
         """Drop a sequence's state, which is spoilt, and keep its tokens."""
         sequence.discard_state()
 
-    def finish(self, sequence: Sequence, length: int, slack: int, store: bool) -> None:
-        """End a generation at `length` tokens, as `Sequence.finish` does, and perhaps store it in the prefix cache."""
+    def finish(self, sequence: Sequence, length: int, slack: int, scope: CacheScope | None) -> None:
+        """End a generation at `length` tokens, as `Sequence.finish` does. With a scope, the prefix cache keeps it."""
         sequence.finish(length, slack)
-        if store:
-            self.prefix_cache.insert(sequence)
+        if scope:
+            self.prefix_cache.insert(sequence, scope)
+
+    def truncate(self, sequence: Sequence, length: int) -> None:
+        """End a forward pass that is no generation, with the sequence's first `length` tokens."""
+        if length < len(sequence.tokens):
+            mx.eval(sequence.cache.arrays)
+            sequence.rewind(length)
 
     def recover(self, error: BaseException) -> None:
         """Make ready for other work after `error` has interrupted the model, or raise if that cannot be done."""
-        self.runner.queued = None
         with suppress(RuntimeError):  # command buffers that were still in flight may fail too
             mx.synchronize()
         if self.expert_caches:
@@ -77,6 +92,11 @@ class Executor:
         if self.expert_caches:
             self.expert_caches.drain()
             self.expert_caches.remember()
+
+    def close(self) -> None:
+        """Let go of the weights and the cached prefixes."""
+        self.prefix_cache.clear()
+        del self.runner
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -13,8 +13,7 @@ from itertools import islice
 import pytest
 
 import ds4mlx
-from ds4mlx.engine.events import Stats
-from ds4mlx.sampling import SamplingParams
+from tests.support.stepping import read_tokens
 
 
 def on_a_new_thread(function, *arguments):
@@ -22,9 +21,16 @@ def on_a_new_thread(function, *arguments):
         return thread.submit(function, *arguments).result()
 
 
+@pytest.fixture
+def engine(small):
+    with ds4mlx.load(small, prefill_chunk=16) as engine:
+        yield engine
+
+
 def tokens(session, prompt, max_tokens=None):
-    outputs = session.decode(prompt, SamplingParams(seed=0), Stats(), max_tokens=max_tokens)
-    return (output for output in outputs if isinstance(output, int))
+    """A reply's token ids, read one at a time."""
+    stream = session.stream_generate(prompt, seed=0, max_tokens=max_tokens, ignore_eos=True)
+    return read_tokens(stream)
 
 
 def test_loading_and_each_event_may_have_a_thread_of_their_own(small, engine):
@@ -40,7 +46,6 @@ def test_four_threads_on_streamed_experts_get_the_right_replies(small, engine):
 
     expected = [reply(engine, number) for number in range(6)]
     with ds4mlx.load(small, expert_slots=8, prefill_chunk=16) as streamed, ThreadPoolExecutor(4) as threads:
-        streamed.tokenizer.eos_id = -1
         assert list(threads.map(lambda number: reply(streamed, number), range(24))) == expected * 4
 
 
@@ -73,7 +78,7 @@ def test_a_dropped_stream_is_cancelled_and_its_session_holds_what_was_read(engin
     session = engine.session(shared=False)
     read = list(islice(tokens(session, [5, 6]), taken))
     assert session.tokens == [5, 6, *read]
-    assert engine.occupancy[:2] == (0, 0)
+    assert (engine.status.running, engine.status.waiting) == (0, 0)
     rest = list(tokens(session, session.tokens, 3))
     assert read + rest == list(tokens(engine.session(shared=False), [5, 6], taken + 3))
 
@@ -83,7 +88,7 @@ def test_an_engine_that_is_dropped_frees_its_weights_and_its_thread(small):
     engine = ds4mlx.load(small)
     ds4mlx.generate(engine, [5], max_tokens=2)
     (thread,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "ds4mlx-engine")
-    runner = weakref.ref(engine.runner)
+    runner = weakref.ref(engine._executor.runner)
     del engine
     gc.collect()
     thread.join(30)
@@ -94,10 +99,9 @@ def test_an_engine_that_is_dropped_frees_its_weights_and_its_thread(small):
 _LEFT_RUNNING = """
 import sys, threading, ds4mlx
 engine = ds4mlx.load(sys.argv[1])
-engine.tokenizer.eos_id = -1
 started = threading.Event()
 def generate():
-    for _ in ds4mlx.stream_generate(engine, [5, 6]):
+    for _ in ds4mlx.stream_generate(engine, [5, 6], ignore_eos=True):
         started.set()
 """
 
@@ -107,7 +111,7 @@ def generate():
     "ending",
     [
         "ds4mlx.generate(engine, [5], max_tokens=2)",
-        "stream = ds4mlx.stream_generate(engine, [5]); next(stream); next(stream)",
+        "stream = ds4mlx.stream_generate(engine, [5], ignore_eos=True); next(stream); next(stream)",
         "threading.Thread(target=generate, daemon=True).start(); started.wait()",
         "threading.Thread(target=ds4mlx.generate, args=(engine, [5]), kwargs={'max_tokens': 20}).start()",
     ],
@@ -121,7 +125,7 @@ def test_a_script_that_never_closes_its_engine_exits_cleanly(small, ending):
 def test_generate_batch_gives_each_prompts_own_reply_in_order(engine):
     prompts = [[20 + number] * (1 + number) for number in range(10)]
     replies = ds4mlx.generate_batch(engine, iter(prompts), seed=3, max_tokens=3)
-    engine.prefix_cache.clear()
+    engine._executor.prefix_cache.clear()
     for prompt, reply in zip(prompts, replies, strict=True):
         assert reply.token_ids == ds4mlx.generate(engine, prompt, seed=3, max_tokens=3).token_ids
 
@@ -129,8 +133,7 @@ def test_generate_batch_gives_each_prompts_own_reply_in_order(engine):
 def test_generate_batch_names_a_bad_prompt_and_leaves_nothing_running(engine):
     with pytest.raises(ds4mlx.InputError, match=r"prompts\[0\]"):
         ds4mlx.generate_batch(engine, [[-5], [6], [7]])
-    engine.thread.synchronize()
-    assert engine.occupancy[:2] == (0, 0)
+    assert (engine.status.running, engine.status.waiting) == (0, 0)
     with pytest.raises(ds4mlx.InputError, match="list of prompts"):
         ds4mlx.generate_batch(engine, "Hello")
     assert ds4mlx.generate_batch(engine, []) == []

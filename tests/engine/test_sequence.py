@@ -1,18 +1,16 @@
 """However a session came by its tokens, it computes what one pass over them computes."""
 
 import random
-from contextlib import closing
 from itertools import islice
 
 import mlx.core as mx
 import pytest
 
 import ds4mlx
-from ds4mlx.engine.events import Progress, Stats
-from ds4mlx.sampling import SamplingParams
 from tests.checkpoint.small import small_config
 from tests.goldens import stop_rounding, worst
 from tests.support.make_checkpoint import make_checkpoint
+from tests.support.stepping import Stepper
 
 
 @pytest.fixture(scope="module")
@@ -30,25 +28,20 @@ def folder(tmp_path_factory):
 def engine(folder, monkeypatch):
     stop_rounding(monkeypatch)  # or else the last bit of a sum could flip a rounding, and that would spread
     with ds4mlx.load(folder, dtype="float32", kernels="ops") as engine:
-        engine.runner.chunk = engine.runner.layerwise = 11
+        engine._executor.runner.chunk = 11
         yield engine
 
 
-def generation(session, ids, **options):
-    stats = Stats()
-    return closing(session.decode(ids, SamplingParams(seed=0), stats, **options)), stats
-
-
-def check(session):
+def check(engine, session):
     """The next logits and the next drafts are those of a session that ran every layer on every token."""
-    cold, results = session.engine.session(), []
+    cold, results = engine.session(), []
     cold.logits([*session.tokens, 7])
     for each in session.fork(), cold:
         if each is not cold:
             each.prefill([7])
         logits, cache = each.logits([8]), each._sequence.cache
         cache.tokens.append(9)
-        results.append(mx.concatenate([logits, session.engine.runner.draft(cache).logits]))
+        results.append(mx.concatenate([logits, engine._executor.runner.draft(cache).logits]))
     assert worst(*results) <= 1e-3
 
 
@@ -80,10 +73,10 @@ class Walk:
             prompt = self.session.tokens or prompt
         if self.random.random() < 0.5:
             self.session = self.engine.session()
-        steps, _ = generation(self.session, prompt, max_tokens=self.random.randint(1, 4), draft=True)
-        with steps as items:
-            taken = list(islice(items, self.random.choice([None, self.random.randint(1, 12)])))
-        assert self.session.tokens == prompt + [item for item in taken if isinstance(item, int)]
+        options = {"max_tokens": self.random.randint(1, 4), "draft": True, "seed": self.random.choice([0, None])}
+        with self.session.stream_generate(prompt, **options) as stream:
+            list(islice(stream, self.random.choice([None, self.random.randint(1, 12)])))
+        assert self.session.tokens == prompt + stream._token_ids
         self.earlier.append(self.session.tokens)
 
     def fork(self):
@@ -98,13 +91,13 @@ class Walk:
 
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 7))])
 def test_a_random_walk(engine, monkeypatch, tmp_path, seed):
-    engine.runner.layerwise = 11 if seed % 2 else 33
-    monkeypatch.setattr("ds4mlx.engine.state.sequence.SNAPSHOT_BYTES", 6 * engine.session().nbytes)
+    engine._executor.runner._layerwise = 11 if seed % 2 else 33
+    monkeypatch.setattr("ds4mlx.engine.sequence.SNAPSHOT_BYTES", 6 * engine.session().nbytes)
     walk = Walk(engine, seed, tmp_path / "session")
     for _ in range(10):
         for move in walk.random.choices([walk.append, walk.rewind, walk.fork, walk.restore, *[walk.generate] * 4], k=3):
             move()
-        check(walk.session)
+        check(engine, walk.session)
         assert len(walk.session._sequence.snapshots) <= 6 + 1  # a fork or a file adds the state as it stands
 
 
@@ -120,13 +113,13 @@ def test_every_rewind_distance_on_both_sides_of_the_rings_spare_rows(engine):
 
 def layer_rows(engine, monkeypatch):
     """Counts the positions that each layer outputs."""
-    rows, advance = [0] * engine.runner.depth, type(engine.runner.model).advance
+    rows, advance = [0] * engine._executor.runner.depth, type(engine._executor.runner.model).advance
 
     def counting(model, layer, flow, cache, keep):
         rows[layer] += keep
         advance(model, layer, flow, cache, keep)
 
-    monkeypatch.setattr(type(engine.runner.model), "advance", counting)
+    monkeypatch.setattr(type(engine._executor.runner.model), "advance", counting)
     return rows
 
 
@@ -137,26 +130,28 @@ def test_snapshots_inside_a_prompt_cost_no_decoder_and_serve_a_rewind(engine, mo
     session.rewind(80)
     session.prefill([5])
     assert rows[0] == 120 + 81 - 66  # from the last snapshot that has a decoder's tail ahead of it
-    check(session)
+    check(engine, session)
 
 
 @pytest.mark.parametrize("same_session", [True, False])
 def test_a_cancelled_prefill_keeps_even_the_layers_of_an_unfinished_sweep(engine, monkeypatch, same_session):
-    engine.runner.layerwise = 55
+    engine._executor.runner._layerwise = 55
     rows, first, prompt = layer_rows(engine, monkeypatch), engine.session(), list(range(20, 120))
-    with generation(first, prompt)[0] as items:
-        next(item for item in items if isinstance(item, Progress) and item.done > 55)
+    stepper = Stepper(engine)
+    cancelled = stepper.add(prompt, session=first)
+    while not (pending := first._sequence.pending_prefill) or pending.covered <= 55:
+        stepper.step()
+    stepper.close(cancelled)
     second = first if same_session else engine.session()
-    steps, stats = generation(second, prompt, max_tokens=1, draft=False)
-    with steps as items:
-        list(items)
+    stats = stepper.alone(prompt, 1, session=second).stats
+    del stepper.scheduler.step
     assert rows[0] == 100 and stats.cached_tokens > 55
-    check(first)
-    check(second)
+    check(engine, first)
+    check(engine, second)
 
 
 def test_an_interrupt_in_any_layer_leaves_the_session_right(engine, monkeypatch):
-    advance, left = type(engine.runner.model).advance, [0]
+    advance, left = type(engine._executor.runner.model).advance, [0]
 
     def interrupted(*arguments):
         advance(*arguments)
@@ -164,13 +159,13 @@ def test_an_interrupt_in_any_layer_leaves_the_session_right(engine, monkeypatch)
         if left[0] == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(type(engine.runner.model), "advance", interrupted)
+    monkeypatch.setattr(type(engine._executor.runner.model), "advance", interrupted)
     session = engine.session()
     for calls in 1, 3, 6, 9, 14:
         left[0] = calls
         with pytest.raises(KeyboardInterrupt):
             session.generate([*session.tokens, *range(30, 42)], seed=0, draft=True)
-        check(session)
+        check(engine, session)
 
 
 @pytest.mark.parametrize("length", [-1, 4, 1.0, None])

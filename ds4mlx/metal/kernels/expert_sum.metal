@@ -7,6 +7,6 @@ const size_t row = thread_position_in_grid.y;
 if (channel >= DIM) return;
 float4 total = load4(shared + row * DIM + channel);
 UNROLL for (int k = 0; k < CHOSEN; k++) {
-  total += weights[row * CHOSEN + k] * load4(outputs + (row * CHOSEN + k) * DIM + channel);
+  total = fma(float4(weights[row * CHOSEN + k]), load4(outputs + (row * CHOSEN + k) * DIM + channel), total);
 }
 store4(y + row * DIM + channel, total);

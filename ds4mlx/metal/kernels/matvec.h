@@ -29,19 +29,27 @@ METAL_FUNC Rows all_rows() {
   return rows;
 }
 
-// Eight columns at a time, which bounds the live registers at 8 rows: 32 sums, 32 weights, 8 of x, and the chunks.
-METAL_FUNC void add_piece(const device X* x, const thread Rows& rows, const thread float* weights,
-                          const thread float* factors, thread float* sums) {
+// Adds the products of SPAN columns, which are summed first and then scaled. At 8 rows and a depth of 4 that keeps 32
+// sums, 8 inputs, and 32 registers of weights: 64 halves or 32 floats.
+template <int SPAN>
+METAL_FUNC void add_span(const device X* x, const thread Rows& rows, const thread float* weights,
+                         const thread float* factors, thread float* sums) {
   UNROLLED for (uint row = 0; row < ROWS; row++) {
     if (row > 0 && row >= rows.count) continue;
-    uint words[8];
-    float inputs[8];
-    load_words<2 * sizeof(X)>((const device uint*)(x + rows.index[row] * X_STRIDE), words);
-    decode<X_ENCODING, 1>(words, 0, 1.0f, 0.0f, inputs);
+    float unscaled[DEPTH] = {0};
+    UNROLLED for (int column = 0; column < SPAN; column += 8) {
+      uint words[8];
+      float inputs[8];
+      load_words<2 * sizeof(X)>((const device uint*)(x + rows.index[row] * X_STRIDE + column), words);
+      decode<X_ENCODING, 1>(words, 0, 1.0f, 0.0f, inputs);
+      UNROLLED for (int d = 0; d < DEPTH; d++) {
+        UNROLLED for (int i = 0; i < 8; i++) {
+          unscaled[d] = metal::fma(weights[d * SPAN + column + i], inputs[i], unscaled[d]);
+        }
+      }
+    }
     UNROLLED for (int d = 0; d < DEPTH; d++) {
-      float sum = 0.0f;
-      UNROLLED for (int i = 0; i < 8; i++) sum = metal::fma(weights[8 * d + i], inputs[i], sum);
-      sums[row * DEPTH + d] = metal::fma(sum, factors[d], sums[row * DEPTH + d]);
+      sums[row * DEPTH + d] = metal::fma(unscaled[d], factors[d], sums[row * DEPTH + d]);
     }
   }
 }
@@ -57,21 +65,24 @@ METAL_FUNC void multiply(const device X* x, const thread Rows& rows, const devic
                          threadgroup float* products) {
   constexpr bool microscaled = ENCODING == MXFP8 || ENCODING == MXFP4 || ENCODING == PACKED_MXFP4;
   constexpr int columns = BITS >= 16 ? 8 : BITS == 8 ? 16 : 32, words = columns * BITS / 32, chunks = WIDTH / columns;
-  const device uint* codes = (const device uint*)matrix + first * size_t(chunks * words);
-  if (microscaled || ENCODING == AFFINE) scales += scale_index<ENCODING, GROUP>(first / SCALE_ROWS, 0);
-  if (ENCODING == AFFINE) biases += scale_index<ENCODING, GROUP>(first, 0);
-  const uint mine = lane / LANES * DEPTH, end = count > 0 ? chunks : 0;
+  constexpr int span = microscaled ? 16 : 8;
+  const uint mine = lane / LANES * DEPTH, start = part * LANES + lane % LANES, stride = parts * LANES;
+  const uint end = count > 0 ? chunks : 0;
+  const device uint* codes = (const device uint*)matrix + ((first + mine) * chunks + start) * words;
+  x += start * columns;
+  if (microscaled || ENCODING == AFFINE) scales += scale_index<ENCODING, GROUP>((first + mine) / SCALE_ROWS, 0);
+  if (ENCODING == AFFINE) biases += scale_index<ENCODING, GROUP>(first + mine, 0);
 
   float sums[ROWS * DEPTH] = {0};
-  for (uint chunk = part * LANES + lane % LANES; chunk < end; chunk += parts * LANES) {
+  for (uint chunk = start; chunk < end; chunk += stride, codes += stride * words, x += stride * columns) {
     const uint group = chunk / (GROUP / columns);
     uint packed[DEPTH * words], stored[DEPTH];
     float scale[DEPTH], bias[DEPTH], factors[DEPTH];
     UNROLLED for (int d = 0; d < DEPTH; d++) {
-      // In whole tiles a lane's rows are a constant distance apart, so one address serves them all.
-      const size_t row = WHOLE_TILES ? size_t(mine) + d : size_t(metal::min(mine + d, count - 1));
-      const size_t at = scale_index<ENCODING, GROUP>(SCALE_ROWS == 1 ? row : size_t(0), group);
-      load_words<words>(codes + (row * chunks + chunk) * words, packed + d * words);
+      // Rows past the matrix's end repeat its last. In whole tiles, a lane's loads are at constant offsets.
+      const int row = WHOLE_TILES ? d : metal::min(d, int(count - mine) - 1);
+      const int at = scale_index<ENCODING, GROUP>(SCALE_ROWS == 1 ? row : 0, int(group));
+      load_words<words>(codes + row * chunks * words, packed + d * words);
       stored[d] = microscaled ? uint(scales[at]) : 0u;
       scale[d] = ENCODING == AFFINE ? float(scales[at]) : 1.0f;
       bias[d] = ENCODING == AFFINE ? float(biases[at]) : 0.0f;
@@ -80,12 +91,13 @@ METAL_FUNC void multiply(const device X* x, const thread Rows& rows, const devic
     UNROLLED for (int d = 0; d < DEPTH; d++) {
       factors[d] = microscaled ? e8m0_scale<ENCODING>(stored[d], group, biases) : 1.0f;
     }
-    UNROLLED for (int piece = 0; piece < columns / 8; piece++) {
-      float weights[DEPTH * 8];
-      UNROLLED for (int d = 0; d < DEPTH; d++) {
-        decode<ENCODING, BITS>(packed + d * words, piece, scale[d], bias[d], weights + 8 * d);
+    UNROLLED for (int column = 0; column < columns; column += span) {
+      float weights[DEPTH * span];
+      UNROLLED for (int i = 0; i < DEPTH * span; i += 8) {
+        const int d = i / span;
+        decode<ENCODING, BITS>(packed + d * words, (column + i % span) / 8, scale[d], bias[d], weights + i);
       }
-      add_piece(x + size_t(chunk) * columns + 8 * piece, rows, weights, factors, sums);
+      add_span<span>(x + column, rows, weights, factors, sums);
     }
   }
 

@@ -14,7 +14,7 @@ METAL_FUNC void mixer_logits(Shares shares, Scale scale, Base base, int count, i
     float sum = 0.0f;
     for (int s = lane; s < SLICES; s += 32) sum += shares[m * SLICES + s];
     sum = simd_sum(sum);
-    if (lane == 0) z[m] = sum * inverse_rms * scale[min(m / STREAMS, 2)] + base[m];
+    if (lane == 0) z[m] = fma(sum * inverse_rms, float(scale[min(m / STREAMS, 2)]), float(base[m]));
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
 }

@@ -23,8 +23,8 @@ UNROLL for (int i = 0; i < PER_THREAD; i++) {
 #endif
     const float4 next_peak = max(peak, gate);
     const float4 decay = precise::exp(peak - next_peak), share = precise::exp(gate - next_peak);
-    total = total * decay + share;
-    sum = sum * decay + share * load4(values + size_t(member) * STRIDE + column);
+    total = fma(total, decay, share);
+    sum = fma(share, load4(values + size_t(member) * STRIDE + column), sum * decay);
     peak = next_peak;
   }
   latent[i] = sum / total;

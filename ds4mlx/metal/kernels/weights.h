@@ -19,18 +19,21 @@ METAL_FUNC void load_words(const device uint* from, thread uint* words) {
 }
 
 // Two FP8 or FP4 codes of `word`, as halves. Moving them `left` puts their magnitudes and signs at the bits given, and
-// an addition carries the signs to the top. They are masked first, so that the shift and the addition can be one
-// instruction. The exponent's bias is still a half's: `e8m0_scale` makes up for that.
+// an addition carries the signs to the top. The exponent's bias is still a half's: `e8m0_scale` makes up for that.
+//
+// With the mask first, the move and the addition are one multiply-add. It works on the complement, because a compiler
+// turns a product with a positive power of two into a shift, and puts that before the mask.
 METAL_FUNC uint signed_halves(uint word, int left, uint magnitude, uint sign) {
-  const uint code = magnitude | sign;
-  const uint moved = left >= 0 ? (word & (code >> left)) * (1u << left) : (word & (code << -left)) >> -left;
-  return (moved + (0x80008000u - sign)) & (magnitude | 0x80008000u);
+  const uint code = magnitude | sign, carry = 0x80008000u - sign;
+  const uint carried = left >= 0 ? (~word & code >> left) * -(1u << left) + (code + carry)
+                                 : ((word & code << -left) >> -left) + carry;
+  return carried & (magnitude | 0x80008000u);
 }
 
 // Where the scale of a row's `group` is stored. Packed scales take a word for each 24: see quant/packed_scales.py.
 template <int ENCODING, int GROUP, typename Index>
-METAL_FUNC Index scale_index(Index row, uint group) {
-  constexpr uint block = ENCODING == PACKED_MXFP4 ? 24 : 1;
+METAL_FUNC Index scale_index(Index row, int group) {
+  constexpr int block = ENCODING == PACKED_MXFP4 ? 24 : 1;
   return row * ((WIDTH / GROUP + block - 1) / block) + group / block;
 }
 
@@ -46,7 +49,7 @@ METAL_FUNC float e8m0_scale(uint stored, uint group, Exceptions exceptions) {
       exponent = uint(exceptions[2 + 6 * block + place / 4]) >> 8 * (place % 4) & 0xFFu;
     }
   }
-  return as_type<float>(exponent << 23) * (ENCODING == MXFP8 ? 256.0f : 16384.0f);
+  return as_type<float>((exponent + (ENCODING == MXFP8 ? 8 : 14)) << 23);
 }
 
 METAL_FUNC void widen(uint halves, thread float* values, int low, int high) {

@@ -145,12 +145,7 @@ def _down_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argum
     )
 
 
-EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True)
+EXPERT_UP = Op(expert_up, row_args=2, launch=_launch_up, examples=_up_examples, routed=True, version=2)
 EXPERT_DOWN = Op(
-    expert_down,
-    row_args=4,
-    launch=_launch_down,
-    examples=_down_examples,
-    routed=True,
-    activations=(0, 3),
+    expert_down, row_args=4, launch=_launch_down, examples=_down_examples, routed=True, activations=(0, 3), version=2
 )

@@ -159,4 +159,5 @@ EXPERT_SUM = Op(
     activations=(0, 2),
     batch_invariant=True,
     prefill_rows=(MAX_DECODE_TOKENS + 1,),
+    version=2,
 )

@@ -270,6 +270,7 @@ HC_INPUT = Op(
     most_rows=math.inf,
     activations=(0, 1),
     batch_invariant=True,
+    version=2,
 )
 HC_WRITE = Op(
     hc_write,
@@ -279,6 +280,7 @@ HC_WRITE = Op(
     most_rows=math.inf,
     activations=(0, 1),
     batch_invariant=True,
+    version=2,
 )
 HC_READ = Op(
     hc_read,
@@ -287,4 +289,5 @@ HC_READ = Op(
     examples=_read_examples,
     most_rows=math.inf,
     batch_invariant=True,
+    version=2,
 )

@@ -18,7 +18,7 @@ ROW_CLASSES = range(1, 2), range(2, 4), range(4, 7), range(7, MAX_DECODE_TOKENS 
 _THREADGROUPS = 400
 _THREADS = 40_000
 _LEAST_THREADGROUPS = 160  # two for each core, which is enough where arithmetic and not memory is the limit
-_MOST_SUMS = 48  # in a lane's registers
+_MOST_SUMS = 32  # in a lane's registers
 _SHAPES = (8, 4), (16, 4), (8, 2), (16, 2), (32, 2), (32, 1)  # lanes and depth, from the fewest loads of x to the most
 
 

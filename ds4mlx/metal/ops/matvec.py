@@ -165,9 +165,9 @@ def _activate_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[A
     yield gate, up, config.swiglu_limit
 
 
-LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear)
-LINEAR_PAIR = Op(linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair)
-SWIGLU = Op(swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu)
+LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear, version=2)
+LINEAR_PAIR = Op(linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair, version=2)
+SWIGLU = Op(swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu, version=2)
 ACTIVATE = Op(
     activate,
     row_args=2,

@@ -60,7 +60,7 @@ def test_a_layout_that_changes_a_bit_cannot_win(gpu, benchmarks, monkeypatch):
     def reordered(plan):
         header, body = assemble(plan)
         if plan.constants["DEPTH"] == 1:
-            header = header.replace("(int i = 0; i < 8; i++) sum =", "(int i = 7; i >= 0; i--) sum =")
+            header = header.replace("(int i = 0; i < 8; i++)", "(int i = 7; i >= 0; i--)")
         return header, body
 
     assemble = launch.assemble

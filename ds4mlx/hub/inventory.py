@@ -89,7 +89,7 @@ def remove(model: StoredModel) -> int:
             model.path.unlink()
     except OSError as error:
         raise InputError(f"Cannot delete {error.filename}: {error.strerror}. Check its permissions.") from error
-    remember("models", {str(path): model_id for path, model_id in known_places().items() if path != model.path})
+    _forget(model.path)
     return sum(size for file, size in sizes.items() if not file.exists())
 
 
@@ -165,6 +165,14 @@ def require_connected(model: HubModel, destination: Store, *, is_chosen: bool) -
             f"{model.id} is kept in {place}, which is not there now. Connect its disk, or choose another folder with "
             "--download-dir. If the model is gone for good, `ds4mlx rm` forgets it."
         )
+
+
+def _forget(place: Path) -> None:
+    """Removes a deleted model from the preferences, where it could pass for one on an unplugged disk."""
+    remember("models", {str(path): model_id for path, model_id in known_places().items() if path != place})
+    last = recall("model")
+    if isinstance(last, dict) and Path(last["source"]).resolve() == place.resolve():
+        remember("model", None)
 
 
 def _absent_disk(path: Path) -> Path | None:

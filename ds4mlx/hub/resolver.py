@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import logging
 import os
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.disk import ProgressCallback, console_progress
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.identity import fingerprint
+from ds4mlx.checkpoint.integrity import is_essential, sha256_of
 from ds4mlx.checkpoint.manifest import Manifest
 from ds4mlx.errors import CheckpointError
 from ds4mlx.files import PathLike, as_path
@@ -64,6 +66,13 @@ class Model:
         """What `Checkpoint.fingerprint` would be if the model were opened now."""
         files = Folder(self.folder)
         return fingerprint(files, Manifest(files))
+
+    def content_hash(self, progress: ProgressCallback | None = None) -> str:
+        """A hash of every byte that replies depend on, the same for any copy. It reads files that are new here."""
+        names = Manifest(Folder(self.folder)).downloads()
+        paths = [self.folder / name for name in names if is_essential(name)]
+        digests = sha256_of(paths, progress)
+        return hashlib.sha256(" ".join(digests[path] for path in paths).encode()).hexdigest()[:16]
 
 
 def find(ref: ModelRef) -> Model | None:

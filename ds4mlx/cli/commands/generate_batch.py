@@ -4,89 +4,119 @@ from __future__ import annotations
 
 import argparse
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
-from typing import Any, cast
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import Any
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-from ds4mlx.cli.batch_files import Line, Record, ReplyFile, ReplyPrinter, read_lines
-from ds4mlx.cli.opening import shared_engine
+from ds4mlx.cli.batch_prompts import BatchItem, Template, read_items
+from ds4mlx.cli.batch_replies import BatchSettings, ReplyFile, ReplyPrinter, reply_file
+from ds4mlx.cli.files import read_text
+from ds4mlx.cli.opening import choose_model
 from ds4mlx.cli.options import named_model, path
-from ds4mlx.cli.ui.display import console, note, reply_document
+from ds4mlx.cli.ui.display import console, note, progress_bars
 from ds4mlx.cli.ui.wording import counted, printable
-from ds4mlx.engine.batch import replies_as_completed
 from ds4mlx.engine.machine import awake
-from ds4mlx.engine.session import Options, Session
 from ds4mlx.errors import InputError
-from ds4mlx.outputs import Reply
+from ds4mlx.options import GenerationOptions
+from ds4mlx.streams import EngineClient, ReplyStream, as_completed
+
+_FILE_LIMIT = 4_000_000_000  # bytes; all prompts are held in memory
 
 
 def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
-    """`options` are the flags' arguments for `generate`, which a line's own override. Returns the exit status."""
+    """`options` are those that the command sets, which a line's own override. Returns the exit status."""
     if args.launch and args.batch == "-":
         raise InputError("mlx.launch never ends standard input. Give --batch a file.")
-    settings = {"model": named_model(args), "system": args.system, **options}
-    lines = read_lines(None if args.batch == "-" else path(args.batch), settings)
-    out = ReplyFile(args.out, lines) if args.out else None
-    left = [line for line in lines if not (out and line.number in out.records)]
-    errors = console(stderr=True)
-    if len(left) < len(lines) and not args.quiet:
-        note(f"{args.out} has {len(lines) - len(left):,} of the replies already.")
-    if not left:
-        return 0
-    replies = out or ReplyPrinter(lines)
-    failed = 0
-    columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    hidden = args.quiet or not errors.is_terminal or (out is None and sys.stdout.isatty())
-    bar = Progress(*columns, console=errors, transient=True, redirect_stdout=False, disable=hidden)
-    with shared_engine(args, quiet=args.quiet) as engine, awake(), bar, closing(out) if out else nullcontext():
-        task = bar.add_task("", total=len(lines), completed=len(lines) - len(left))
-        new_session = cast(Callable[[], Session], engine.session)  # a server's has all that a batch uses
-        calls = _calls(left, options, args.system)
-        with closing(replies_as_completed(new_session, engine.concurrency, calls)) as outcomes:
-            for index, outcome in outcomes:
-                line = left[index]
-                record = _record(line, outcome)
-                if "error" in record:
-                    failed += 1
-                    errors.print(printable(f"ds4mlx: line {line.number}: {outcome}"), style="yellow", soft_wrap=True)
-                replies.add(record)
-                bar.advance(task)
+    items = _read(args.batch, Template(args.prompt))
+    chosen = choose_model(args)
+    chosen.announce(quiet=args.quiet)
+    if not args.quiet:
+        _describe_columns(items)
+    with awake(), ExitStack() as held:
+        with progress_bars() as progress:
+            weights = chosen.model.content_hash(progress) if args.out else None
+        options = options | {"system": args.system}
+        settings = BatchSettings(options, chosen.load_options.get("dtype"), weights, named_model(args))
+        replies = held.enter_context(reply_file(args.out, items, settings)) if args.out else ReplyPrinter(items)
+        left = [item for item in items if item.line not in replies.records]
+        if len(left) < len(items) and not args.quiet:
+            note(f"{args.out} has {len(items) - len(left):,} of the replies already.")
+        if not left:
+            return 0
+        engine = held.enter_context(chosen.engine(local=args.local, idle_minutes=args.idle_minutes, quiet=args.quiet))
+        chosen.remember()
+        bar = held.enter_context(_progress_bar(hidden=args.quiet or (not args.out and sys.stdout.isatty())))
+        bar.add_task("", total=len(items), completed=len(items) - len(left))
+        failed = _answer(engine, left, settings, replies, bar)
     if failed:
-        errors.print(f"ds4mlx: {counted(failed, 'line')} of {len(lines):,} could not be answered.", style="yellow")
+        _complain(f"{counted(failed, 'line')} of {len(items):,} could not be answered.")
     return 1 if failed else 0
 
 
-def _calls(
-    lines: list[Line], options: dict[str, Any], system: str | None
-) -> Iterator[tuple[Any, Options] | InputError]:
-    for line in lines:
+def _read(source: str, template: Template) -> list[BatchItem]:
+    """The batch's items. A file without one usable line is refused, as the model may take minutes to load."""
+    name = "Standard input" if source == "-" else source
+    items = read_items(read_text(source if source == "-" else path(source), _FILE_LIMIT), name, template)
+    for item in items:
         try:
-            fields = line.parse()
-            fields.pop("id", None)
-            prompt = fields.pop("prompt" if "prompt" in fields else "messages")
-            if unknown := sorted(fields.keys() - Options.__optional_keys__):
-                raise InputError(f'{unknown[0]!r:.80} is not an option of generate. Put your own data under "id".')
-            yield _with_system(prompt, system), cast(Options, options | fields)
+            GenerationOptions.of(item.options)
         except InputError as error:
-            yield error
+            item.error = item.error or error
+    if all(item.error for item in items):
+        raise InputError(f"No line of {name} can be answered. Line {items[0].line}: {items[0].error}")
+    return items
 
 
-def _with_system(prompt: Any, system: str | None) -> Any:
-    """`--system` applies to a conversation that has no system prompt of its own."""
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    if not (system and isinstance(messages, list) and messages and isinstance(messages[0], dict)):
-        return prompt
-    return messages if messages[0].get("role") == "system" else [{"role": "system", "content": system}, *messages]
+def _describe_columns(items: list[BatchItem]) -> None:
+    """Says how the columns are understood, since a column of data may have an option's name."""
+    options = dict.fromkeys(name for item in items for name in item.options)
+    copied = dict.fromkeys(name for item in items for name in item.columns)
+    if options:
+        note(f"Taken as options: {', '.join(options):.200}.")
+    if copied:
+        note(f"Copied to the replies: {', '.join(copied):.200}.")
 
 
-def _record(line: Line, outcome: Reply | InputError) -> Record:
-    record: Record = {"line": line.number, "digest": line.digest}
-    try:
-        fields = line.parse()
-    except InputError:
-        fields = {}
-    if "id" in fields:
-        record["id"] = fields["id"]
-    return record | ({"error": str(outcome)} if isinstance(outcome, InputError) else reply_document(outcome))
+def _answer(
+    engine: EngineClient,
+    items: list[BatchItem],
+    settings: BatchSettings,
+    replies: ReplyFile | ReplyPrinter,
+    bar: Progress,
+) -> int:
+    """Adds a record for each item as its reply ends, and returns how many of them are errors."""
+    failed = 0
+    calls = (partial(_submit, engine, item, settings) for item in items)
+    with closing(as_completed(calls, engine.status.max_sequences)) as outcomes:
+        for index, outcome in outcomes:
+            if isinstance(outcome, InputError):
+                failed += 1
+                _complain(f"line {items[index].line}: {outcome}")
+            replies.add(settings.record(items[index], outcome))
+            bar.advance(bar.task_ids[0])
+    return failed
+
+
+def _submit(engine: EngineClient, item: BatchItem, settings: BatchSettings) -> ReplyStream:
+    if item.error:
+        raise item.error
+    prompt = item.prompt
+    options = {**settings.options, **item.options}
+    if isinstance(prompt, list):  # a conversation keeps a system prompt of its own
+        system = options.pop("system")
+        if system and prompt and isinstance(prompt[0], dict) and prompt[0].get("role") not in ("system", "developer"):
+            prompt = [{"role": "system", "content": system}, *prompt]
+    return engine.submit(prompt, options)
+
+
+def _progress_bar(*, hidden: bool) -> Progress:
+    errors = console(stderr=True)
+    columns = TextColumn("Generating"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    is_shown = errors.is_terminal and not hidden
+    return Progress(*columns, console=errors, transient=True, redirect_stdout=False, disable=not is_shown)
+
+
+def _complain(text: str) -> None:
+    console(stderr=True).print(printable(f"ds4mlx: {text}"), style="yellow", soft_wrap=True)

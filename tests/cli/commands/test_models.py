@@ -13,7 +13,7 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import ds4mlx
 from ds4mlx.cli import main
-from ds4mlx.hub import ModelRef, resolve
+from ds4mlx.hub import ModelRef, default_model, remember_model, resolve
 from tests.hub.mock import MODEL
 
 OTHER = "someone/fine-tune"
@@ -324,3 +324,11 @@ def test_rm_of_a_conversion_goes_by_its_record(run, small, tmp_path, has_checksu
         (out / name).write_text("Mine.")
     run("rm", out, "--yes")
     assert {path.name for path in out.iterdir()} == own
+
+
+def test_a_deleted_model_is_no_longer_the_default(run, small, tmp_path):
+    out = tmp_path / "disk" / "out"
+    run("convert", small, out)
+    remember_model(ModelRef(out))
+    run("rm", out, "--yes")
+    assert resolve(default_model()).is_demo

@@ -1,4 +1,4 @@
-"""Rows of an Engram table, read from disk as they are needed. The table itself never enters memory."""
+"""Rows of an Engram table or of the embedding, read from disk as they are needed."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from typing import Any
 
+import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.shard import OpenShard
-from ds4mlx.checkpoint.stored import StoredMatrix
+from ds4mlx.checkpoint.stored import StoredMatrix, layout
 from ds4mlx.disk_wait import waiting_for_disk
 from ds4mlx.quant.host import Floats, dequantize
+from ds4mlx.quant.matrix import Matrix
 
 # A batch is announced to the system, which reads its rows all at once, and then collected. That keeps the disk's queue
 # full with far fewer threads, and so far less waiting for the GIL, than a thread for each row would.
@@ -71,3 +73,20 @@ class RowReader:
             np.frombuffer(file.gather(offsets, size), np.uint8).reshape(-1, size) for file, offsets, size in wanted
         ]
         values[batch] = dequantize(self._table.format, self._table.parts[-1].dtype, *packed)
+
+
+def read_rows(stored: StoredMatrix, ids: NDArray[np.integer[Any]]) -> Matrix:
+    """The rows `ids` of a matrix, as they would be in memory. The calling thread reads them."""
+    rows, order = np.unique(ids.astype(np.int64), return_inverse=True)
+    arrays = []
+    for index, (part, (_, dtype)) in enumerate(zip(stored.parts, layout(stored.form), strict=True)):
+        tall, wide = stored.tile if index else (1, 1)
+        offsets = (part.offset + rows // tall * part.row_bytes).tolist()
+        with waiting_for_disk():
+            file = part.shard.open()
+            file.announce(offsets, part.row_bytes)
+            data = np.frombuffer(file.gather(offsets, part.row_bytes), np.uint8).reshape(len(rows), -1)
+        if wide > 1:
+            data = data.repeat(wide, axis=1)[:, : stored.columns // stored.format.group]
+        arrays.append(mx.array(data[order]).view(dtype))
+    return Matrix(stored.format, *arrays)

@@ -46,6 +46,7 @@ from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.errors import explaining
 from ds4mlx.models.vision import VisionModel
+from ds4mlx.offload.experts import StreamedExperts
 from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.offload.mirrors import open_mirrors
@@ -233,7 +234,7 @@ class ModelLoader:
             Ops(options.kernels, options.exact, ranks.gather if ranks else None),
             getattr(mx, options.dtype),
             tensor_parallel=tensor_parallel(config, ranks) if ranks else None,
-            streamed_experts=expert_caches.streamed_experts if expert_caches else None,
+            streamed_experts=partial(StreamedExperts, expert_caches) if expert_caches else None,
         )
         classes = token_classes(tokenizer) if config.engram else None
         encoder = self._image_encoder(checkpoint, plan, ctx) if config.vision else None
@@ -252,7 +253,8 @@ class ModelLoader:
         }
         share = f"-{self._ranks.rank}-of-{self._ranks.size}" if self._ranks else ""
         record = cache_folder() / "experts" / f"{checkpoint.identity}{share}.json"
-        manager = ExpertCacheManager(layers, plan.slots, least_slots(plan.footprint), record, loader)
+        least = least_slots(plan.footprint)
+        manager = ExpertCacheManager(layers, plan.prefill_slots, least, record, loader, plan.spare)
         return self._held.enter_context(closing(manager))
 
     def _image_encoder(self, checkpoint: Checkpoint, plan: Plan, ctx: BuildContext) -> ImageEncoder:
@@ -279,4 +281,6 @@ class ModelLoader:
 
 def _default_sequences(plan: Plan) -> int:
     """As many as a step has rows, unless the expert cache cannot hold all of their experts of one layer at once."""
-    return min(MAX_DECODE_TOKENS, plan.slots // least_slots(plan.footprint)) if plan.slots else MAX_DECODE_TOKENS
+    if not plan.slots:
+        return MAX_DECODE_TOKENS
+    return min(MAX_DECODE_TOKENS, plan.prefill_slots // least_slots(plan.footprint))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from contextlib import nullcontext
 from itertools import chain, takewhile
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from ds4mlx.images.processor import Images
 from ds4mlx.kv_cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.hyper import Streams
+from ds4mlx.offload.model import PromptExperts
 
 
 class Chunk(NamedTuple):
@@ -42,6 +44,8 @@ class LayerwisePrefill:
         self.cache = cache
         self.chunks = chunks
         self.start = chunks[0].start
+        if runner.streamed:
+            runner.streamed.make_room(self.start, self.end)
         spans = [runner.model.span(cache.tokens, cache.tokens[start:end], start) for start, end, _ in chunks]
         self.states = [runner.model.begin(Batch([span])) for span in spans]
         self.following: LayerwisePrefill | None = None  # whose Engram rows to read ahead
@@ -90,17 +94,16 @@ class LayerwisePrefill:
 
     def run(self) -> Iterator[None]:
         """Yields after each block of the vision tower and each layer of each chunk, with nothing left unevaluated."""
-        yield from self._embed_images()
-        for layer in self.runner.model.engrams:
-            if layer >= len(self._after[0]):
-                self.runner.model.prefetch(layer, self.states[0])
-        prefetcher = self.runner.prefetcher
-        with prefetcher.prefill(self._kept(self.chunks)) as prefill:
+        streamed = self.runner.streamed
+        with streamed.prompt(self.start, self.end, self._kept(self.chunks)) if streamed else nullcontext() as experts:
+            yield from self._embed_images()
+            for layer in self.runner.model.engrams:
+                if layer >= len(self._after[0]):
+                    self.runner.model.prefetch(layer, self.states[0])
             for layer in range(len(self._after[-1]), self.runner.depth + 1):
                 for index, after in enumerate(self._after):
                     if len(after) <= layer:
-                        with prefetcher.chunk(prefill, layer, index, self.states[index].batch):
-                            self._advance(layer, index)
+                        self._advance(layer, index, experts)
                         yield
 
     def commit(self) -> list[Snapshot]:
@@ -138,7 +141,7 @@ class LayerwisePrefill:
         layers = len(self._after[count - 1])
         return self.start + (chunks[-1].end - self.start) * sum(work[:layers]) // (sum(work) + 1)
 
-    def _advance(self, layer: int, index: int) -> None:
+    def _advance(self, layer: int, index: int, streamed_experts: PromptExperts | None) -> None:
         """One layer of one chunk or, past the last layer, the drafter's context. It happens whole or not at all."""
         runner = self.runner
         state = self.states[index].copy()
@@ -154,7 +157,10 @@ class LayerwisePrefill:
             keep = self.chunks[index].kept(runner.reach[layer])
             if keep < len(state.batch):
                 dropped.append(_sum(state.streams, len(state.batch) - keep))
-            runner.model.advance(layer, state, caches, keep)
+            if streamed_experts is None:
+                runner.model.advance(layer, state, caches, keep)
+            elif routing := runner.model.route(layer, state, caches, keep):
+                runner.model.merge(layer, state, streamed_experts(layer, index, state.batch, routing))
             # The drafter reads only a window of each tap. Whole, those of 32K tokens would take a gigabyte.
             window = len(self.cache.layers[-1].window.data)
             state.taps = [mx.contiguous(tap[-window:]) if len(tap) > window else tap for tap in state.taps]

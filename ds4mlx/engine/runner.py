@@ -19,7 +19,7 @@ from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.ops.grouped import MAX_GATHER_ROWS
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model, reach
-from ds4mlx.offload.prefetcher import ExpertPrefetcher
+from ds4mlx.offload.model import StreamedModel
 
 
 def chunk_rows(config: Config, gpu: bool) -> int:
@@ -57,7 +57,7 @@ class ModelRunner:
         self.chunk = chunk or chunk_rows(config, mx.default_device() == mx.gpu)
         self._layerwise = layerwise
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
-        self.prefetcher = ExpertPrefetcher(block.ffn for block in self.model.layers)
+        self.streamed = StreamedModel(self.model) if ctx.streamed_experts else None
 
     @property
     def layerwise(self) -> int:
@@ -79,8 +79,7 @@ class ModelRunner:
         batch = Batch([self.model.span(cache.tokens, ids, cache.length) for cache, ids in segments])
         for cache, ids in segments:
             cache.begin_step(len(ids))
-        self.prefetcher.begin_step(batch.ids)
-        logits, state = self.model(batch, caches)
+        logits, state = self.streamed(batch, caches) if self.streamed else self.model(batch, caches)
         if self.drafter is not None:
             self.drafter.observe(state.taps, batch, [cache.layers[self.depth :] for cache in caches])
         return logits

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-import mlx.core as mx
+from functools import partial
 
+import mlx.core as mx
+import numpy as np
+
+from ds4mlx.checkpoint.rows import read_rows
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.module import Module
 from ds4mlx.quant.matrix import Matrix
@@ -33,6 +37,18 @@ class Embedding(Linear):
 
     def __call__(self, ids: mx.array) -> mx.array:
         return self.matrix[ids].dequantize(self.dtype)
+
+
+class DiskEmbedding(Module):
+    """The same embedding, with its rows read from disk, so that streamed experts can have its memory."""
+
+    def __init__(self, ctx: BuildContext, name: str) -> None:
+        super().__init__(ctx.ops)
+        self.dtype = ctx.dtype
+        self.read = partial(read_rows, ctx.weights.checkpoint.matrices[name])
+
+    def __call__(self, ids: mx.array) -> mx.array:
+        return self.read(np.array(ids)).dequantize(self.dtype)
 
 
 class RMSNorm(Module):

@@ -18,7 +18,7 @@ from ds4mlx.layers.engram import Engram, NgramHash
 from ds4mlx.layers.experts import Routing
 from ds4mlx.layers.hyper import StreamMean, Streams, make_collapse
 from ds4mlx.layers.indexer import SharedKV
-from ds4mlx.layers.linear import Embedding, Linear, RMSNorm
+from ds4mlx.layers.linear import DiskEmbedding, Embedding, Linear, RMSNorm
 from ds4mlx.layers.module import Module
 from ds4mlx.models.block import Block, ForwardState
 from ds4mlx.quant.rows import attention_formats
@@ -36,7 +36,7 @@ class Model(Module):
         super().__init__(ctx.ops)
         config = ctx.config
         self.config = config
-        self.embed = Embedding(ctx, "embed")
+        self.embed = DiskEmbedding(ctx, "embed") if ctx.streamed_experts else Embedding(ctx, "embed")
         self.engrams: dict[int, Engram] = {}
         if config.engram:
             assert token_classes is not None

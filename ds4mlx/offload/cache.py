@@ -7,230 +7,261 @@ the cache much as if its tokens had been decoded one by one. That is what its re
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.stored import StoredExpert
-from ds4mlx.config import MAX_SHORT_TOKENS
 from ds4mlx.offload.disk_queue import Priority
-from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.slots import Slots
 
 Times = NDArray[np.float64]
 """A time for each slot, in tokens: its last use or, as `worth`, its rank for eviction. The earliest goes first."""
 
-_FREE = -np.inf  # a slot's time of last use, if it holds nothing
-_UNUSED = -1e12  # if it holds a wrong guess
-_WARMED = -1e6  # if it holds what earlier runs used
-_RESERVED = np.inf  # if it is part of a staging area
+SHORT_PROMPT = 255
+"""The most tokens of a prompt whose uses of experts all count. A longer one uses nearly every expert."""
 
+_FREE = -np.inf  # a slot's time of last use, if it holds nothing
+_UNUSED = -1e12  # if it holds a wrong guess, or what only the early part of a long prompt used
+_WARMED = -1e6  # if it holds what earlier runs used
+_HELD = 1e18  # a slot's worth while a prompt has yet to use it
+_SPARED = np.inf  # and while it must not be evicted at all
+
+_KEPT_TOKENS = 32  # of a long prompt, only the last tokens' uses count
 _QUIET_HITS = 6  # for each layer: after a token's worth of hits with no miss, a guess is nearly always wrong
 _WARM_BATCH = 64
 
 
-class ExpertCache:
-    """An LRU cache of the routed experts of layers that have one shape and format.
+@dataclass(eq=False)
+class ActivePrompt:
+    """A prompt on its way through the layers."""
 
-    An expert's key is its index in `experts`, and `keys` has each layer's, in the model's order.
+    tokens: int
+    needs_memory: bool = False  # whether it needs what the expert caches borrow while decoding
+    held: set[int] = field(default_factory=set)  # experts that its later chunks, or its next layer, will probably use
+
+    @property
+    def is_long(self) -> bool:
+        return self.tokens > SHORT_PROMPT
+
+
+class Usage:
+    """A model's routed experts and the record of their use, which all of its caches share.
+
+    An expert's key is its index in `experts`, and `layers` has each layer's keys, in the model's order.
     """
 
-    def __init__(self, layers: Mapping[str, Sequence[StoredExpert]], count: int, loader: ExpertLoader) -> None:
+    def __init__(self, layers: Mapping[str, Sequence[StoredExpert]]) -> None:
         self.experts: list[StoredExpert] = []
-        self.keys: dict[str, range] = {}
+        self.layers: dict[str, range] = {}
         for name, layer in layers.items():
-            self.keys[name] = range(len(self.experts), len(self.experts) + len(layer))
+            self.layers[name] = range(len(self.experts), len(self.experts) + len(layer))
             self.experts += layer
-        self.slots = Slots((matrix.form for matrix in self.experts[0]), count, loader)
-        self.capacity = count  # the slots that are not reserved
+        self.now = 0.0
+        self.prompts: list[ActivePrompt] = []  # replaced and never changed, as any thread may end a prompt
         self.uses = [0] * len(self.experts)  # like the hits and misses, in decode steps only
         self.hits = 0
         self.misses = 0
-        self._slot_of: dict[int, int] = {}
-        self._key_in = np.full(count, -1)
-        self._last_used: Times = np.full(count, _FREE)
-        self._now = 0.0
-        self._prompt_tokens = 0
-        self._guesses: set[int] = set()  # the keys that are read on a guess, until their layer's router has chosen
-        self._hits_since_miss = 0
+        self.hits_since_miss = 0
 
-    def fetch(self, layer: range, keys: Collection[int]) -> dict[int, int]:
-        """The slots of a decode step's experts in one layer, at most `capacity`. Those being filled need a wait."""
-        self._now += 1 / len(self.keys)
-        found = self._fetch(layer, dict.fromkeys(keys, 0), self._last_used)
-        for key, slot in found.items():
-            self.uses[key] += 1
-            if self.slots.is_from_disk(slot):
-                self.misses += 1
-            else:
-                self.hits += 1
-        return found
+    @property
+    def is_quiet(self) -> bool:
+        """Whether misses are so rare that guessing does not pay."""
+        return self.hits_since_miss >= _QUIET_HITS * len(self.layers)
 
-    def begin_prompt(self, tokens: int) -> None:
+    def begin(self, prompt: ActivePrompt) -> None:
         """Let the time of a prompt pass. Its layers then say how long before its end each expert was used."""
-        self._prompt_tokens = min(tokens, MAX_SHORT_TOKENS)
-        self._now += self._prompt_tokens
+        self.now += min(prompt.tokens, SHORT_PROMPT)
+        self.prompts = [*self.prompts, prompt]
 
-    def fetch_for_prompt(self, layer: range, ages: Mapping[int, int]) -> dict[int, int]:
-        """As `fetch`. `ages` says for each key how many of the prompt's tokens follow the last that chose it."""
-        return self._fetch(layer, ages, self._worth(layer))
+    def end(self, prompt: ActivePrompt) -> None:
+        self.prompts = [other for other in self.prompts if other is not prompt]
 
-    def guess(self, layer: range, keys: Iterable[int], most: int, priority: Priority) -> None:
-        """Start on up to `most` experts that a layer may choose, the likeliest first. Its fetch drops the rest."""
-        if self._hits_since_miss >= _QUIET_HITS * len(self.keys):
-            return
-        missing = (key for key in dict.fromkeys(keys) if key not in self._slot_of)
-        spare = max(0, self.capacity - len(self.slots.pinned))
-        guesses = list(islice(missing, min(most, spare // 2)))
-        if guesses:
-            worth = self._last_used if priority == Priority.GUESS else self._worth(layer)
-            self._guesses.update(guesses)
-            self._read(guesses, self._victims(len(guesses), worth, self.slots.pinned), priority)
 
-    def prefetch(self, keys: Collection[int]) -> None:
-        """Start on experts that this step is sure to fetch, unless they would crowd the cache."""
-        if 4 * len(keys) <= self.capacity:
-            self._load(dict.fromkeys(keys, 0), self._last_used, Priority.AHEAD)
+class ExpertCache:
+    """An LRU cache of experts in one stack of slots. It serves layers whose experts have that stack's form."""
+
+    def __init__(self, usage: Usage, slots: Slots) -> None:
+        self.usage = usage
+        self.slots = slots
+        self._slot_of: dict[int, int] = {}
+        self._table = np.full(len(usage.experts), -1, np.int32)  # the same as an array
+        self._key_in = np.full(slots.count, -1)
+        self._last_used: Times = np.full(slots.count, _FREE)
+        self._guesses: set[int] = set()  # the keys that are read on a guess, until their layer's router has chosen
+        self._fetched: Collection[int] = ()  # the slots of the latest fetch, which no guess may take
 
     def __contains__(self, key: int) -> bool:
         """Whether the expert has a slot, which may still be filling."""
         return key in self._slot_of
 
-    def whole_slot(self, key: int) -> int | None:
-        """The slot that holds all of an expert, if any does. It waits for a copy, which is faster than a read."""
-        slot = self._slot_of.get(key)
-        if slot is None:
-            return None
-        if not self.slots.is_from_disk(slot):
-            self.slots.wait(slot)
-        return slot if self.slots.is_whole(slot) else None
+    def table(self, layer: range) -> NDArray[np.int32]:
+        """The slot of each of a layer's experts, or -1 for one that is not whole in memory."""
+        table = self._table[layer.start : layer.stop].copy()
+        for slot, transfer in self.slots.filling.items():
+            if not transfer.complete and layer.start <= self._key_in[slot] < layer.stop:
+                table[self._key_in[slot] - layer.start] = -1
+        return table
 
-    def keep(self, layer: range, sources: Mapping[int, int], ages: Mapping[int, int]) -> None:
-        """Note a prompt's use of experts that are staged in the slots `sources`, and copy in those worth a slot."""
-        self._touch(ages)
-        self._copy_in({key: (sources[key], self._now - age) for key, age in ages.items()}, self._worth(layer))
+    def fetch(self, layer: range, keys: Collection[int]) -> dict[int, int]:
+        """The slots of a decode step's experts in one layer, which must fit. Those not yet whole need a wait."""
+        usage = self.usage
+        usage.now += 1 / len(usage.layers)
+        found = self._fetch(layer, keys, self._last_used)
+        for key, slot in found.items():
+            self._last_used[slot] = usage.now
+            usage.uses[key] += 1
+            if slot not in self.slots.filling:
+                usage.hits += 1
+                continue
+            usage.misses += 1
+            if self.slots.is_whole(slot):
+                self.slots.wait(slot)
+        return found
 
-    def reserve(self, area: range) -> None:
-        """Give up a run of slots for staging. Its experts move to other slots, where those hold colder ones."""
-        keys = {slot: int(self._key_in[slot]) for slot in area if self._key_in[slot] >= 0}
-        whole = {key: (slot, self._last_used[slot]) for slot, key in keys.items() if self.slots.cancel(slot)}
-        for slot in keys:
-            self._forget(slot)
-        self._last_used[area] = _RESERVED
-        self.capacity -= len(area)
-        self._copy_in(whole, self._last_used)
+    def fetch_for_prompt(self, prompt: ActivePrompt, layer: range, ages: Mapping[int, int]) -> dict[int, int]:
+        """As `fetch`. `ages` says for each key how many of the prompt's tokens follow the last that chose it."""
+        found = self._fetch(layer, ages, self._worth(prompt, layer))
+        self._touch({key: age for key, age in ages.items() if age < _KEPT_TOKENS or not prompt.is_long})
+        return found
 
-    def release(self, area: range) -> None:
-        """Take back reserved slots, as free ones."""
-        self._last_used[area] = _FREE
-        self.capacity += len(area)
+    def guess(self, layer: range, keys: Iterable[int], most: int, prompt: ActivePrompt | None = None) -> None:
+        """Start on up to `most` experts that a layer may choose, the likeliest first. Its fetch drops the rest."""
+        missing = [key for key in dict.fromkeys(keys) if key not in self._slot_of]
+        if not missing:
+            return
+        worth = self._worth(prompt, layer) if prompt else self._last_used
+        worth = self._ranked(worth, spared=[*self._fetched, *self.slots.pinned])
+        guesses = missing[: min(most, np.count_nonzero(worth < _HELD) // 2)]
+        self._guesses.update(guesses)
+        self._read(guesses, worth, Priority.AHEAD if prompt else Priority.GUESS)
+        self._touch(dict.fromkeys(guesses, 0))
 
-    def hottest(self) -> list[int]:
-        """As many of the experts that have been used as fit, the most used first."""
-        used = [key for key, count in enumerate(self.uses) if count > 0]
-        return sorted(used, key=self.uses.__getitem__, reverse=True)[: self.capacity]
+    def prefetch(self, keys: Collection[int]) -> None:
+        """Start on experts that this step is sure to fetch, unless they would crowd the cache."""
+        if 4 * len(keys) <= self.slots.count:
+            self._load(keys, self._last_used, Priority.AHEAD)
+            self._touch(dict.fromkeys(keys, 0))
 
-    def warm(self, keys: Sequence[int], advance: Callable[[int], None]) -> None:
-        """Fill the cache with these, of which the first will be the last to go."""
+    def warm(self, uses: Mapping[int, int], advance: Callable[[int], None]) -> None:
+        """Read these experts, which must fit. The fewer `uses` one had in earlier runs, the sooner it will go."""
         self._last_used[self._key_in >= 0] = _UNUSED
-        ages = {key: self._now - _WARMED + rank for rank, key in enumerate(keys)}
+        ages = {key: self.usage.now - _WARMED + 1 / count for key, count in uses.items()}
         self._touch(ages)
-        for start in range(0, len(keys), _WARM_BATCH):
-            batch = {key: ages[key] for key in keys[start : start + _WARM_BATCH]}
+        keys = iter(uses)
+        while batch := list(islice(keys, _WARM_BATCH)):
             for key, slot in self._load(batch, self._last_used, Priority.MISS).items():
                 self.slots.wait(slot)
-                advance(self.experts[key].nbytes)
+                advance(self.usage.experts[key].nbytes)
+            self._touch({key: ages[key] for key in batch})
+
+    def move_to(self, other: ExpertCache, layers: Iterable[range]) -> None:
+        """Give up these layers' experts. They are copied into `other`, where they are more recent than its own."""
+        self.drain()
+        slots = [self._slot_of[key] for layer in layers for key in layer if key in self._slot_of]
+        for slot in sorted(slots, key=lambda slot: -self._last_used[slot]):
+            key, last_used = int(self._key_in[slot]), self._last_used[slot]
+            self._forget(slot)
+            victim = int(other._last_used.argmin())
+            if key not in other and other._last_used[victim] < last_used:
+                other._forget(victim)
+                other.slots.copy(victim, self.slots, slot)
+                other._assign(victim, key, last_used)
 
     def drain(self) -> None:
-        """Leave no read under way and no slot reserved, and forget what a failure or an interrupt has spoilt."""
+        """Leave no read under way, and forget what a failure or an interrupt has spoilt."""
         spoilt = set(self.slots.cancel_all())
         self._slot_of = {key: slot for key, slot in self._slot_of.items() if slot not in spoilt}
+        keys, slots = list(self._slot_of), list(self._slot_of.values())
+        self._table[:] = -1
+        self._table[keys] = slots
         self._key_in[:] = -1
-        self._key_in[list(self._slot_of.values())] = list(self._slot_of)
+        self._key_in[slots] = keys
         self._last_used[self._key_in < 0] = _FREE
-        self.capacity = self.slots.count
         self._guesses.clear()
         self.slots.reset()
 
-    def _fetch(self, layer: range, ages: Mapping[int, float], worth: Times) -> dict[int, int]:
-        guesses = {key for key in self._guesses if key in layer}
-        self._guesses -= guesses
-        wrong = {self._slot_of[key]: key for key in guesses if key not in ages}
-        whole = {slot for slot in wrong if self.slots.cancel(slot)}
-        for key in guesses & ages.keys():
-            self._last_used[self._slot_of[key]] = _UNUSED  # so that the age of its real use counts
-        found = self._load(ages, worth, Priority.MISS)
+    def _fetch(self, layer: range, keys: Collection[int], worth: Times) -> dict[int, int]:
+        wrong = self._settle_guesses(layer, keys) if self._guesses else {}
+        found = self._load(keys, worth, Priority.MISS)
         # Only now do the wrong guesses make way, so that no miss has to wait for the pieces that they have in flight.
-        for slot, key in wrong.items():
-            if self._slot_of.get(key) == slot:
-                self._last_used[slot] = _UNUSED
-                if slot not in whole:
-                    self._forget(slot)
-        missed = any(map(self.slots.is_from_disk, found.values()))
-        self._hits_since_miss = 0 if missed else self._hits_since_miss + len(found)
+        for key, is_whole in wrong.items():
+            if key in self._slot_of and is_whole:
+                self._last_used[self._slot_of[key]] = _UNUSED
+            elif key in self._slot_of:
+                self._forget(self._slot_of[key])
+        self._fetched = found.values()
+        if self.slots.filling.keys().isdisjoint(self._fetched):
+            self.usage.hits_since_miss += len(found)
+        else:
+            self.usage.hits_since_miss = 0
         return found
 
-    def _load(self, ages: Mapping[int, float], worth: Times, priority: Priority) -> dict[int, int]:
-        found = {key: self._slot_of[key] for key in ages if key in self._slot_of}
-        if priority == Priority.MISS:
+    def _settle_guesses(self, layer: range, keys: Collection[int]) -> dict[int, bool]:
+        """End a layer's guesses, now that it has chosen `keys`. Returns the wrong ones, and whether each is whole."""
+        wrong = {}
+        for key in [key for key in self._guesses if key in layer]:
+            if key in keys:
+                self._guesses.remove(key)
+                self._last_used[self._slot_of[key]] = _UNUSED  # so that the age of its real use counts
+            elif not any(key in prompt.held for prompt in self.usage.prompts):
+                self._guesses.remove(key)
+                wrong[key] = self.slots.cancel(self._slot_of[key])
+        return wrong
+
+    def _load(self, keys: Collection[int], worth: Times, priority: Priority) -> dict[int, int]:
+        """Each expert's slot, after starting to read those that have none."""
+        found = {key: self._slot_of[key] for key in keys if key in self._slot_of}
+        if self.slots.filling and priority == Priority.MISS:
             for slot in found.values():
                 self.slots.promote(slot)
-        if missing := [key for key in ages if key not in found]:
-            victims = self._victims(len(missing), worth, found.values())
-            self._read(missing, victims, priority)
-            self._last_used[victims] = _UNUSED
-            found.update(zip(missing, victims, strict=True))
-        self._touch(ages)
+        if len(found) < len(keys):
+            missing = [key for key in keys if key not in found]
+            self._read(missing, self._ranked(worth, spared=found.values()), priority)
+            found |= {key: self._slot_of[key] for key in missing}
         return found
 
     def _touch(self, ages: Mapping[int, float]) -> None:
         for key, age in ages.items():
             if (slot := self._slot_of.get(key)) is not None:
-                self._last_used[slot] = max(self._last_used[slot], self._now - age)
+                self._last_used[slot] = max(self._last_used[slot], self.usage.now - age)
 
-    def _worth(self, layer: range) -> Times:
+    def _worth(self, prompt: ActivePrompt, layer: range) -> Times:
         """What each slot is worth to a prompt that is at `layer`. The layers to come are a whole prompt behind."""
-        return self._last_used + self._prompt_tokens * (self._key_in >= layer.start)
+        return np.where(
+            self._key_in >= layer.start, self._last_used + min(prompt.tokens, SHORT_PROMPT), self._last_used
+        )
 
-    def _victims(self, count: int, worth: Times, spared: Iterable[int] = ()) -> list[int]:
-        """The slots that are worth least, in order."""
+    def _ranked(self, worth: Times, spared: Iterable[int]) -> Times:
+        """A copy of `worth` in which what prompts hold goes last, and the slots `spared` never go."""
         worth = worth.copy()
-        worth[list(spared)] = _RESERVED
-        victims = []
-        for _ in range(count):
-            slot = int(worth.argmin())
-            assert worth[slot] < _RESERVED
-            worth[slot] = _RESERVED
-            victims.append(slot)
-        return victims
+        for prompt in self.usage.prompts:
+            worth[[self._slot_of[key] for key in prompt.held if key in self._slot_of]] = _HELD
+        worth[list(spared)] = _SPARED
+        return worth
 
-    def _read(self, keys: list[int], slots: list[int], priority: Priority) -> None:
-        for key, slot in zip(keys, slots, strict=True):
+    def _read(self, keys: list[int], ranked: Times, priority: Priority) -> None:
+        """Start to read experts into the slots that rank lowest."""
+        for key in keys:
+            slot = int(ranked.argmin())
+            assert ranked[slot] < _SPARED
+            ranked[slot] = _SPARED
             self._forget(slot)
-            self.slots.read(slot, self.experts[key], priority)
-            self._assign(slot, key, self._now)
-
-    def _copy_in(self, experts: Mapping[int, tuple[int, float]], worth: Times) -> None:
-        """`experts` has each one's reserved slot and time of last use. They replace only what is worth less."""
-        missing = sorted((key for key in experts if key not in self._slot_of), key=lambda key: -experts[key][1])
-        missing = missing[: self.capacity]
-        for key, slot in zip(missing, self._victims(len(missing), worth), strict=True):
-            source, last_used = experts[key]
-            if worth[slot] >= last_used:
-                break
-            self._forget(slot)
-            self.slots.copy(slot, source)
-            self._assign(slot, key, last_used)
+            self.slots.read(slot, self.usage.experts[key], priority)
+            self._assign(slot, key, _UNUSED)
 
     def _assign(self, slot: int, key: int, last_used: float) -> None:
         self._last_used[slot] = last_used
         self._key_in[slot] = key
+        self._table[key] = slot
         self._slot_of[key] = slot
 
     def _forget(self, slot: int) -> None:
         key = int(self._key_in[slot])
-        self._slot_of.pop(key, None)
+        if self._slot_of.pop(key, None) is not None:
+            self._table[key] = -1
         self._guesses.discard(key)
         self._key_in[slot] = -1
         self._last_used[slot] = _FREE

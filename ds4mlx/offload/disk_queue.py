@@ -9,10 +9,8 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
 
 from ds4mlx.checkpoint.shard import OpenShard, Read, Shard, coalesce
-from ds4mlx.checkpoint.stored import Bytes
 from ds4mlx.errors import CheckpointError
 from ds4mlx.offload.mirrors import Mirror
 
@@ -39,25 +37,11 @@ class Priority(IntEnum):
 _MAX_IN_FLIGHT = {Priority.MISS: THREADS, Priority.AHEAD: 9, Priority.GUESS: 4}
 
 
-class Copy(NamedTuple):
-    """A piece that comes from memory."""
-
-    target: Bytes
-    source: Bytes
-
-    @property
-    def nbytes(self) -> int:
-        return self.target.nbytes
-
-
-Piece = Read | Copy
-
-
 @dataclass(eq=False)
 class Transfer:
     """The pieces that fill one slot. Once it is given to an `ExpertLoader`, only that changes it."""
 
-    pieces: Sequence[Piece]
+    pieces: Sequence[Read]
     priority: Priority
     finished: int = 0
     running: int = 0
@@ -75,13 +59,13 @@ class Transfer:
 
 
 class DiskQueue:
-    """One source of bytes, with its queue and its measured speed: the model's disk, a mirror, or memory."""
+    """One disk's queue of pieces, and its measured speed. The disk is the model's own, or that of `mirror`."""
 
     def __init__(self, lock: threading.Lock, page_cache: bool, mirror: Mirror | None = None) -> None:
         self.mirror = mirror
         self.connected = True
         self.wake = threading.Condition(lock)
-        self.queues: dict[Priority, dict[Transfer, deque[Piece]]] = {priority: {} for priority in Priority}
+        self.queues: dict[Priority, dict[Transfer, deque[Read]]] = {priority: {} for priority in Priority}
         self.running = 0
         self.backlog = 0  # bytes, queued or in flight
         self.bytes_read = 0
@@ -93,7 +77,7 @@ class DiskQueue:
         self._opening = threading.Lock()
         self._open: weakref.WeakValueDictionary[Shard, OpenShard] = weakref.WeakValueDictionary()
 
-    def seconds_until(self, piece: Piece) -> float:
+    def seconds_until(self, piece: Read) -> float:
         """When it would finish one more piece, at the speed that it has had while it was busy.
 
         A disk whose speed is stale claims the piece. Otherwise one stall, as when it wakes, would retire it for good.
@@ -109,18 +93,18 @@ class DiskQueue:
             self._recent_bytes *= _SPEED_DECAY
             self._recent_seconds *= _SPEED_DECAY
 
-    def put(self, transfer: Transfer, piece: Piece) -> None:
+    def put(self, transfer: Transfer, piece: Read) -> None:
         self.queues[transfer.priority].setdefault(transfer, deque()).append(piece)
         self.backlog += piece.nbytes
         self.wake.notify()
 
-    def remove(self, transfer: Transfer) -> deque[Piece]:
+    def remove(self, transfer: Transfer) -> deque[Read]:
         """Take out those of a transfer's pieces that have not started."""
         pieces = self.queues[transfer.priority].pop(transfer, deque())
         self.backlog -= sum(piece.nbytes for piece in pieces)
         return pieces
 
-    def start(self) -> tuple[Transfer, Piece] | None:
+    def start(self) -> tuple[Transfer, Read] | None:
         """Take the most urgent piece, if it may start now."""
         for priority, queue in self.queues.items():
             if queue and self.running < _MAX_IN_FLIGHT[priority]:
@@ -135,11 +119,8 @@ class DiskQueue:
                 return transfer, piece
         return None
 
-    def run(self, piece: Piece) -> None:
-        """Move a piece's bytes. This alone is called without the lock."""
-        if isinstance(piece, Copy):
-            piece.target[:] = piece.source
-            return
+    def run(self, piece: Read) -> None:
+        """Read a piece. This alone is called without the lock."""
         shard = self.mirror.shards[piece.shard] if self.mirror else piece.shard
         with self._opening:  # the reads that are in flight share a descriptor, and none is held between them
             file = self._open.get(shard)
@@ -152,7 +133,7 @@ class DiskQueue:
                 self._open.pop(shard, None)
             raise
 
-    def finish(self, piece: Piece) -> None:
+    def finish(self, piece: Read) -> None:
         now = time.perf_counter()
         self._recent_pieces += 1
         self._recent_bytes += piece.nbytes

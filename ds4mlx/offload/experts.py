@@ -2,196 +2,107 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Iterator
-from typing import NamedTuple, Protocol, cast
+from collections.abc import Iterable
 
 import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.config import MAX_DECODE_TOKENS, MAX_SHORT_TOKENS
 from ds4mlx.layers.context import BuildContext
-from ds4mlx.layers.experts import Experts
+from ds4mlx.layers.experts import Experts, Routing
 from ds4mlx.metal.errors import to_numpy
-from ds4mlx.offload.disk_queue import Priority
-from ds4mlx.offload.staging import ActivePrefill, Staging
+from ds4mlx.metal.tiles import by_row
+from ds4mlx.offload.cache import ActivePrompt, ExpertCache
+from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.quant.matrix import ExpertStack
 
-Keys = NDArray[np.int64]
-"""The cache's key of each of the router's choices, [tokens, k]; -1 for an expert that another rank holds."""
-
-_STEP_GUESSES = 2  # about as many reads as can start while the GPU works on one layer
-_PROMPT_GUESSES = 16  # the same for a short prompt
-_KEPT_TOKENS = 32  # the experts of a long prompt's last tokens are copied into the cache, for the reply
-
-
-class PromptChunk(NamedTuple):
-    """One chunk of a prompt at one layer."""
-
-    prefill: ActivePrefill
-    layer: int
-    number: int
-    image_mask: mx.array | None = None  # of its last tokens, for the router that runs early
-
-    @property
-    def tokens(self) -> int:
-        return self.prefill.tokens[self.layer][self.number]
-
-    @property
-    def following(self) -> int:
-        """The tokens of the chunks after it."""
-        return sum(self.prefill.tokens[self.layer][self.number + 1 :])
-
-    @property
-    def staged(self) -> bool:
-        """Whether the layer has too many tokens, in all of its chunks, to use experts where they lie."""
-        return sum(self.prefill.tokens[self.layer]) > MAX_SHORT_TOKENS
-
-
-class Lookahead(Protocol):
-    """The hook through which the next layer's experts are predicted from this layer's input."""
-
-    def predict(self, x: mx.array) -> Callable[[], None]:
-        """Queue the prediction on the GPU. Returns a function that waits for it and starts the reads."""
-
-
-class _Group(NamedTuple):
-    """Experts that are in memory together."""
-
-    stack: ExpertStack
-    indices: Keys  # of each choice in the stack; -1 for those that are not in the group
-    slots: Collection[int]  # of the cache
-    is_all: bool  # whether it is its chunk's only group
+Choices = NDArray[np.integer]
+"""The router's choices on the host, [tokens, k]."""
 
 
 class StreamedExperts(Experts):
-    """Routed experts behind an `ExpertCache`, in which they have the keys `expert_keys`.
+    """Routed experts behind an expert cache. Calling them waits for the router, and then for the misses."""
 
-    The host must see the router's choices, so each layer waits for the GPU once.
-    """
-
-    def __init__(self, ctx: BuildContext, held: range, staging: Staging, expert_keys: range) -> None:
+    def __init__(self, caches: ExpertCacheManager, ctx: BuildContext, held: range) -> None:
         super().__init__(ctx.ops, ctx.config.swiglu_limit, held)
-        self.cache = staging.cache
-        self.staging = staging
-        self.expert_keys = expert_keys
-        self.lookahead: Lookahead | None = None
-        self.chunk: PromptChunk | None = None  # None in a decode step
+        self.caches = caches
+        self.name = f"{ctx.weights.prefix}experts"
+        self.expert_keys = caches.usage.layers[self.name]
+
+    @property
+    def cache(self) -> ExpertCache:
+        """The cache that serves this layer now."""
+        return self.caches.of[self.name]
+
+    @property
+    def stack(self) -> ExpertStack:
+        return self.cache.slots.stack
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
-        mx.async_eval(chosen)
-        read_next_layer = self.lookahead.predict(x) if self.lookahead else lambda: None
-        mx.async_eval(shared)  # for the GPU to get on with while the host looks at the choices
-        keys = self.keys_of(to_numpy(chosen))
+        choices = to_numpy(chosen)
+        return self.run(Routing(x, chosen, weights, shared), choices, self.fetch(choices))
 
-        chunk = self.chunk
-        fits_staging = len(self.expert_keys) <= self.staging.size
-        if chunk and chunk.staged and (fits_staging or len(x) > MAX_DECODE_TOKENS):
-            return self._prefill(x, weights, shared, self._staged(keys, chunk, read_next_layer))
-        self.staging.make_room(keys.shape[1])
-        if len(x) > MAX_DECODE_TOKENS:
-            assert chunk
-            output = self._prefill(x, weights, shared, self._in_place(keys, chunk))
-        elif len(set(keys.ravel().tolist()) - {-1}) <= self.cache.capacity:
-            output = self._decode(x, keys, weights, shared)
-        else:  # tokens are independent, so a cache too small for them all can take one at a time
-            ones = [slice(token, token + 1) for token in range(len(x))]
-            output = mx.concatenate([self._decode(x[one], keys[one], weights[one], shared[one]) for one in ones])
-        read_next_layer()
-        return output
+    def keys_of(self, experts: Iterable[int]) -> list[int]:
+        """The keys of those of these experts that this rank holds."""
+        first = self.expert_keys.start - self.held.start
+        held = self.held
+        return [first + expert for expert in experts if expert in held]
 
-    def keys_of(self, experts: NDArray[np.integer]) -> Keys:
-        """Their keys in the cache; -1 for those that another rank holds."""
-        keys = experts.astype(np.int64) + (self.expert_keys.start - self.held.start)
-        return np.where((self.held.start <= experts) & (experts < self.held.stop), keys, -1)
-
-    def read_ahead(self, keys: Iterable[int]) -> None:
-        """Start on experts that the next call may need, the likeliest first."""
-        if self.chunk is None:
-            self.cache.guess(self.expert_keys, keys, _STEP_GUESSES, Priority.GUESS)
-        elif self.chunk.staged:
-            self.staging.read_ahead(self.chunk.prefill, self.expert_keys, keys)
-        else:
-            self.cache.guess(self.expert_keys, keys, _PROMPT_GUESSES, Priority.AHEAD)
-
-    def _decode(self, x: mx.array, keys: Keys, weights: mx.array, shared: mx.array) -> mx.array:
-        """Up to eight tokens, with each expert in whichever slot it has."""
-        slots = self.cache.slots
-        stack = slots.stack
-        rows = cast(list[list[int]], keys.tolist())
-        if self.chunk:
-            found = self.cache.fetch_for_prompt(self.expert_keys, ages_of(keys, self.chunk.following))
-        else:
-            found = self.cache.fetch(self.expert_keys, {key for row in rows for key in row if key >= 0})
-        misses = {key: slot for key, slot in found.items() if not slots.is_whole(slot)}
-
-        def slot_indices(slot_of: dict[int, int]) -> mx.array:
-            return mx.array([[slot_of.get(key, -1) for key in row] for row in rows])
-
-        all_slots = slot_indices(found)
-        hidden = None
-        if 0 < len(misses) < len(found):  # the hits are computed while the misses arrive
-            hits = {key: slot for key, slot in found.items() if key not in misses}
-            hidden = self.ops.expert_up(x, slot_indices(hits), stack, self.limit)
-            slots.pin(hits.values(), hidden)
-        for slot in found.values():
-            slots.wait(slot)
-        if hidden is None:
-            hidden = self.ops.expert_up(x, all_slots, stack, self.limit)
-        else:  # one term of each sum is zero
-            hidden = hidden + self.ops.expert_up(x, slot_indices(misses), stack, self.limit)
-        output = self.ops.expert_down(hidden, all_slots, weights, shared, stack.w2)
-        slots.pin(found.values(), output)
-        return output
-
-    def _prefill(self, x: mx.array, weights: mx.array, shared: mx.array, groups: Iterator[_Group]) -> mx.array:
-        """A chunk, whose experts come in one group unless the cache is too small for them all."""
-        outputs = None
-        for stack, indices, slots, is_all in groups:
-            absent = int((indices < 0).sum())
-            if is_all:
-                result = self._apply(x, mx.array(indices, mx.int32), weights, shared, stack, absent)
-            else:  # each choice is in one group, so all other terms of its sum are zero
-                part = self.ops.expert_outputs(x, mx.array(indices, mx.int32), stack, self.limit, absent)
-                result = outputs = part if outputs is None else outputs + part
-            self.cache.slots.pin(slots, result)
-        return result if outputs is None else self.ops.expert_sum(outputs, weights, shared)
-
-    def _in_place(self, keys: Keys, chunk: PromptChunk) -> Iterator[_Group]:
-        """A short prompt's experts, each in whichever slot it has."""
+    def fetch(self, choices: Choices) -> dict[int, int] | None:
+        """Start on a decode step's misses. Returns each key's slot, or None if the cache is too small for them all."""
+        keys = set(self.keys_of(choices.ravel().tolist()))
         cache = self.cache
-        ages = ages_of(keys, chunk.following)
+        return cache.fetch(self.expert_keys, keys) if len(keys) <= cache.slots.count else None
+
+    def run(self, routing: Routing, choices: Choices, found: dict[int, int] | None) -> mx.array:
+        """Wait for what `fetch` has `found`, and queue the experts' output."""
+        if found is None:  # tokens are independent, so they can take turns
+            return by_row(self, *routing)
+        output = self.in_slots(routing, mx.array(self._arrived(choices, found)))
+        self.cache.slots.pin(found.values(), output)
+        return output
+
+    def in_slots(self, routing: Routing, slots: mx.array) -> mx.array:
+        """A decode step's output, given each choice's slot or -1. The caller must pin the slots."""
+        return self._apply(routing.x, slots, routing.weights, routing.shared, self.stack)
+
+    def prefill(self, routing: Routing, prompt: ActivePrompt, following: int) -> mx.array:
+        """Queue the output for a chunk of a prompt, of which `following` more tokens are to go through this layer."""
+        cache = self.cache
+        choices = to_numpy(routing.chosen)
+        ages = self._ages(choices, following)
+        if following:
+            prompt.held.update(ages)
+        else:
+            prompt.held.difference_update(self.expert_keys)
         ordered = sorted(ages, key=lambda key: (key not in cache, -ages[key]))  # hits first, before any is evicted
-        for first in range(0, max(1, len(ordered)), cache.capacity):
-            group = {key: ages[key] for key in ordered[first : first + cache.capacity]}
-            found = cache.fetch_for_prompt(self.expert_keys, group)
-            indices = np.array([[found.get(key, -1) for key in row] for row in keys.tolist()])
-            for slot in found.values():
-                cache.slots.wait(slot)
-            yield _Group(cache.slots.stack, indices, found.values(), len(group) == len(ages))
+        total = None
+        for first in range(0, max(1, len(ordered)), cache.slots.count):  # once, unless the cache is too small
+            group = {key: ages[key] for key in ordered[first : first + cache.slots.count]}
+            found = cache.fetch_for_prompt(prompt, self.expert_keys, group)
+            slots = self._arrived(choices, found)
+            part = self.ops.expert_outputs(routing.x, mx.array(slots), self.stack, self.limit, int((slots < 0).sum()))
+            total = part if total is None else total + part  # a choice is in one group, and zero in all others
+            cache.slots.pin(found.values(), total)
+        assert total is not None
+        return self.ops.expert_sum(total, routing.weights, routing.shared)
 
-    def _staged(self, keys: Keys, chunk: PromptChunk, read_next_layer: Callable[[], None]) -> Iterator[_Group]:
-        """A long prompt's experts, staged in order, so that MLX sees the stack that a resident layer would give it."""
-        cache = self.cache
-        ages = ages_of(keys, chunk.following)
-        for first in range(0, len(self.expert_keys), self.staging.size):
-            band = self.expert_keys[first : first + self.staging.size]
-            needed = [key for key in ages if key in band]
-            area = self.staging.stage(chunk.prefill, band, needed, last=not chunk.following)
-            read_next_layer()
-            slot_of = {key: area[key - band.start] for key in needed}
-            for slot in slot_of.values():
-                cache.slots.wait(slot)
-            stack = ExpertStack(*(matrix[area.start : area.stop] for matrix in cache.slots.stack))
-            indices = np.where((band.start <= keys) & (keys < band.stop), keys - band.start, -1)
-            yield _Group(stack, indices, area, band == self.expert_keys)
-            cache.keep(self.expert_keys, slot_of, {key: ages[key] for key in needed if ages[key] < _KEPT_TOKENS})
-            if not chunk.following:
-                self.staging.done(chunk.prefill, band)
+    def _arrived(self, choices: Choices, found: dict[int, int]) -> NDArray[np.int32]:
+        """Wait until the experts that were `found` are whole. Returns each choice's slot, or -1 if it has none."""
+        slots = self.cache.slots
+        table = np.full(max(self.held.stop, choices.max() + 1), -1, np.int32)
+        for key, slot in found.items():
+            slots.wait(slot)
+            table[self.held[key - self.expert_keys.start]] = slot
+        return table[choices]
+
+    def _ages(self, choices: Choices, following: int) -> dict[int, int]:
+        ages = {expert: age for expert, age in ages_of(choices, following).items() if expert in self.held}
+        return dict(zip(self.keys_of(ages), ages.values(), strict=True))
 
 
-def ages_of(keys: Keys, following: int) -> dict[int, int]:
-    """For each expert that a chunk chose, in order, how many of the prompt's tokens follow the last that chose it."""
-    distinct, places = np.unique(keys[::-1], return_index=True)
-    ages = places // keys.shape[1] + following
-    return {key: age for key, age in zip(distinct.tolist(), ages.tolist(), strict=True) if key >= 0}
+def ages_of(choices: Choices, following: int) -> dict[int, int]:
+    """For each expert that a chunk chose, how many of the prompt's tokens follow the last that chose it."""
+    distinct, places = np.unique(choices[::-1], return_index=True)
+    ages = places // choices.shape[1] + following
+    return dict(zip(distinct.tolist(), ages.tolist(), strict=True))

@@ -11,12 +11,11 @@ import time
 from collections.abc import Iterable, Sequence
 from operator import methodcaller
 
+from ds4mlx.checkpoint.shard import Read
 from ds4mlx.disk_wait import waiting_for_disk
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.disk_queue import THREADS, Copy, DiskQueue, Piece, Priority, Transfer
+from ds4mlx.offload.disk_queue import THREADS, DiskQueue, Priority, Transfer
 from ds4mlx.offload.mirrors import Mirror
-
-_COPY_THREADS = 4
 
 log = logging.getLogger("ds4mlx")
 
@@ -31,12 +30,11 @@ class ExpertLoader:
         self._lock = threading.Lock()
         self._progress = threading.Condition(self._lock)
         self._closed = False
-        self._memory = DiskQueue(self._lock, page_cache)
         self.disks = [DiskQueue(self._lock, page_cache, mirror) for mirror in (None, *mirrors)]
         self.seconds_waited = 0.0
         self._threads = [
-            threading.Thread(target=self._work, args=(queue,), name="ds4mlx-experts", daemon=True)
-            for queue in self.disks * THREADS + [self._memory] * _COPY_THREADS
+            threading.Thread(target=self._work, args=(disk,), name="ds4mlx-experts", daemon=True)
+            for disk in self.disks * THREADS
         ]
         for thread in self._threads:
             thread.start()
@@ -83,50 +81,48 @@ class ExpertLoader:
         """End the threads, once the pieces in flight are done."""
         with self._lock:
             self._closed = True
-            for queue in *self.disks, self._memory:
-                queue.wake.notify_all()
+            for disk in self.disks:
+                disk.wake.notify_all()
         for thread in self._threads:
             thread.join()
 
-    def _queue(self, transfer: Transfer, pieces: Iterable[Piece]) -> None:
+    def _queue(self, transfer: Transfer, pieces: Iterable[Read]) -> None:
         disks = [disk for disk in self.disks if disk.connected]
         for piece in pieces:
-            if isinstance(piece, Copy):
-                self._memory.put(transfer, piece)
-            else:
-                min(disks, key=methodcaller("seconds_until", piece)).put(transfer, piece)
+            min(disks, key=methodcaller("seconds_until", piece)).put(transfer, piece)
 
-    def _remove(self, transfer: Transfer) -> list[Piece]:
-        return [piece for queue in (*self.disks, self._memory) for piece in queue.remove(transfer)]
+    def _remove(self, transfer: Transfer) -> list[Read]:
+        return [piece for disk in self.disks for piece in disk.remove(transfer)]
 
-    def _work(self, queue: DiskQueue) -> None:
-        while self._run_next(queue):
+    def _work(self, disk: DiskQueue) -> None:
+        while self._run_next(disk):
             pass
 
-    def _run_next(self, queue: DiskQueue) -> bool:
+    def _run_next(self, disk: DiskQueue) -> bool:
         """Wait for a piece and run it. An idle thread holds no piece, and so keeps no slot's memory alive."""
         with self._lock:
-            while not (job := None if self._closed else queue.start()):
+            while True:
                 if self._closed:
                     return False
-                queue.wake.wait()
+                if job := disk.start():
+                    break
+                disk.wake.wait()
             transfer, piece = job
             transfer.running += 1
         failure = None
         try:
-            queue.run(piece)
+            disk.run(piece)
         except Exception as error:
             failure = error
         with self._lock:
-            queue.finish(piece)
-            if queue is not self._memory:
-                for disk in self.disks:
-                    disk.age()
+            disk.finish(piece)
+            for other in self.disks:
+                other.age()
             transfer.running -= 1
             if failure is None:
                 transfer.finished += 1
-            elif queue.mirror and isinstance(failure, CheckpointError):
-                self._disconnect(queue, failure)
+            elif disk.mirror and isinstance(failure, CheckpointError):
+                self._disconnect(disk, failure)
                 self._queue(transfer, [] if transfer.cancelled else [piece])
             else:
                 transfer.error = failure

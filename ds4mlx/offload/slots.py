@@ -1,57 +1,69 @@
-"""A stack of experts in MLX's memory, which an `ExpertLoader` fills behind MLX's back."""
+"""A stack of experts in MLX's memory, which an `ExpertLoader` fills without MLX's knowledge."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
+from typing import NamedTuple
 
 import mlx.core as mx
 
 from ds4mlx.checkpoint.stored import StoredExpert, allocate, bytes_of
-from ds4mlx.offload.disk_queue import Copy, Priority, Transfer
+from ds4mlx.offload.disk_queue import Priority, Transfer
 from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.quant.matrix import ExpertStack, Form
 
 
+class _Pin(NamedTuple):
+    """Queued work, and the slots that it may read."""
+
+    slots: list[int]
+    work: mx.array
+
+
 class Slots:
-    """Room for `count` experts. No slot is written while queued work or a copy reads it, nor by two fills at once."""
+    """Room for `count` experts. No slot is written while queued work can read it, nor by two reads at once."""
 
     def __init__(self, forms: Iterable[Form], count: int, loader: ExpertLoader) -> None:
         self.count = count
         self.stack = ExpertStack(*(allocate(form, count) for form in forms))
         self.filling: dict[int, Transfer] = {}  # by slot, until someone has waited for it
-        self.pinned: Collection[int] = ()  # the slots that queued work may be reading
         self._loader = loader
         self._views = [bytes_of(matrix.arrays) for matrix in self.stack]
-        self._copies: dict[int, list[Transfer]] = {}  # by the slot that they read
-        self._queued: mx.array | None = None  # the last work that reads the pinned slots
+        self._pins: list[_Pin] = []  # the oldest first
+
+    @property
+    def pinned(self) -> list[int]:
+        """The slots that queued work may be reading."""
+        return [slot for pin in self._pins for slot in pin.slots]
 
     def read(self, slot: int, expert: StoredExpert, priority: Priority) -> None:
         """Start to fill a slot from disk."""
         matrices = zip(expert, self._views, strict=True)
         reads = (read for matrix, views in matrices for read in matrix.reads([view[slot] for view in views]))
-        self._start(slot, Transfer.of_reads(reads, priority))
+        transfer = Transfer.of_reads(reads, priority)
+        self._vacate(slot)
+        self.filling[slot] = transfer  # before it is queued, so that Ctrl-C cannot leave a write that nobody knows of
+        self._loader.submit(transfer)
 
-    def copy(self, slot: int, source: int) -> None:
-        """Start to fill a slot from another, which is whole."""
-        transfer = Transfer([Copy(view[slot], view[source]) for views in self._views for view in views], Priority.MISS)
-        self._start(slot, transfer, source)
+    def copy(self, slot: int, other: Slots, source: int) -> None:
+        """Fill a slot from the slot `source` of another stack, which is whole."""
+        self._vacate(slot)
+        for views, other_views in zip(self._views, other._views, strict=True):
+            for view, other_view in zip(views, other_views, strict=True):
+                view[slot] = other_view[source]
 
     def is_whole(self, slot: int) -> bool:
-        """Whether the slot's last fill is complete."""
+        """Whether the slot's last read is complete."""
         return slot not in self.filling or self.filling[slot].complete
 
-    def is_from_disk(self, slot: int) -> bool:
-        """Whether the slot has a read that nobody has waited for yet."""
-        return slot in self.filling and not isinstance(self.filling[slot].pieces[0], Copy)
-
     def promote(self, slot: int) -> None:
-        """Put the slot's fill, if it has one, before all that nobody waits for."""
+        """Put the slot's read, if it has one, before all that nobody waits for."""
         if slot in self.filling:
             self._loader.promote(self.filling[slot])
 
     def wait(self, slot: int) -> None:
-        """Return once the slot is whole. If its fill has failed, raise that error until `reset` is called."""
+        """Return once the slot is whole. If its read has failed, raise that error until `reset` is called."""
         if transfer := self.filling.get(slot):
             self._loader.wait(transfer)
             if transfer.error:
@@ -60,7 +72,7 @@ class Slots:
             del self.filling[slot]
 
     def cancel(self, slot: int) -> bool:
-        """Stop the slot's fill, without waiting for it. Returns whether the slot is whole all the same."""
+        """Stop the slot's read, without waiting for it. Returns whether the slot is whole all the same."""
         if self.is_whole(slot):
             self.filling.pop(slot, None)
             return True
@@ -68,50 +80,48 @@ class Slots:
         return False
 
     def cancel_all(self) -> list[int]:
-        """Stop every fill, and wait until none writes. Returns the slots that are not whole."""
+        """Stop every read, and wait until none writes. Returns the slots that are not whole."""
         for transfer in self.filling.values():
             self._loader.cancel(transfer)
         for transfer in self.filling.values():
             self._loader.wait(transfer)
         return [slot for slot, transfer in self.filling.items() if not transfer.complete]
 
-    def pin(self, slots: Collection[int], work: mx.array) -> None:
-        """Queue `work`, the last that reads these slots. A fill of one of them first waits for it."""
-        self.unpin()  # the work before it is usually done by now, so this does not wait
-        self._queued = work
-        self.pinned = slots
-        mx.async_eval(work)
+    def pin(self, slots: Iterable[int], work: mx.array, *later: mx.array) -> None:
+        """Queue `work`, which reads these slots, and `later` with it. Then wait for the work that was pinned before.
 
-    def unpin(self) -> None:
-        """Wait until no queued work reads a slot."""
-        try:
-            if self._queued is not None:
-                mx.eval(self._queued)
-        finally:  # work that has failed reads no more either
-            self._queued = None
-            self.pinned = ()
+        A write to one of the slots first waits for `work`.
+        """
+        self._pins.append(_Pin(list(slots), work))
+        mx.async_eval(work, *later)
+        self._unpin(keep=1)
 
     def reset(self) -> None:
-        """After `cancel_all`, forget the fills and the queued work."""
+        """After `cancel_all`, forget the reads, and wait for the queued work."""
         self.filling.clear()
-        self._copies.clear()
-        with suppress(RuntimeError):  # work that has failed may fail again, and its request has had the error
-            self.unpin()
+        while self._pins:
+            with suppress(RuntimeError):  # work that has failed may fail again, and its request has had the error
+                self._unpin()
 
     def close(self) -> None:
+        """Free the memory."""
         self.cancel_all()
-        vars(self).clear()
+        self.reset()
+        del self.stack, self._views
 
-    def _start(self, slot: int, transfer: Transfer, source: int | None = None) -> None:
+    def _unpin(self, keep: int = 0) -> None:
+        """Wait for all but the last `keep` of the pinned works."""
+        while len(self._pins) > keep:
+            try:
+                mx.eval(self._pins[0].work)
+            finally:  # work that has failed reads no more either
+                del self._pins[0]
+
+    def _vacate(self, slot: int) -> None:
+        """Wait until nothing reads or writes the slot."""
         if slot in self.pinned:
-            self.unpin()
-        for copy in self._copies.get(slot, ()):
-            self._loader.wait(copy)
-        self._copies.pop(slot, None)
+            self._unpin()
         if earlier := self.filling.get(slot):
             self._loader.cancel(earlier)
             self._loader.wait(earlier)
-        self.filling[slot] = transfer  # before it is queued, so that Ctrl-C cannot leave a write that nobody knows of
-        if source is not None:
-            self._copies[source] = [*(copy for copy in self._copies.get(source, ()) if not copy.complete), transfer]
-        self._loader.submit(transfer)
+            del self.filling[slot]

@@ -38,7 +38,7 @@ def measure_disks(engine: Engine) -> Disks:
     """Through the engine's own loader, so with its mirrors and its use of the file cache."""
     assert engine.expert_caches
     loader = engine.expert_caches.loader
-    experts = [expert for cache in engine.expert_caches.all for expert in cache.experts]
+    experts = engine.expert_caches.usage.experts
     one = time_reads(experts, loader, at_once=1, nbytes=SAMPLE_BYTES // 4)
     many = time_reads(experts, loader)
     folders = [disk.mirror.folder if disk.mirror else engine.checkpoint.folder for disk in loader.disks]

@@ -11,7 +11,6 @@ def routing():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("slots", "most"), [(4444, 3500), (10_804, 850)])
+@pytest.mark.parametrize(("slots", "most"), [(2172, 6400), (5111, 2800), (11_361, 700)])
 def test_reads_of_a_50_token_prompt_and_a_60_token_reply(routing, slots, most):
-    turn = mean_turn(routing, slots, prompt=50, reply=60)
-    assert turn.prompt + turn.reply <= most and turn.copies == 0
+    assert sum(mean_turn(routing, slots, prompt=50, reply=60, borrowed=366)) <= most

@@ -1,22 +1,52 @@
 """What a step with streamed experts hands the GPU. The release's layers decide these counts, and its widths do not."""
 
+import mlx.core as mx
 import pytest
 
 import ds4mlx
-from ds4mlx.offload.slots import Slots
+from ds4mlx.engine.runner import Segment
+from ds4mlx.offload.experts import StreamedExperts
 from tests.support.costs.graphs import as_on_metal
 from tests.support.costs.schedule import schedule
-from tests.support.costs.traced import step_graph
+from tests.support.costs.timeline import Timeline
+from tests.support.costs.traced import cache_at, made_up_routing, step_graph
 
 
 @pytest.mark.parametrize(
-    ("misses", "launches", "waves", "buffers"),
-    [(False, 1050, 820, 175), (True, 1130, 900, 215)],
-    ids=["all hits", "hits and misses in every layer"],
+    ("missing", "launches", "waves", "buffers"),
+    [(0, 1020, 630, 45), (8, 1290, 750, 61), (40, 1940, 1190, 123)],
+    ids=["all hits", "a miss in eight layers", "a miss in every layer"],
 )
-def test_a_streamed_step(deep_narrow, monkeypatch, misses, launches, waves, buffers):
-    monkeypatch.setattr(Slots, "is_whole", lambda _, slot: not (misses and slot % 2))
-    monkeypatch.setattr(Slots, "unpin", lambda _: None)  # what a trace has pinned cannot be evaluated
-    with ds4mlx.load(deep_narrow, kernels="metal", expert_slots=300) as engine, as_on_metal():
+def test_a_streamed_step(deep_narrow, missing, launches, waves, buffers):
+    engine = ds4mlx.load(deep_narrow, kernels="metal", expert_slots=600, remember_experts=False)
+    with engine, as_on_metal(), made_up_routing(engine._executor.expert_caches, missing):
         step = schedule(step_graph(engine._executor.runner, 4097))
     assert step.launches <= launches and step.waves <= waves and len(step.buffers) <= buffers
+
+
+@pytest.mark.slow
+def test_the_gpu_idles_only_in_layers_that_miss_and_in_the_last(deep_narrow, monkeypatch):
+    missed = set()
+    with ds4mlx.load(deep_narrow, kernels="ops", expert_slots=10_000, remember_experts=False) as engine:
+        usage = engine._executor.expert_caches.usage
+        fetch = StreamedExperts.fetch
+
+        def noted(experts, choices):
+            before = usage.misses
+            found = fetch(experts, choices)
+            if usage.misses > before:
+                missed.add(experts.name)
+            return found
+
+        monkeypatch.setattr(StreamedExperts, "fetch", noted)
+        counts = []
+        for token in 5, 6, 7, 8, 5:
+            cache = cache_at(engine._executor.runner, 3)
+            missed.clear()
+            timeline = Timeline()
+            with timeline.recording():
+                logits = engine._executor.runner.step([Segment(cache, [token])])
+            mx.eval(logits)
+            assert timeline.stalls <= len(missed) + 1
+            counts.append(len(missed))
+    assert counts[0] == 40 and 0 < counts[3] < 40 and counts[4] == 0

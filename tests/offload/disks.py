@@ -9,8 +9,9 @@ import numpy as np
 
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
-from ds4mlx.offload.cache import ExpertCache
+from ds4mlx.offload.cache import ExpertCache, Usage
 from ds4mlx.offload.loader import ExpertLoader
+from ds4mlx.offload.slots import Slots
 from ds4mlx.quant.matrix import FP4
 
 LAYERS, EXPERTS = 3, 6
@@ -40,11 +41,15 @@ def marked_layers(folder, start=0, shape=(32, 32), marked=True):
     return {str(layer): experts[layer * EXPERTS :][:EXPERTS] for layer in range(LAYERS)}
 
 
+def new_cache(usage, count, loader):
+    return ExpertCache(usage, Slots((matrix.form for matrix in usage.experts[0]), count, loader))
+
+
 @contextmanager
 def opened(layers, count, mirrors=()):
     """A cache and its loader."""
     with closing(ExpertLoader(mirrors)) as loader:
-        cache = ExpertCache(layers, count, loader)
+        cache = new_cache(Usage(layers), count, loader)
         with closing(cache.slots):
             yield cache, loader
 

@@ -9,58 +9,49 @@ import pytest
 
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.disk_queue import Priority
+from ds4mlx.offload.cache import ActivePrompt
 from ds4mlx.offload.mirrors import Mirror
-from ds4mlx.offload.staging import ActivePrefill, Staging
-from tests.offload.disks import EXPERTS, LAYERS, fetched, holds, layer_of, marked_layers, opened
+from tests.offload.disks import EXPERTS, LAYERS, HeldDisk, fetched, holds, layer_of, marked_layers, new_cache, opened
 
 
-def staged(staging, prefill, band, keys, last=True):
-    area = staging.stage(prefill, band, keys, last)
-    slots = {key: area[key - band.start] for key in keys}
-    assert holds(staging.cache, slots)
-    return slots
-
-
-def random_call(draw, cache, staging, prefills):
-    """A part of a decode step, of a short prompt or of one of two long ones. Each slot that it uses is checked."""
-    layer = cache.keys[str(draw.randrange(LAYERS))]
-    prefill = draw.choice(prefills)
+def random_call(draw, caches):
+    """A part of a decode step or of a prompt, or a move between two caches. Each slot that it uses is checked."""
+    cache, other = draw.sample(caches, 2)
+    usage = cache.usage
+    layer = usage.layers[str(draw.randrange(LAYERS))]
+    keys = draw.sample(layer, draw.randint(1, min(cache.slots.count, EXPERTS)))
+    if len(usage.prompts) < 2:
+        usage.begin(ActivePrompt(draw.choice([20, 2000])))
+    prompt = draw.choice(usage.prompts)
     move = draw.random()
-    if move < 0.4:
-        staging.make_room(2)
-        keys = draw.sample(layer, draw.randint(1, min(cache.capacity, EXPERTS)))
-        ages = {key: draw.randrange(9) for key in keys}
-        assert fetched(cache, keys) if move < 0.25 else holds(cache, cache.fetch_for_prompt(layer, ages))
-    elif move < 0.65:
-        band = layer[draw.randrange(0, EXPERTS, staging.size) :][: staging.size]
-        slots = staged(staging, prefill, band, draw.sample(band, draw.randint(0, len(band))), move < 0.55)
-        cache.keep(layer, slots, {key: draw.randrange(3) for key in slots})
-        if move < 0.55:
-            staging.done(prefill, band)
-    elif move < 0.75:
-        staging.read_ahead(prefill, layer, draw.sample(layer, 4))
-    elif move < 0.87:
-        cache.guess(layer, draw.sample(layer, 3), 2, draw.choice([Priority.GUESS, Priority.AHEAD]))
-    elif move < 0.92:
-        cache.prefetch(draw.sample(layer, 2))
+    if move < 0.25:
+        assert fetched(cache, keys)
+    elif move < 0.45:
+        assert holds(cache, cache.fetch_for_prompt(prompt, layer, {key: draw.randrange(60) for key in keys}))
+    elif move < 0.6:  # as a step that runs ahead, which waits for no read
+        ready = {key: slot for key, slot in zip(layer, cache.table(layer).tolist(), strict=True) if slot >= 0}
+        assert all(map(cache.slots.is_whole, ready.values())) and holds(cache, ready)
+    elif move < 0.8:
+        cache.guess(layer, draw.sample(layer, 4), 3, draw.choice([None, prompt]))
+    elif move < 0.85:
+        prompt.held ^= set(keys)
+    elif move < 0.9:
+        cache.prefetch(keys[:2])
+    elif move < 0.93:
+        usage.end(prompt)
     elif move < 0.98:
-        prefill.finished = True
-        prefills[prefills.index(prefill)] = ActivePrefill([])
-        cache.begin_prompt(20)
+        other.move_to(cache, [layer])
     else:
-        staging.reset()
         cache.drain()
 
 
-@pytest.mark.parametrize("count", [2, 5, 6, 7, 12, 15, 18])
+@pytest.mark.parametrize("count", [2, 5, 6, 7, 12, 18])
 def test_any_run_of_calls(tmp_path, count):
     draw = random.Random(count)
-    with opened(marked_layers(tmp_path), count) as (cache, _):
-        staging = Staging(cache)
-        prefills = [ActivePrefill([]), ActivePrefill([])]
+    with opened(marked_layers(tmp_path), count) as (cache, loader):
+        caches = [cache, new_cache(cache.usage, 4, loader)]
         for _ in range(600):
-            random_call(draw, cache, staging, prefills)
+            random_call(draw, caches)
 
 
 @pytest.mark.parametrize("count", [5, 8, 15])
@@ -84,15 +75,14 @@ def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
     monkeypatch.setattr(os, "preadv", read)
     failures = 0
     with opened(layers, count, [mirror]) as (cache, loader):
-        staging = Staging(cache)
-        prefills = [ActivePrefill([]), ActivePrefill([])]
+        caches = [cache, new_cache(cache.usage, 4, loader)]
         for _ in range(400):
             try:
-                random_call(draw, cache, staging, prefills)
+                random_call(draw, caches)
             except CheckpointError:
                 failures += 1
-                staging.reset()
-                cache.drain()
+                for each in caches:
+                    each.drain()
                 loader.reconnect()
     assert 0 < failures < 100
 
@@ -108,37 +98,47 @@ def test_the_least_recently_used_goes(tmp_path):
         for key in 0, 1, 2, 0, 3:
             assert fetched(cache, [key])
         assert [key in cache for key in range(4)] == [True, False, True, True]
-        assert (cache.hits, cache.misses) == (1, 4)
+        assert (cache.usage.hits, cache.usage.misses) == (1, 4)
 
 
-def test_staging_moves_what_is_in_its_way_and_copies_what_the_cache_holds(tmp_path):
-    with opened(marked_layers(tmp_path), 9) as (cache, loader):
-        for key in range(9):
+def test_the_table_leaves_out_an_expert_until_it_is_whole(tmp_path, monkeypatch):
+    disk = HeldDisk(monkeypatch)
+    with opened(marked_layers(tmp_path), 4) as (cache, _):
+        (slot,) = cache.fetch(layer_of(7), [7]).values()
+        assert cache.table(layer_of(7)).tolist() == [-1] * EXPERTS
+        disk.finish()
+        cache.slots.wait(slot)
+        assert cache.table(layer_of(7)).tolist() == [-1, slot, -1, -1, -1, -1]
+
+
+def test_a_move_keeps_the_most_recently_used_of_both_caches_and_reads_nothing(tmp_path):
+    with opened(marked_layers(tmp_path), 3) as (cache, loader):
+        other = new_cache(cache.usage, 3, loader)
+        for key in 0, 6, 7, 1, 8, 2:
+            assert fetched(other if key < 6 else cache, [key])
+        other.move_to(cache, [layer_of(0)])
+        assert [key for key in range(12) if key in cache or key in other] == [1, 2, 8]
+        assert fetched(cache, [1, 2]) and loader.bytes_read == 6 * cache.usage.experts[0].nbytes
+
+
+def test_a_long_prompt_passes_through_a_few_slots_and_keeps_only_its_last_tokens_experts(tmp_path):
+    with opened(marked_layers(tmp_path), 9) as (cache, _):
+        assert fetched(cache, [0]) and fetched(cache, [12])
+        cache.usage.begin(prompt := ActivePrompt(2000))
+        for layer in layer_of(0), layer_of(6), layer_of(12):
+            ages = dict.fromkeys(layer[1:], 500) | {layer[1]: 3}
+            assert holds(cache, cache.fetch_for_prompt(prompt, layer, ages))
+        assert all(key in cache for key in (0, 12, 1, 7, 13))
+
+
+def test_steps_leave_a_prompt_the_experts_that_it_has_read_ahead(tmp_path):
+    with opened(marked_layers(tmp_path), 8) as (cache, loader):
+        cache.usage.begin(prompt := ActivePrompt(2000, held={6, 7, 8}))
+        cache.guess(layer_of(6), [6, 7, 8], 3, prompt)
+        for key in *range(6), *range(9, 18):
             assert fetched(cache, [key])
-        staging = Staging(cache)
-        prefill = ActivePrefill([])
-        staged(staging, prefill, layer_of(6), [6, 7, 8, 9])  # the last three keys lay where the area now is
-        assert loader.bytes_read == 10 * cache.experts[0].nbytes
-        prefill.finished = True
-        staging.make_room(1)
-        assert cache.capacity == 9 and fetched(cache, [6, 7, 8]) and cache.hits == 3
-
-
-def test_steps_and_other_prompts_leave_a_prefill_its_staged_experts(tmp_path):
-    with opened(marked_layers(tmp_path), 15) as (cache, loader):
-        staging = Staging(cache)
-        long, short = ActivePrefill([]), ActivePrefill([])
-        staged(staging, long, layer_of(0), range(6))
-        staging.read_ahead(long, layer_of(6), range(6, 12))
-        staging.done(long, layer_of(0))
-        for key in 0, 12:
-            staged(staging, short, layer_of(key), [key])
-            staging.read_ahead(short, layer_of(key ^ 12), [key ^ 12])
-            staging.done(short, layer_of(key))
-            staging.make_room(3)
-            assert fetched(cache, [key + 1, key + 2, key + 3])
-        staged(staging, long, layer_of(6), range(6, 12))
-        assert loader.bytes_read == (12 + 1 + 6) * cache.experts[0].nbytes
+        assert holds(cache, cache.fetch_for_prompt(prompt, layer_of(6), dict.fromkeys([6, 7, 8], 0)))
+        assert loader.bytes_read == 18 * cache.usage.experts[0].nbytes
 
 
 def test_a_slot_is_not_refilled_under_queued_work(tmp_path):
@@ -152,6 +152,6 @@ def test_a_slot_is_not_refilled_under_queued_work(tmp_path):
 def test_a_wrong_guess_is_the_first_to_go(tmp_path):
     with opened(marked_layers(tmp_path), 4) as (cache, _):
         assert fetched(cache, [0, 1])
-        cache.guess(layer_of(6), [6], 1, Priority.GUESS)
+        cache.guess(layer_of(6), [6], 1)
         assert fetched(cache, [7]) and fetched(cache, [8])
         assert [key in cache for key in (0, 1, 6)] == [True, True, False]

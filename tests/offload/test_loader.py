@@ -10,7 +10,8 @@ from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.disk_wait import is_waiting_for_disk
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS, Priority
+from ds4mlx.offload.cache import ActivePrompt
+from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS
 from ds4mlx.offload.mirrors import Mirror
 from ds4mlx.offload.timing import time_reads
 from tests.offload.disks import RELEASED, HeldDisk, fetched, layer_of, marked_layers, opened
@@ -32,36 +33,38 @@ def test_one_miss_has_nine_reads_in_flight(layers, disk):
         disk.wait_for(9)
         disk.finish()
         cache.slots.wait(0)
-        assert max(disk.sizes(cache.experts[0])) <= PIECE_BYTES
-        assert sum(disk.sizes(cache.experts[0])) == cache.experts[0].nbytes
+        assert max(disk.sizes(cache.usage.experts[0])) <= PIECE_BYTES
+        assert sum(disk.sizes(cache.usage.experts[0])) == cache.usage.experts[0].nbytes
 
 
 def test_a_miss_waits_behind_at_most_one_piece_a_thread(layers, disk):
     with opened(layers, 8) as (cache, _):
-        cache.guess(layer_of(6), range(6, 10), 4, Priority.AHEAD)
+        cache.guess(layer_of(6), range(6, 10), 4, ActivePrompt(20))
         disk.wait_for(1)
         ahead = len(disk.started)
         cache.fetch(layer_of(0), [0])
         disk.wait_for(THREADS)
-        assert ahead <= THREADS and len(disk.sizes(cache.experts[0])) == THREADS - ahead
-        while sum(disk.sizes(cache.experts[0])) < cache.experts[0].nbytes:
+        assert ahead <= THREADS and len(disk.sizes(cache.usage.experts[0])) == THREADS - ahead
+        while sum(disk.sizes(cache.usage.experts[0])) < cache.usage.experts[0].nbytes:
             count = len(disk.started)
             disk.finish(1)
             disk.wait_for(count + 1)
-        assert len(disk.started) == ahead + len(disk.sizes(cache.experts[0]))  # nothing else has started since
+        assert len(disk.started) == ahead + len(disk.sizes(cache.usage.experts[0]))  # nothing else has started since
         disk.finish()
 
 
 def test_a_read_that_is_waited_for_overtakes_all_other_guesses(layers, disk):
     with opened(layers, 8) as (cache, _):
-        cache.guess(layer_of(0), [0, 1, 2], 3, Priority.GUESS)
+        cache.guess(layer_of(0), [0, 1, 2], 3)
         disk.wait_for(1)
-        assert not disk.sizes(cache.experts[2])
+        assert not disk.sizes(cache.usage.experts[2])
         waiter = threading.Thread(target=cache.slots.wait, args=[2])
         guessed = len(disk.started)
         waiter.start()
         disk.wait_for(guessed + 9)
-        assert sum(disk.sizes(cache.experts[2])) == cache.experts[2].nbytes and not disk.sizes(cache.experts[1])
+        assert sum(disk.sizes(cache.usage.experts[2])) == cache.usage.experts[2].nbytes and not disk.sizes(
+            cache.usage.experts[1]
+        )
         assert is_waiting_for_disk(waiter)
         disk.finish()
         waiter.join()
@@ -70,13 +73,13 @@ def test_a_read_that_is_waited_for_overtakes_all_other_guesses(layers, disk):
 
 def test_a_wrong_guess_reads_under_half_of_its_bytes_and_a_right_one_is_read_once(layers, disk):
     with opened(layers, 4) as (cache, _):
-        cache.guess(layer_of(0), [0, 1], 2, Priority.GUESS)
+        cache.guess(layer_of(0), [0, 1], 2)
         disk.wait_for(1)
         found = cache.fetch(layer_of(0), [1])
         disk.finish()
         cache.slots.wait(found[1])
         time.sleep(0.03)
-        wrong, right = cache.experts[:2]
+        wrong, right = cache.usage.experts[:2]
         assert 0 < sum(disk.sizes(wrong)) < wrong.nbytes / 2 and 0 not in cache
         assert sum(disk.sizes(right)) == right.nbytes
 

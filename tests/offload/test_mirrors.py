@@ -33,7 +33,7 @@ def test_a_mirror_shares_the_reads_and_its_loss_costs_a_warning_and_no_token(sma
         fetch = cache.fetch
 
         def unplug_in_mid_reply(layer, keys):
-            if cache.misses > 5 and mirror.exists():
+            if cache.usage.misses > 5 and mirror.exists():
                 assert own.bytes_read and mirrored.bytes_read
                 mirror.rename(mirror.with_name("unplugged"))
             return fetch(layer, keys)

@@ -1,12 +1,13 @@
 """Several sequences on one expert cache."""
 
 import shutil
+from unittest import mock
 
-import mlx.core as mx
 import numpy as np
 import pytest
 
 import ds4mlx
+from ds4mlx.offload.model import StreamedModel
 from ds4mlx.offload.slots import Slots
 from tests.checkpoint.small import small_config
 from tests.support.stepping import Stepper
@@ -39,29 +40,29 @@ def loaded(folder, **options):
 
 @pytest.mark.slow
 def test_a_short_request_passes_a_long_prefill_and_costs_it_no_reads(folder, monkeypatch):
-    """The prefill's reads are those into staging, as the short request stages nothing."""
-    staged = []
-    read = Slots.read
-    monkeypatch.setattr(
-        Slots, "read", lambda slots, slot, *rest: staged.append(is_staging(slot)) or read(slots, slot, *rest)
-    )
+    reads = []
+    prefill = StreamedModel._prefill
 
-    def is_staging(slot):
-        return slot >= cache.capacity
+    def counted(model, prompt, *rest):
+        with mock.patch.object(Slots, "read", autospec=True, side_effect=Slots.read) as read:
+            output = prefill(model, prompt, *rest)
+        if prompt.is_long:
+            reads.append(read.call_count)
+        return output
 
+    monkeypatch.setattr(StreamedModel, "_prefill", counted)
     runs = []
     for interrupted in False, True:
-        staged.clear()
+        reads.clear()
         with loaded(folder, expert_slots=3 * EXPERTS, prefill_chunk=256) as engine:
-            (cache,) = engine._executor.expert_caches.all
             stepper = Stepper(engine)
             long = stepper.add(IDS, max_tokens=1)
             stepper.step(6)
-            assert any(staged) and long.request.prefill
+            assert any(reads) and long.request.prefill
             if interrupted:
                 short = stepper.add(IDS[500:512], max_tokens=4)
             stepper.run()
-            runs.append((long.tokens, sum(staged)))
+            runs.append((long.tokens, sum(reads)))
     assert stepper.ended == [short, long] and len(short.tokens) == 4
     (tokens_alone, reads_alone), (tokens, reads) = runs
     assert tokens == tokens_alone and reads <= 1.1 * reads_alone
@@ -69,7 +70,7 @@ def test_a_short_request_passes_a_long_prefill_and_costs_it_no_reads(folder, mon
 
 @pytest.mark.slow
 def test_sequences_that_share_a_cache_get_the_resident_replies(folder, tmp_path):
-    """Two staged prompts, a short one and drafted steps take turns, down to a cache of one token's experts."""
+    """Two long prompts, a short one and drafted steps take turns, down to a cache of one token's experts."""
 
     def replies(**options):
         with loaded(folder, prefill_chunk=280, **options) as engine:
@@ -81,6 +82,5 @@ def test_sequences_that_share_a_cache_get_the_resident_replies(folder, tmp_path)
 
     expected = replies()
     mirror = shutil.copytree(folder, tmp_path / "mirror")
-    # On Metal, a cache smaller than a layer may take other kernels for a long prompt.
-    for slots in *([] if mx.metal.is_available() else [2]), EXPERTS + 4, 3 * EXPERTS:
+    for slots in 2, EXPERTS + 4, 3 * EXPERTS:
         assert replies(expert_slots=slots, mirrors=[mirror]) == expected

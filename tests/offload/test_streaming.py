@@ -51,14 +51,12 @@ def results(engine):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
-def test_any_pool_gives_the_resident_bits(folder, dtype, monkeypatch):
-    monkeypatch.setattr("ds4mlx.offload.experts.MAX_SHORT_TOKENS", 25)  # so that the longer of these prompts is staged
+def test_any_cache_gives_the_resident_bits(folder, dtype, monkeypatch):
+    monkeypatch.setattr("ds4mlx.offload.cache.SHORT_PROMPT", 25)  # so that one of these prompts is long
     with ds4mlx.load(folder, dtype=dtype) as engine:
         (expected, reply), layer = results(engine), engine.checkpoint.config.layers[0]
         assert reply.stats.hit_rate is None
-    # On Metal, a pool smaller than a layer takes other kernels in prefill.
-    smaller = [] if mx.metal.is_available() else [layer.experts_per_token, layer.experts - 1]
-    for slots in *smaller, layer.experts, 2 * layer.experts + 5, 10_000:
+    for slots in layer.experts_per_token, layer.experts - 1, layer.experts, 2 * layer.experts + 5, 10_000:
         with ds4mlx.load(folder, dtype=dtype, expert_slots=slots, page_cache=slots % 2 == 0) as engine:
             logits, streamed = results(engine)
         assert mx.array_equal(logits, expected) and streamed.token_ids == reply.token_ids
@@ -108,21 +106,17 @@ def test_a_long_prompt_reads_each_expert_once(v41, monkeypatch, slots):
 
 
 @pytest.mark.parametrize("tokens", [40, 255, 300])
-def test_a_prompt_leaves_its_last_experts_for_the_reply(v41, monkeypatch, tokens):
-    """And a short one copies none."""
-    with ds4mlx.load(v41, expert_slots=10_000) as engine:
+def test_a_prompt_leaves_its_last_experts_for_the_reply(tmp_path, tokens):
+    with ds4mlx.load(build(small_config(n_routed_experts=64), tmp_path), expert_slots=80) as engine:
         (cache,) = engine._executor.expert_caches.all
-        copies = spy(monkeypatch, Slots, "copy")
         last = []
         for block in engine._executor.runner.model.layers:
             keys_of = block.ffn.experts.keys_of
             block.ffn.routing_hooks.append(
-                lambda x, chosen, _, keys_of=keys_of: last.extend(keys_of(np.array(chosen))[-1])
+                lambda x, chosen, _, keys_of=keys_of: last.extend(keys_of(chosen[-1].tolist()))
             )
         engine.session().logits(IDS[:tokens])
-        assert bool(copies) == (tokens > 255)
-        assert all(key in cache for key in last[-engine.checkpoint.config.layers[0].experts_per_token :])
-        assert tokens > 255 or all(key in cache for key in last)
+        assert last and all(key in cache for key in last)
 
 
 def test_a_repeated_short_turn_reads_under_a_tenth(tmp_path):
@@ -177,7 +171,7 @@ def test_a_failure_at_any_read_leaves_no_stale_weight_and_no_reader(v41, monkeyp
                 failure, match="safetensors: Input/output error" * (failure is not KeyboardInterrupt) or None
             ):
                 session.generate(IDS[:30], seed=0, max_tokens=40, draft=True)
-            assert not any(pool.slots.filling for pool in engine._executor.expert_caches.all)
+            assert not any(cache.slots.filling for cache in engine._executor.expert_caches.all)
             assert session.generate(IDS[:30], seed=0, max_tokens=4, draft=True).token_ids == expected
     assert readers() == before
 

@@ -52,7 +52,7 @@ class Footprint:
     config: Config
     backbone: Stack
     drafter: Stack
-    embedding: int  # part of the backbone's dense weights, but a token reads only a row of it
+    embedding: int  # part of the backbone's dense weights; with streamed experts it stays on disk
     tables: int  # Engram's, which stay on disk
     files: int
     ranks: int

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -15,6 +16,7 @@ from ds4mlx.engine.memory.scratch import Compute, scratch_bytes
 from ds4mlx.engine.runner import chunk_rows
 from ds4mlx.engine.store.prefix_cache import MEMORY_BYTES
 from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.offload.manager import SpareMemory
 from ds4mlx.units import format_bytes
 
 LAYERWISE_TOKENS = 36_864
@@ -22,9 +24,13 @@ LAYERWISE_TOKENS = 36_864
 
 LARGEST_CHUNK = 8192
 
-# Hit rates that others have published for V4.1-Flash, by the share of its experts that is in the expert cache.
-_SHARES = (0, 0.133, 0.293, 0.345, 1)
-_HITS = (0, 0.70, 0.865, 0.92, 1)
+SHORT_PROMPT_TOKENS = 512
+SHORT_CONTEXT = 131_072
+"""Up to these lengths, a prompt and a context leave the expert cache all of the slots that it has while decoding."""
+
+# An LRU cache's hit rate by its number of slots, on a public trace of V4.1-Flash's routing among 15,360 experts.
+TRACED_SLOTS = (0, 240, 480, 1000, 2000, 3000, 4000, 4500, 5000, 6000, 8000, 15_360)
+TRACED_HITS = (0, 0.33, 0.46, 0.585, 0.723, 0.805, 0.855, 0.875, 0.891, 0.917, 0.954, 1)
 _DRAFTING_SHARE = 0.25  # below it, a block of drafts misses too many experts to pay
 
 # How far the defaults give way to keep the experts resident.
@@ -42,7 +48,8 @@ class Plan:
     context: int
     prefill_chunk: int
     drafter: Literal["resident", "streamed", "dropped", "none"]
-    slots: int = 0  # of the expert cache; none if the experts are resident
+    slots: int = 0  # of the expert cache while decoding; none if the experts are resident
+    borrowed_slots: int = 0  # those of them that lie in the memory for long prompts and long contexts
     compute: Compute = Compute()  # noqa: RUF009 (a tuple)
     keeps_tower: bool = False  # in memory from the first image on; otherwise each image reads it, a block at a time
 
@@ -59,14 +66,27 @@ class Plan:
         return sum(stack.count for stack in stacks), sum(stack.experts for stack in stacks)
 
     @property
+    def prefill_slots(self) -> int:
+        """The slots that the expert cache keeps during a long prompt."""
+        return self.slots - self.borrowed_slots
+
+    @property
+    def spare(self) -> SpareMemory:
+        """The memory of the borrowed slots, and what makes the expert cache give it back."""
+        count, nbytes = self.experts
+        state_bytes = self._short_cache_bytes + self.items["prefixes"]
+        borrowed = math.ceil(nbytes * self.borrowed_slots / count)
+        return SpareMemory(borrowed, SHORT_PROMPT_TOKENS, state_bytes, self.footprint.per_token)
+
+    @property
     def items(self) -> dict[str, int]:
-        """All that takes memory, in bytes."""
+        """All that takes memory during a long prompt, in bytes. While decoding, experts take some of the rest."""
         sizes = self.footprint
         count, nbytes = self.experts
         layerwise = LAYERWISE_TOKENS if self.slots else 0
         return {
-            "dense": sizes.backbone.dense,
-            "experts": nbytes * self.slots // count if self.slots else nbytes,
+            "dense": sizes.backbone.dense - sizes.embedding if self.slots else sizes.backbone.dense,
+            "experts": nbytes * self.prefill_slots // count if self.slots else nbytes,
             "drafter": {"resident": sizes.drafter.total, "streamed": sizes.drafter.dense}.get(self.drafter, 0),
             "vision": sizes.tower * (2 if self.compute.float32 else 1) if self.keeps_tower else 0,
             "cache": sizes.cache(self.context),
@@ -81,20 +101,41 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.total <= self.budget.bytes and self.slots * self.footprint.backbone.largest <= self.budget.buffer
+        largest_array = self.prefill_slots * self.footprint.backbone.largest
+        return self.total <= self.budget.bytes and largest_array <= self.budget.buffer
 
     @property
     def hit_rate(self) -> float:
         """The projected share of a token's experts that are in memory when it needs them."""
-        return float(np.interp(self.slots / self.experts[0], _SHARES, _HITS)) if self.slots else 1.0
+        if not self.slots:
+            return 1.0
+        return float(np.interp(self.slots * TRACED_SLOTS[-1] / self.experts[0], TRACED_SLOTS, TRACED_HITS))
 
-    def filled(self) -> Plan:
-        """This plan with as many slots as fit, or else the fewest that can run."""
+    def filled(self, slots: int | None = None) -> Plan:
+        """This plan with `slots` or, by default, with as many as fit or else the fewest that can run.
+
+        It borrows only those for which the budget has no other room.
+        """
         count, nbytes = self.experts
         sizes = self.footprint
-        room = self.budget.bytes - sum(size for name, size in replace(self, slots=1).items.items() if name != "experts")
-        most = min(count, room * count // nbytes, self.budget.buffer // sizes.backbone.largest)
-        return replace(self, slots=max(most, least_slots(sizes)))
+        least = least_slots(sizes)
+        others = replace(self, slots=1, borrowed_slots=0).items | {"experts": 0}
+        per_buffer = self.budget.buffer // sizes.backbone.largest
+        room = min((self.budget.bytes - sum(others.values())) * count // nbytes, per_buffer)
+        short_chunk = min(self.prefill_chunk, SHORT_PROMPT_TOKENS)
+        short_scratch = scratch_bytes(sizes.config, self.context, short_chunk, SHORT_PROMPT_TOKENS, self.compute)
+        spare_bytes = others["scratch"] - short_scratch + others["cache"] - self._short_cache_bytes
+        spare = min(spare_bytes * count // nbytes, per_buffer)
+        if min(room, spare) < least:
+            spare = 0
+        own = max(room, least)
+        slots = min(count, own + spare if slots is None else slots)
+        return replace(self, slots=slots, borrowed_slots=min(spare, max(0, slots - own)))
+
+    @property
+    def _short_cache_bytes(self) -> int:
+        """A session with a short context, and room for a copy of it."""
+        return self.footprint.cache(min(self.context, 2 * SHORT_CONTEXT))
 
     def with_tower(self) -> Plan:
         """This plan with a resident vision tower, if that fits in what text leaves unused."""
@@ -147,7 +188,7 @@ def make_plan(
         for chunk in chunks
     ]
     if fitting := [plan for plan in plans if plan.fits]:
-        return next((plan for plan in fitting if plan.slots >= layer), fitting[-1]).with_tower()
+        return next((plan for plan in fitting if plan.prefill_slots >= layer), fitting[-1]).with_tower()
     raise ResourceError(_refusal(plans[-1], slots_asked=slots is not None))
 
 
@@ -168,15 +209,11 @@ def _resident_plans(full: Plan, contexts: list[int], chunks: list[int]) -> Itera
 
 def _streamed_plan(plan: Plan, slots: int | None) -> Plan:
     """`plan` with an expert cache of `slots`, or else the largest that fits, and with the drafter if that pays."""
-
-    def sized(plan: Plan) -> Plan:
-        return plan.filled() if slots is None else replace(plan, slots=min(slots, plan.experts[0]))
-
     if plan.drafter != "none":
-        drafted = sized(replace(plan, drafter="streamed"))
+        drafted = replace(plan, drafter="streamed").filled(slots)
         if drafted.fits and (slots is not None or drafted.slots >= _DRAFTING_SHARE * drafted.experts[0]):
             return drafted
-    return sized(plan.without_drafter())
+    return plan.without_drafter().filled(slots)
 
 
 def _halvings(largest: int, floor: int) -> list[int]:

@@ -47,6 +47,14 @@ def test_each_mac_gets_a_plan_that_uses_its_memory(release):
     assert plans[-1].mode == "resident" and all(plan.context == 1 << 20 for plan in plans)
 
 
+@pytest.mark.parametrize(("mac", "slots", "hit_rate"), [("64GB", 2150, 0.737), ("128GB", 5050, 0.89)])
+def test_decoding_borrows_the_memory_of_long_prompts_and_contexts(release, mac, slots, hit_rate):
+    plan = make_plan(release, Budget.of_mac(mac))
+    assert plan.slots >= slots and plan.hit_rate == pytest.approx(hit_rate, abs=0.01)
+    assert plan.spare.nbytes < plan.items["scratch"] + plan.items["cache"]
+    assert not make_plan(release, plan.budget, expert_slots=plan.prefill_slots - 100).borrowed_slots
+
+
 def test_the_drafter_makes_way_for_a_resident_model(release):
     plan = make_plan(release, Budget.supposed("308GB"))
     assert (plan.mode, plan.drafter) == ("resident", "dropped")
@@ -55,20 +63,20 @@ def test_the_drafter_makes_way_for_a_resident_model(release):
 def test_the_default_context_gives_way_only_for_a_layers_experts(release):
     mac = Budget.of_mac("64GB")
     assert make_plan(release, mac, expert_slots=make_plan(release, mac).slots) == make_plan(release, mac)
-    tight = make_plan(release, Budget.of_mac("30GB"))
-    assert tight.slots >= 384 and 8192 <= tight.context < 1 << 20
+    tight = make_plan(release, Budget.of_mac("28GB"))
+    assert tight.prefill_slots >= 384 and 8192 <= tight.context < 1 << 20
 
 
-def test_the_buffer_cap_bounds_the_pool(release):
+def test_the_buffer_cap_bounds_the_expert_cache(release):
     budget = replace(Budget.of_mac("128GB"), buffer=10**10)
-    assert 0.99e10 < make_plan(release, budget).slots * release.backbone.largest <= 1e10
+    assert 0.99e10 < make_plan(release, budget).prefill_slots * release.backbone.largest <= 1e10
     with pytest.raises(ds4mlx.ResourceError, match=r"largest buffer.* expert slots"):
         make_plan(release, budget, expert_slots=3000)
 
 
 def test_a_refusal_says_what_would_fit_and_is_right(release):
     small = Budget.of_mac("21GB")
-    with pytest.raises(ds4mlx.ResourceError, match=r"dense 10\.1 GB.*budget is 16\.1 GB") as refusal:
+    with pytest.raises(ds4mlx.ResourceError, match=r"dense 8\.7 GB.*budget is 16\.1 GB") as refusal:
         make_plan(release, small, 1 << 20, prefill_chunk=4096)
     pattern = r"a memory of (.*), or with a prefill chunk of (.*), or with a context of (.*)\.$"
     memory, chunk, context = re.search(pattern, str(refusal.value)).groups()
@@ -94,7 +102,7 @@ def test_a_conversion_that_barely_fits_stays_resident_and_is_told_the_cost(catal
 
 def test_a_smaller_prefill_chunk_leaves_room_for_more_experts(release):
     usual, small = (make_plan(release, Budget.of_mac("64GB"), prefill_chunk=chunk) for chunk in (None, 512))
-    assert (usual.prefill_chunk, small.prefill_chunk) == (4096, 512) and small.slots > usual.slots + 100
+    assert (usual.prefill_chunk, small.prefill_chunk) == (4096, 512) and small.prefill_slots > usual.prefill_slots + 100
 
 
 @pytest.mark.mac("64GB", dry=True)

@@ -4,30 +4,24 @@ The routing has the reuse distances of a public trace of the real model (0xBakee
 and nothing else of it. LRU is the best policy for it by construction, so it cannot compare eviction rules.
 """
 
-from types import SimpleNamespace
 from typing import NamedTuple
-from unittest import mock
 
 import numpy as np
 
-from ds4mlx.offload import cache as caching
+from ds4mlx.engine.memory.plan import SHORT_PROMPT_TOKENS, TRACED_HITS, TRACED_SLOTS
+from ds4mlx.offload.cache import ActivePrompt, ExpertCache, Usage
 from ds4mlx.offload.experts import ages_of
 
 LAYERS = 40
 EXPERTS = 384
 CHOSEN = 6
 
-# The share of choices that fall among a layer's most recently used experts, by how many of those are counted.
-_RECENT = (0, 6, 12, 25, 50, 75, 100, 112.5, 125, 150, 200, 384)
-_SHARE = (0, 0.33, 0.46, 0.585, 0.723, 0.805, 0.855, 0.875, 0.891, 0.917, 0.954, 1)
-
 
 class Turn(NamedTuple):
-    """The experts that a turn reads for its prompt and for its reply, and those that it copies."""
+    """The experts that a turn reads for its prompt and for its reply."""
 
     prompt: float
     reply: float
-    copies: float
 
 
 def imitated_routing(tokens, seed=0):
@@ -36,7 +30,7 @@ def imitated_routing(tokens, seed=0):
     keys = np.empty((tokens, LAYERS, CHOSEN), int)
     for layer in range(LAYERS):
         by_recency = (layer * EXPERTS + random.permutation(EXPERTS)).tolist()
-        drawn = np.interp(random.random((tokens, CHOSEN)), _SHARE, _RECENT).astype(int)
+        drawn = (np.interp(random.random((tokens, CHOSEN)), TRACED_HITS, TRACED_SLOTS) / LAYERS).astype(int)
         for token, wanted in enumerate(drawn.tolist()):
             ranks = []
             for rank in wanted:
@@ -53,45 +47,58 @@ def imitated_routing(tokens, seed=0):
 class _CountingSlots:
     """In place of `Slots`: it moves no bytes."""
 
-    def __init__(self, forms, count, loader):
+    def __init__(self, count):
         self.count = count
+        self.filling = {}
         self.reads = 0
-        self.copies = 0
 
     def read(self, slot, expert, priority):
         self.reads += 1
 
-    def copy(self, slot, source):
-        self.copies += 1
-
-    def promote(self, slot):
+    def copy(self, slot, other, source):
         pass
 
-    def is_from_disk(self, slot):
-        return False
+    def cancel_all(self):
+        return []
+
+    def reset(self):
+        pass
 
 
-def mean_turn(keys, slots, prompt, reply, lead_in=1500):
-    """The mean over the turns that follow `lead_in` decoded tokens. No guess is made, as there is no router."""
-    layers = {str(layer): [[SimpleNamespace(form=None)]] * EXPERTS for layer in range(LAYERS)}
-    with mock.patch.object(caching, "Slots", _CountingSlots):
-        cache = caching.ExpertCache(layers, slots, None)
-    counter = cache.slots
+def mean_turn(keys, slots, prompt, reply, borrowed=0, lead_in=1500):
+    """The mean over the turns that follow `lead_in` decoded tokens. No guess is made, as there is no router.
+
+    `borrowed` of the slots are in a second cache, which serves its share of the layers except in a long prompt.
+    """
+    usage = Usage({str(layer): [None] * EXPERTS for layer in range(LAYERS)})
+    layers = list(usage.layers.values())
+    main, second = (ExpertCache(usage, _CountingSlots(count)) for count in (slots - borrowed, borrowed))
+    served = layers[: round(LAYERS * borrowed / slots)]
 
     def decode(tokens):
         for token in tokens.tolist():
-            for layer, chosen in zip(cache.keys.values(), token, strict=True):
-                cache.fetch(layer, chosen)
+            for layer, chosen in zip(layers, token, strict=True):
+                (second if layer in served else main).fetch(layer, chosen)
+
+    def prefill(tokens):
+        keeps_second = len(tokens) <= SHORT_PROMPT_TOKENS
+        if not keeps_second:
+            second.move_to(main, served)
+        usage.begin(active := ActivePrompt(len(tokens)))
+        for depth, layer in enumerate(layers):
+            cache = second if keeps_second and layer in served else main
+            cache.fetch_for_prompt(active, layer, ages_of(tokens[:, depth], 0))
+        usage.end(active)
+        main.move_to(second, served)
+
+    def reads_of(work, tokens):
+        before = main.slots.reads + second.slots.reads
+        work(tokens)
+        return main.slots.reads + second.slots.reads - before
 
     decode(keys[:lead_in])
     turns = []
     for start in range(lead_in, len(keys) - prompt - reply, prompt + reply):
-        counter.reads = 0
-        counter.copies = 0
-        cache.begin_prompt(prompt)
-        for depth, layer in enumerate(cache.keys.values()):
-            cache.fetch_for_prompt(layer, ages_of(keys[start : start + prompt, depth], 0))
-        for_prompt = counter.reads
-        decode(keys[start + prompt : start + prompt + reply])
-        turns.append((for_prompt, counter.reads - for_prompt, counter.copies))
+        end = start + prompt
+        turns.append((reads_of(prefill, keys[start:end]), reads_of(decode, keys[end : end + reply])))
     return Turn(*np.mean(turns, axis=0).tolist())

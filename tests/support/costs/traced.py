@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from unittest import mock
 
 import mlx.core as mx
 import numpy as np
+from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.synthetic import PlaceholderWeights
-from ds4mlx.config import Config
+from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.kv_cache.state import Cache
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
+from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.options import GenerationOptions
 from ds4mlx.sampling import Sampler
 from tests.support.costs.graphs import Graph, Node, Value, graph
@@ -49,15 +51,33 @@ def step_graph(runner: ModelRunner, length: int, rows: int = 1, sequences: int =
         tokens = [sampler.choose(logits[index * rows : (index + 1) * rows]) for index, sampler in enumerate(samplers)]
         return tokens, [cache.arrays for cache in caches]
 
-    with mock.patch.object(np, "array", partial(_made_up_routing, np.array)):
-        return graph(step)
+    return graph(step)
 
 
-def _made_up_routing(array: Callable[..., Any], value: Any, *args: Any, **options: Any) -> Any:
-    """Streamed layers read their routers' results, which a trace does not have. Every token takes the first experts."""
-    if isinstance(value, mx.array):
-        return np.broadcast_to(np.arange(value.shape[-1]), value.shape)
-    return array(value, *args, **options)
+@contextmanager
+def made_up_routing(caches: ExpertCacheManager, missing: int = 0) -> Iterator[None]:
+    """Streamed layers read their routers' results, which a trace does not have. Every token takes the first experts.
+
+    These are in memory in all but the first `missing` layers.
+    """
+
+    @lru_cache
+    def first_experts(shape: tuple[int, ...]) -> NDArray[np.int32]:
+        return np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape).copy()
+
+    def to_numpy(array: mx.array) -> NDArray[np.int32]:
+        mx.eval(array)
+        return first_experts(array.shape)
+
+    usage = caches.usage
+    for name, keys in list(usage.layers.items())[missing:]:
+        for slot in caches.of[name].fetch(keys, keys[:MAX_DECODE_TOKENS]).values():
+            caches.of[name].slots.wait(slot)
+    usage.hits_since_miss = 0 if missing else 10**6
+    with mock.patch("ds4mlx.offload.model.to_numpy", to_numpy), mock.patch("ds4mlx.offload.experts.to_numpy", to_numpy):
+        yield
+    for each in caches.all:
+        each.slots._pins.clear()  # what a trace has pinned cannot be evaluated
 
 
 def flops(traced: Graph, config: Config) -> int:

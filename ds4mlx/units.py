@@ -1,4 +1,4 @@
-"""How numbers of bytes are written, in messages and reports alike."""
+"""How counts and numbers of bytes are written, in messages and reports alike."""
 
 import math
 
@@ -16,3 +16,8 @@ def format_bytes(count: float, *, round_up: bool = False) -> str:
                 value = math.ceil(value * 10**decimals) / 10**decimals
             return f"{value:.{decimals}f} {unit}"
     return f"{count:.0f} B"
+
+
+def counted(count: int, noun: str) -> str:
+    """'1 token', '4,096 tokens'."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

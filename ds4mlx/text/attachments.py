@@ -1,64 +1,85 @@
-"""What becomes of a conversation's attachments: an image that the model sees, a note in its place, or a refusal."""
+"""What becomes of the files in a conversation: text and images for the model, a note in their place, or a refusal."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 
+from ds4mlx.attachments.contents import ImageFile, UnreadableAttachment, read_contents
+from ds4mlx.attachments.sources import read_data_url
 from ds4mlx.config import Config
-from ds4mlx.errors import InputError
-from ds4mlx.images.decoding import UnusableImage
+from ds4mlx.images.decoding import UnusableImage, split_image
 from ds4mlx.images.processor import Image
-from ds4mlx.images.sources import read_data_url
-from ds4mlx.text.content import Attachment
+from ds4mlx.text.content import FilePart, Part
 from ds4mlx.text.conversation import Message
 from ds4mlx.text.tokenizer import Tokenizer, TokenLimitError
 
 
-class UnreadableAttachment(InputError):
-    """The error for a document or a recording in the newest user message."""
-
-
 def open_attachments(tokenizer: Tokenizer, messages: Sequence[Message], limit: int | None = None) -> list[Message]:
-    """The messages, with an `Image` or a note for each image of a user or a tool.
+    """The messages, with text, `Image`s or a note for each file.
 
-    Only an attachment in the newest user message is refused: whoever has just attached it can mend it. Once the images
-    alone take more than `limit` positions, no more are decoded and TokenLimitError is raised.
+    Only a file in the newest user message is refused: whoever has just attached it can mend it. Once the images alone
+    take more than `limit` positions, no more are decoded and TokenLimitError is raised.
     """
-    messages = [replace(message, parts=list(message.parts)) for message in messages]
     newest = _newest_user_message(messages)
-    attachments = [
-        (message, place, part)
-        for message in messages
-        for place, part in enumerate(message.parts)
-        if isinstance(part, Attachment) and message.role in ("user", "tool")
-    ]
+    total = sum(isinstance(part, FilePart) for message in messages for part in message.parts)
+    count = 0
     positions = 0
-    for count, (message, place, attachment) in enumerate(attachments):
-        if limit is not None and positions > limit:
-            raise TokenLimitError(positions * len(attachments) // count, limit)
-        if (kind := attachment.kind) != "image":
-            if message is newest:
-                raise UnreadableAttachment(
-                    f"ds4mlx reads text and images, not {kind}s. Send the message without the {kind}."
-                )
-            continue
-        try:
-            message.parts[place] = image = open_image_part(tokenizer, attachment)
-            positions += image.positions
-        except UnusableImage as error:
-            if message is newest:
-                places = [other for owner, other, _ in attachments if owner is newest]
-                raise (error.named(f"Image {places.index(place) + 1}") if places[1:] else error) from None
-            message.parts[place] = f"[An image was left out here: {error.reason}.]"
-    return messages
+    opened = []
+    for message in messages:
+        parts: list[Part] = []
+        files = [part for part in message.parts if isinstance(part, FilePart)]
+        for part in message.parts:
+            if not isinstance(part, FilePart):
+                parts.append(part)
+                continue
+            if limit is not None and positions > limit:
+                raise TokenLimitError(positions * total // count, limit)
+            count += 1
+            try:
+                contents = _open(tokenizer, part, shows_images=message.role in ("user", "tool"))
+            except (UnusableImage, UnreadableAttachment) as error:
+                if message is not newest:
+                    contents = [part.note(error.reason)]
+                elif isinstance(error, UnusableImage) and len(files) > 1:
+                    raise error.named(part.name or f"Image {files.index(part) + 1}") from None
+                else:
+                    raise
+            positions += sum(item.positions for item in contents if isinstance(item, Image))
+            parts += contents
+        opened.append(replace(message, parts=parts))
+    return opened
 
 
-def open_image_part(tokenizer: Tokenizer, attachment: Attachment) -> Image:
-    """The image as this model will see it. Raises UnusableImage."""
-    if tokenizer.image_processor:
-        return tokenizer.image_processor(read_data_url(attachment.url), attachment.low_detail)
-    raise no_vision_tower(tokenizer.config)
+def _open(tokenizer: Tokenizer, file: FilePart, shows_images: bool) -> list[Part]:
+    if file.kind == "recording":
+        reason = "ds4mlx reads text, PDFs and images, not recordings"
+        raise UnreadableAttachment(file.name or "The recording", reason, "Send the message without it.")
+    if file.kind == "image":
+        return _open_image(tokenizer, file.url, file.low_detail) if shows_images else [file]
+    name = file.name or "document"
+    parts: list[Part] = []
+    for item in read_contents(read_data_url(file.url, name), name).contents:
+        if not isinstance(item, ImageFile):
+            parts.append(item.removesuffix("\n\n"))  # a message's parts are joined by a blank line
+        elif shows_images:
+            parts += _open_image(tokenizer, item.data, file.low_detail)
+        else:
+            parts.append(FilePart("image"))
+    return parts
+
+
+def _open_image(tokenizer: Tokenizer, source: str | bytes, low_detail: bool) -> list[Part]:
+    """The image in a data URL or in a file's bytes, as this model will see it."""
+    if not tokenizer.image_processor:
+        raise no_vision_tower(tokenizer.config)
+    try:
+        data = source if isinstance(source, bytes) else read_data_url(source)
+    except UnreadableAttachment as error:
+        raise UnusableImage(error.reason, error.remedy) from None
+    pieces = [data] if low_detail else split_image(data)
+    images: list[Part] = [tokenizer.image_processor(piece, low_detail) for piece in pieces]
+    return images if len(images) == 1 else [f"[One file, as {len(images)} images from top to bottom.]", *images]
 
 
 def no_vision_tower(config: Config) -> UnusableImage:

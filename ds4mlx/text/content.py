@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 from dataclasses import dataclass
 from typing import Any, Literal
-from urllib.parse import unquote_to_bytes
 
 from ds4mlx.images.processor import Image
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given
 
-AttachmentKind = Literal["image", "document", "recording"]
+FileKind = Literal["image", "document", "recording"]
 
-_ATTACHMENTS: dict[str, AttachmentKind] = {
+_FILE_KINDS: dict[str, FileKind] = {
     **dict.fromkeys(("image", "image_url", "input_image", "computer_screenshot"), "image"),
     **dict.fromkeys(("document", "file", "input_file", "container_upload"), "document"),
     **dict.fromkeys(("audio", "audio_url", "input_audio", "video", "video_url", "input_video"), "recording"),
@@ -20,23 +18,22 @@ _ATTACHMENTS: dict[str, AttachmentKind] = {
 
 
 @dataclass(frozen=True)
-class Attachment:
-    """A part of a message that is not text. `url` is a data URL, an address that is never fetched, or empty."""
+class FilePart:
+    """A file in a message, not yet opened. `url` is a data URL, an address that is never fetched, or empty."""
 
-    kind: AttachmentKind
+    kind: FileKind
     url: str = ""
+    name: str = ""
     low_detail: bool = False
 
-    @property
-    def note(self) -> str:
+    def note(self, reason: str = "") -> str:
         """What the model reads in its place."""
-        if self.kind == "image":
-            return "[An image was left out here.]"
-        return f"[A {self.kind} was left out here: you cannot read one.]"
+        subject = "An image" if self.kind == "image" else f"A {self.kind}"
+        return f"[{subject} was left out here: {reason}.]" if reason else f"[{subject} was left out here.]"
 
 
-Part = str | Attachment | Image
-"""An `Image` is an attachment that has been opened, for a model that can see it."""
+Part = str | FilePart | Image
+"""An `Image` comes from a file that has been opened, for a model that can see it."""
 
 
 def read_content(content: Any) -> list[Part]:
@@ -46,7 +43,7 @@ def read_content(content: Any) -> list[Part]:
 
 def plain_text(parts: list[Part], placeholder: str = "") -> str:
     """The parts as the model reads them, with `placeholder` for each image."""
-    texts = (part.note if isinstance(part, Attachment) else part for part in parts)
+    texts = (part.note() if isinstance(part, FilePart) else part for part in parts)
     return "\n\n".join(text if isinstance(text, str) else placeholder for text in texts)
 
 
@@ -61,8 +58,8 @@ def _parts(block: Any) -> list[Part]:
     if not isinstance(block, dict):
         return [as_text(block)]
     kind = as_text(block.get("type"))
-    if kind in _ATTACHMENTS:
-        return _attachment(_ATTACHMENTS[kind], block)
+    if kind in _FILE_KINDS:
+        return _file(_FILE_KINDS[kind], block)
     if kind.endswith("text") or isinstance(block.get("text"), str):
         return [as_text(block.get("text"))]
     if kind == "refusal":
@@ -77,7 +74,7 @@ def _parts(block: Any) -> list[Part]:
     return [as_text(block)] if block else []
 
 
-def _attachment(kind: AttachmentKind, block: Json) -> list[Part]:
+def _file(kind: FileKind, block: Json) -> list[Part]:
     source = as_object(first_given(block.get("source"), block.get("file"), block.get("image_url"))) or block
     title = [as_text(block["title"])] if block.get("title") else []
     if source.get("type") == "text":
@@ -87,19 +84,14 @@ def _attachment(kind: AttachmentKind, block: Json) -> list[Part]:
     if isinstance(data := source.get("data"), str):
         media_type = as_text(source.get("media_type") or source.get("mimeType"))
         url = f"data:{media_type};base64,{data}"
+    elif (data := source.get("file_data")) and ":" not in as_text(data)[:16]:  # base64 alone
+        url = f"data:;base64,{data}"
     else:
         url = as_text(first_given(*map(source.get, ("url", "image_url", "file_data", "file_url"))))
-    if url.startswith("data:text/") and (text := _decoded(url)) is not None:
-        return [*title, text]
-    if url.startswith("data:image/"):  # some clients send any file as a document
+    # Some clients send any file as a document, and others as an image.
+    if url.startswith("data:image/") and not url.startswith("data:image/svg"):
         kind = "image"
-    return [Attachment(kind, url, low_detail=first_given(source.get("detail"), block.get("detail")) == "low")]
-
-
-def _decoded(url: str) -> str | None:
-    header, _, data = url.partition(",")
-    try:
-        raw = base64.b64decode(data) if header.endswith(";base64") else unquote_to_bytes(data)
-    except ValueError:
-        return None
-    return raw.decode("utf-8-sig", "replace")
+    elif url.startswith(("data:application/pdf", "data:text/", "data:image/svg")):
+        kind = "document"
+    name = as_text(first_given(source.get("filename"), block.get("filename"), block.get("title")))
+    return [FilePart(kind, url, name, low_detail=first_given(source.get("detail"), block.get("detail")) == "low")]

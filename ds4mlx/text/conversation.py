@@ -14,7 +14,7 @@ from typing import Any, Literal
 
 from ds4mlx.outputs import ToolCall
 from ds4mlx.text.answers import AnswerFormat
-from ds4mlx.text.content import Part, plain_text, read_content
+from ds4mlx.text.content import FilePart, Part, plain_text, read_content
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given
 from ds4mlx.text.tools import Tool, ToolChoice, markup_name, read_arguments, read_tools
 
@@ -81,7 +81,10 @@ def read_chat_messages(items: Any) -> tuple[list[Message], list[Tool]]:
             messages.append(message)
         elif role == "system":
             tools += read_tools(fields.get("tools"))
-            if text := BILLING_HEADER.sub("", plain_text(read_content(fields.get("content")))):
+            parts = read_content(fields.get("content"))
+            if any(isinstance(part, FilePart) for part in parts):
+                messages.append(Message(role, parts))
+            elif text := BILLING_HEADER.sub("", plain_text(parts)):
                 messages.append(Message(role, [text]))
         elif role == "tool":
             call_id = as_text(fields.get("tool_call_id"))

@@ -6,8 +6,9 @@ import PIL.Image
 import pytest
 
 from ds4mlx import InputError
+from ds4mlx.attachments import clipboard, image_part, read_attachment, read_attachments, read_clipboard
+from ds4mlx.attachments.sources import read_data_url
 from ds4mlx.images.processor import ImageProcessor
-from ds4mlx.images.sources import image_part, image_parts, read_data_url
 from tests.images.pictures import HEIC, SPEC, A, B, C, data_url, part
 
 SCREENSHOT = "Screenshot 2026-10-01 at 9.41.00{}AM.png"
@@ -17,7 +18,7 @@ def test_paths_bytes_and_data_urls_keep_the_files_bytes(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     (tmp_path / "a.jpg").write_bytes(A)
     for source in tmp_path / "a.jpg", "~/a.jpg", A, bytearray(A), data_url(A):
-        assert image_part(source) == part(A)
+        assert [image_part(source)] == read_attachment(source).parts == [part(A)]
 
 
 @pytest.mark.parametrize("data", [A, C], ids=["plain", "turned and transparent"])
@@ -48,12 +49,12 @@ def test_base64_is_read_as_clients_write_it():
 def test_a_source_that_cannot_be_used_is_named(tmp_path):
     (tmp_path / "photo.jpg").write_bytes(HEIC)
     for source, words in [
-        (tmp_path / "photo.jpg", r"photo\.jpg cannot be used: it is a HEIC"),
+        (tmp_path / "photo.jpg", r"photo\.jpg cannot be used: it is damaged"),
         (tmp_path, "Is a directory"),
         ("a\0b", "not a valid path"),
         ("https://example.invalid/a.png", "fetches nothing"),
         ("data:image/png;base64,A", "base64 data is damaged"),
-        (PIL.Image.new("L", (9000, 1)), "9,000 × 1 pixels"),
+        (PIL.Image.new("L", (70_000, 1)), "70,000 × 1 pixels"),
         (7, "a path, bytes or a Pillow image, not int"),
     ]:
         with pytest.raises(InputError, match=words):
@@ -63,4 +64,21 @@ def test_a_source_that_cannot_be_used_is_named(tmp_path):
 @pytest.mark.parametrize("source", [BytesIO(A), part(A)])
 def test_an_open_file_or_a_part_is_not_taken_for_a_list_of_images(source):
     with pytest.raises(InputError, match=f"not {type(source).__name__}"):
-        image_parts(source)
+        read_attachments(source)
+
+
+def test_the_clipboard_gives_its_image_or_its_file(tmp_path, monkeypatch):
+    def holding(output):
+        (tmp_path / "output").write_text(output)
+        return read_clipboard()
+
+    monkeypatch.setattr(clipboard, "_OSASCRIPT", str(osascript := tmp_path / "osascript"))
+    with pytest.raises(InputError, match="takes macOS"):
+        read_clipboard()
+    osascript.write_text(f"#!/bin/sh\ncat '{tmp_path}/output'")
+    osascript.chmod(0o700)
+    (tmp_path / "b.png").write_bytes(B)
+    assert holding(f"«data PNGf{A.hex().upper()}»\n").parts == [part(A)]
+    assert holding(f"{tmp_path}/b.png\n").parts == [part(B)]
+    with pytest.raises(InputError, match="no image and no file"):
+        holding("")

@@ -23,11 +23,11 @@ from ds4mlx.errors import (
 from ds4mlx.outputs import Done, Event, Progress, Reasoning, Reply, Stats, Text, TokenLogprob, ToolCall
 
 if TYPE_CHECKING:
+    from ds4mlx.attachments import file_parts, image_part
     from ds4mlx.engine.engine import Engine
     from ds4mlx.engine.loading import load
     from ds4mlx.engine.memory.plan import Plan
     from ds4mlx.engine.session import Session
-    from ds4mlx.images.sources import image_part
     from ds4mlx.streams import ReplyStream, generate, generate_batch, stream_generate
     from ds4mlx.tools.convert import Conversion, Recipe, convert
 
@@ -58,6 +58,7 @@ __all__ = [
     "TokenLogprob",
     "ToolCall",
     "convert",
+    "file_parts",
     "generate",
     "generate_batch",
     "image_part",
@@ -71,7 +72,7 @@ _HOMES = {
     "engine.loading": ("load",),
     "engine.memory.plan": ("Plan",),
     "engine.session": ("Session",),
-    "images.sources": ("image_part",),
+    "attachments": ("file_parts", "image_part"),
     "streams": ("ReplyStream", "generate", "generate_batch", "stream_generate"),
     "tools.convert": ("Conversion", "Recipe", "convert"),
 }

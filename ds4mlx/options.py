@@ -291,6 +291,7 @@ class GenerationOptions(Options):
     # The prompt. Attachments, schemas and tools are checked by the code that reads them.
     system: str | None = option(None, "a system prompt, for a prompt that is a string", is_flag=False)
     images: Any = option(None, "images for a prompt that is a string", is_flag=False, normalize=_as_list)
+    files: Any = option(None, "files or folders for a prompt that is a string", is_flag=False, normalize=_as_list)
     schema: Any = option(None, "a JSON schema or a pydantic class that the answer must fit", is_flag=False)
     tools: Any = option(None, "OpenAI-style function definitions", is_flag=False)
     tool_choice: Any = option("auto", "auto, none, required or a tool's name", is_flag=False)

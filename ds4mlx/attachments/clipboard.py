@@ -12,7 +12,7 @@ from ds4mlx.errors import InputError
 
 _OSASCRIPT = "/usr/bin/osascript"
 
-# A file comes first, since Finder also puts its icon on the clipboard. Pillow's ImageGrab would take that, and it forks.
+# A file comes first, since Finder also puts its icon on the clipboard. Pillow's ImageGrab takes that, and forks.
 _SCRIPT = """
 if (clipboard info for «class furl») is not {} then return POSIX path of (the clipboard as «class furl»)
 return the clipboard as «class PNGf»

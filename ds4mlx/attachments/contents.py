@@ -67,7 +67,7 @@ class Attachment:
 
 
 def user_content(text: str, attachments: Iterable[Attachment]) -> str | list[ContentPart]:
-    """The content of a user's message: the attachments, and then the words about them. Without images it is a string."""
+    """The content of a user's message: attachments first, then the words. It is a string unless it has images."""
     parts = _parts([*(item for attachment in attachments for item in attachment.contents), text])
     if any(part["type"] != "text" for part in parts):
         return parts

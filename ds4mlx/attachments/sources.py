@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import glob
+import logging
 import os
 import unicodedata
 from collections.abc import Iterable, Mapping
@@ -36,6 +37,8 @@ MAX_FILES = 1000  # of one folder or pattern
 _URLS = "data:", "http://", "https://"
 _NAMED_OMISSIONS = 5
 
+log = logging.getLogger("ds4mlx")
+
 
 def read_attachment(source: Source, name: str | None = None) -> Attachment:
     """Read a file, a folder, a glob pattern, a file's bytes or a Pillow image. Raises InputError."""
@@ -47,16 +50,24 @@ def read_attachment(source: Source, name: str | None = None) -> Attachment:
     return read_contents(_bytes_of(source), name or "attachment")
 
 
+def read_and_log(source: Source, name: str | None = None) -> Attachment:
+    """`read_attachment` for a caller that has no other way to tell its user what is left out."""
+    attachment = read_attachment(source, name)
+    if attachment.left_out:
+        log.warning("%s", attachment.left_out)
+    return attachment
+
+
 def read_attachments(sources: Source | Iterable[Source] | None) -> list[Attachment]:
-    """Read one source, several or none."""
+    """Read one source, several or none, and log what is left out of them."""
     if isinstance(sources, Iterable) and not isinstance(sources, str | bytes | bytearray | IOBase | Mapping):
-        return [read_attachment(source) for source in sources]
-    return [] if sources is None else [read_attachment(cast(Source, sources))]
+        return [read_and_log(source) for source in sources]
+    return [] if sources is None else [read_and_log(cast(Source, sources))]
 
 
 def file_parts(source: Source, name: str | None = None) -> list[ContentPart]:
     """The OpenAI-style content parts for a text file, a PDF, an image or a folder."""
-    return read_attachment(source, name).parts
+    return read_and_log(source, name).parts
 
 
 def image_part(source: Source) -> ContentPart:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import fcntl
-import logging
 import os
 import re
 import shlex
@@ -35,8 +34,6 @@ _DRAGGED = re.compile(
 )
 _MEDIA_NAME = re.compile(r".*\.(?:png|jpe?g|gif|webp|hei[cf]|tiff?|bmp|avif|pdf)", re.IGNORECASE)
 _LONGEST_LINE = 16_384  # characters; a longer one is a paste
-
-log = logging.getLogger("ds4mlx")
 
 
 class Dragged(NamedTuple):
@@ -77,24 +74,22 @@ def prompt_content(typed: str | None, files: Sequence[str], images: Sequence[str
 
     Text from standard input has no name, and neither has a text file that is the whole prompt.
     """
-    from ds4mlx.attachments import read_attachment, user_content
+    from ds4mlx.attachments import read_attachments, user_content
+    from ds4mlx.attachments.sources import read_and_log
     from ds4mlx.images.decoding import MAX_BYTES
 
-    attachments = [read_attachment(name) for name in images]
+    attachments = read_attachments(images)
     words = []
     for name in files:
         piped = sys.stdin.buffer.read(MAX_BYTES + 1) if name == "-" else None
         if piped is not None and not piped.strip():
             continue
-        attachment = read_attachment(name) if piped is None else read_attachment(piped, "Standard input")
+        attachment = read_and_log(name) if piped is None else read_and_log(piped, "Standard input")
         is_prompt = name == "-" or (len(files) == 1 and not typed)
         if is_prompt and attachment.text is not None:
             words.append(attachment.text.strip("\n"))  # editors and `echo` add line ends that nobody meant
         else:
             attachments.append(attachment)
-    for attachment in attachments:
-        if attachment.left_out:
-            log.warning("%s", attachment.left_out)
     text = "\n\n".join(filter(None, [*words, typed]))
     if not text.strip() and len(attachments) == len(images):
         raise InputError("The prompt is empty. Give one with -p TEXT or -f FILE, or pipe it in.")

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import json
-import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from ds4mlx.errors import Error, InputError
 from ds4mlx.text.json_values import Json, checked_schema
-
-Schema = Mapping[str, Any] | type
 
 ASSERTIONS = {
     *("type", "enum", "const", "$ref", "$dynamicRef", "$recursiveRef", "allOf", "anyOf", "oneOf", "not", "if"),
@@ -24,8 +21,6 @@ ASSERTIONS = {
 """The keywords of JSON Schema that a value can fail."""
 
 _WRAPPER_KEYS = "response_format", "format", "json_schema", "schema", "function", "parameters", "input_schema"
-
-log = logging.getLogger("ds4mlx")
 
 
 class InvalidAnswer(Error):
@@ -95,15 +90,3 @@ def _is_schema(schema: Json) -> bool:
     if not isinstance(schema.get("format"), str):
         keywords.discard("format")
     return bool(keywords)
-
-
-def json_schema(schema: Schema | None) -> Mapping[str, Any] | None:
-    return None if schema is None else schema_format(schema).schema
-
-
-def parse_answer(text: str, schema: Schema) -> Any:
-    try:
-        return schema_format(schema).parse(text)
-    except InvalidAnswer as error:
-        log.warning("%s", error)
-        return None

@@ -8,16 +8,15 @@ from dataclasses import dataclass, field, replace
 from numbers import Integral
 from typing import Any, Literal
 
+from ds4mlx.attachments import read_attachments, user_content
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.images.processor import Images
-from ds4mlx.images.sources import image_parts
 from ds4mlx.options import GenerationOptions
 from ds4mlx.outputs import Reply
 from ds4mlx.streams import PromptLike
-from ds4mlx.text.answers import schema_format
+from ds4mlx.text.answers import AnswerFormat, schema_format
 from ds4mlx.text.attachments import open_attachments
-from ds4mlx.text.content import user_content
-from ds4mlx.text.conversation import ROLES, AnswerFormat, Conversation, Message, read_chat_messages, with_paired_results
+from ds4mlx.text.conversation import ROLES, Conversation, Message, read_chat_messages, with_paired_results
 from ds4mlx.text.forks import likely_forks
 from ds4mlx.text.json_values import as_object, as_text
 from ds4mlx.text.template import apply_chat_template
@@ -76,8 +75,8 @@ class InputProcessor:
         """
         if isinstance(prompt, str):
             return self._encode_messages(_as_messages(prompt, options), options, limit)
-        if image_parts(options.images):
-            raise InputError("images go with a prompt that is a string. In messages, use ds4mlx.image_part.")
+        if read_attachments(options.images) or read_attachments(options.files):
+            raise InputError("files and images go with a prompt that is a string. In messages, use ds4mlx.file_parts.")
         if options.system is not None:
             raise InputError("system goes with a prompt that is a string. Otherwise add a system message.")
         items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
@@ -183,7 +182,8 @@ def _as_messages(text: str, options: GenerationOptions) -> list[dict[str, Any]]:
     if as_text(text) != text:
         raise InputError("The text is not valid Unicode. Save or send it as UTF-8.")
     opening = [{"role": "system", "content": options.system}] if options.system else []
-    return [*opening, {"role": "user", "content": user_content(text, image_parts(options.images))}]
+    attachments = read_attachments(options.images) + read_attachments(options.files)
+    return [*opening, {"role": "user", "content": user_content(text, attachments)}]
 
 
 def _after_last(ids: list[int], token: int) -> int:

@@ -17,7 +17,7 @@ from ds4mlx.text.content import plain_text
 from ds4mlx.text.conversation import read_chat_messages
 from tests.attachments.documents import joined, pdf, scan
 from tests.images.pictures import A, part, saved
-from tests.text.scripted import open_tokenizer
+from tests.support.scripted import encode_prompt, open_tokenizer
 
 TABLE = "name;city;price\nJosé;Zürich;5 €\nRenée;Besançon;7 €\n"
 LOCKED = pdf("Secret", trailer=f"/ID[(a)(a)]/Encrypt<</Filter/Standard/V 1/R 2/P -4/O({'o' * 32})/U({'u' * 32})>>")
@@ -68,7 +68,7 @@ def test_a_pdf_gives_its_text_and_its_scanned_pages_as_images():
         (lambda: b"", "it is empty"),
         (zipped, "not text, a PDF or an image"),
         (lambda: "abc".encode("utf-16-le"), "not text, a PDF or an image"),
-        (lambda: "Привет, это тестовый файл с текстом.".encode("cp1251"), "not text in UTF-8"),
+        (lambda: "Привет, это тестовый файл для проверки.".encode("cp1251"), "not text in UTF-8"),
         (lambda: b"a" * (MAX_TEXT_BYTES + 1), "limit is 16.0 MB"),
         (lambda: A[:-40], "cut short"),
         (lambda: b"%PDF-1.4 and no more", "damaged PDF"),
@@ -84,8 +84,8 @@ def test_a_refusal_names_the_file_and_the_cause(data, cause):
 
 
 @pytest.fixture(scope="module")
-def tokenizer(v41_vision_tiny):
-    return open_tokenizer(v41_vision_tiny)
+def tokenizer(v41_vision):
+    return open_tokenizer(v41_vision)
 
 
 def opened(tokenizer, *contents, role="user"):
@@ -124,3 +124,10 @@ def test_an_unreadable_file_is_refused_in_the_newest_message_and_a_note_in_an_ol
     with pytest.raises(InputError, match="a cannot be read: it is locked"):
         opened(tokenizer, [file])
     assert opened(tokenizer, [file], "Well?") == ["[A document was left out here: it is locked with a password.]"]
+
+
+def test_a_python_callers_files_come_before_the_words(tokenizer, tmp_path):
+    (tmp_path / "a.pdf").write_bytes(pdf("One"))
+    prompt = encode_prompt(tokenizer, "Why?", files=tmp_path / "a.pdf", images=[A])
+    text = {"type": "text", "text": "File: a.pdf\n```\n[Page 1]\nOne\n```\n\nWhy?"}
+    assert prompt.messages == [{"role": "user", "content": [part(A), text]}] and len(prompt.images) == 1

@@ -6,9 +6,8 @@ import logging
 import pytest
 
 from ds4mlx.errors import InputError
-from ds4mlx.grammar import reply_grammar
-from ds4mlx.text.prompt import encode_prompt
-from tests.grammar.writing import ask, ask_for, babble, can_write
+from tests.grammar.writing import ask, ask_for, babble, can_write, grammar_for
+from tests.support.scripted import encode_prompt
 from tests.text.scripted import END, parse
 
 POINT = {"type": "object", "properties": {"x": {"type": "boolean"}, "tags": {"type": "array"}}, "required": ["x"]}
@@ -65,7 +64,7 @@ def test_a_grammar_in_gbnf_or_lark(tokenizer, grammar):
 @pytest.mark.parametrize("grammar", ["root ::= (", "start: absent", "start: %json {}", "a: b\n" * 1001 + "start: a"])
 def test_a_grammar_that_cannot_be_used_is_refused(tokenizer, grammar):
     with pytest.raises(InputError, match="grammar cannot be enforced"):
-        reply_grammar(tokenizer, ask_for(tokenizer, grammar=grammar))
+        grammar_for(tokenizer, ask_for(tokenizer, grammar=grammar))
 
 
 @pytest.mark.parametrize(
@@ -93,7 +92,7 @@ def test_only_the_keyword_that_cannot_be_enforced_is_loosened(tokenizer, hard, g
     for misfit in 42, {}, {"size": "huge"}, {"size": "small", "n": 4}, {"size": "small", "v": bad}:
         assert not can_write(tokenizer, prompt, json.dumps(misfit) + END)
     with pytest.raises(InputError, match="cannot be enforced"):
-        reply_grammar(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
+        grammar_for(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
 
 
 @pytest.mark.parametrize(
@@ -109,10 +108,10 @@ def test_a_reference_by_name_is_followed(tokenizer, reference, name):
 
 def test_a_reference_to_another_file_is_logged_or_if_it_is_the_whole_schema_refused(tokenizer, caplog):
     with caplog.at_level(logging.WARNING, "ds4mlx"):
-        reply_grammar(tokenizer, ask_for(tokenizer, schema={"items": {"$ref": "part.json"}}))
+        grammar_for(tokenizer, ask_for(tokenizer, schema={"items": {"$ref": "part.json"}}))
     assert "any value at 'part.json'" in caplog.text
     with pytest.raises(InputError, match=r"constrains nothing.*whole\.json"):
-        reply_grammar(tokenizer, ask_for(tokenizer, schema={"$ref": "whole.json"}))
+        grammar_for(tokenizer, ask_for(tokenizer, schema={"$ref": "whole.json"}))
 
 
 def test_a_schema_that_lists_keys_asks_for_an_object(tokenizer):
@@ -134,9 +133,9 @@ def test_an_answer_that_the_caller_began_is_continued(tokenizer, begun, rest):
         ({"$ref": "other.json"}, "other.json"),
     ],
 )
-def test_a_refusal_names_its_cause(tokenizer, schema, cause):
+def test_a_strict_refusal_names_its_cause(tokenizer, schema, cause):
     with pytest.raises(InputError, match=cause):
-        reply_grammar(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
+        grammar_for(tokenizer, ask_for(tokenizer, schema=schema, strict=True))
 
 
 def test_keywords_that_rule_out_nothing_are_no_obstacle(tokenizer):

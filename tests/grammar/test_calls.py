@@ -6,8 +6,7 @@ import random
 import pytest
 
 from ds4mlx.errors import InputError
-from ds4mlx.grammar import reply_grammar
-from tests.grammar.writing import ask, can_write, tool
+from tests.grammar.writing import ask, can_write, grammar_for, tool
 from tests.text.scripted import DSML, END, calls, invoke, open_tokenizer, parameter, parse, respelled, sampled
 
 STRING = {"type": "string"}
@@ -255,7 +254,7 @@ def test_a_schema_that_cannot_be_enforced_is_loosened_unless_it_is_strict(tokeni
     prompt = ask(tokenizer, tools=[tool("f", {"x": odd})])
     assert only_call(tokenizer, prompt, calls(invoke("f", parameter("x", "[1]", "false"))) + END) == {"x": [1]}
     with pytest.raises(InputError, match="'x' of the tool 'f' cannot be enforced"):
-        reply_grammar(tokenizer, ask(tokenizer, tools=[tool("f", {"x": odd}, strict=True)]))
+        grammar_for(tokenizer, ask(tokenizer, tools=[tool("f", {"x": odd}, strict=True)]))
 
 
 @pytest.mark.slow

@@ -7,10 +7,8 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4mlx.grammar import reply_grammar
 from ds4mlx.grammar.constraint import Constraint
-from ds4mlx.sampling import Sampler, SamplingParams
-from tests.grammar.writing import ask, babble, can_write, tool
+from tests.grammar.writing import ask, babble, can_write, grammar_for, sampler_for, tool
 from tests.text.scripted import END, parse, sampled
 
 BOOLEAN = {"type": "boolean"}
@@ -18,7 +16,7 @@ BOOLEAN = {"type": "boolean"}
 
 def follow(tokenizer, prompt, script, drafts, **options):
     """The ids of a model that writes `script` while it may, with that many of the script's tokens as drafts."""
-    sampler = Sampler(SamplingParams(seed=0), tokenizer.size, prompt.ids, reply_grammar(tokenizer, prompt, **options))
+    sampler = sampler_for(tokenizer, prompt, seed=0, **options)
     ids = []
     while ids[-1:] != [tokenizer.eos_id]:
         wanted = script[len(ids) :][: drafts + 1]
@@ -49,7 +47,7 @@ def test_a_reply_cannot_end_inside_its_thought_or_be_blank_after_a_cut(tokenizer
 
 
 def test_a_plain_reply_needs_no_mask(tokenizer):
-    constraint = Constraint(reply_grammar(tokenizer, ask(tokenizer, think=True)))
+    constraint = Constraint(grammar_for(tokenizer, ask(tokenizer, think=True)))
     assert constraint.allowed(sampled(tokenizer, "Hm.</think>Hello" + END)) is None
 
 
@@ -58,7 +56,7 @@ def test_the_masks_after_drafts_are_those_of_single_steps(tokenizer, seed):
     random = Random(seed)
     prompt = ask(tokenizer, tools=[tool("f", {"a": BOOLEAN}, ["a"], strict=True)], schema=BOOLEAN, think=True)
     ids = babble(tokenizer, prompt, seed, think_budget=3, bias={sampled(tokenizer, "<")[0]: 9})
-    grammar = reply_grammar(tokenizer, prompt, think_budget=3)
+    grammar = grammar_for(tokenizer, prompt, think_budget=3)
     single, drafted = Constraint(grammar), Constraint(grammar)
     everything = np.ones((1, tokenizer.size), bool)
     expected = []

@@ -10,7 +10,7 @@ import pydantic
 import pytest
 
 import ds4mlx
-from ds4mlx.text.loops import LOOP_TOKENS
+from ds4mlx.text.loops import CHECK_INTERVAL, LOOP_TOKENS
 from tests.grammar.writing import tool
 
 ANSWER = {
@@ -45,7 +45,7 @@ def draft_from(monkeypatch, engine, prompt_length, tokens):
         guessed = tokens[len(sequence.tokens) - prompt_length :][:5]
         return guessed, [1.0] * len(guessed)
 
-    monkeypatch.setattr(engine.thread.scheduler.executor, "draft", guess)
+    monkeypatch.setattr(engine._executor, "draft", guess)
 
 
 def test_a_pydantic_class_gives_an_instance(engine, terse):
@@ -58,6 +58,7 @@ def test_a_pydantic_class_gives_an_instance(engine, terse):
 
     class Owner(pydantic.BaseModel):
         pet: Cat | Dog = pydantic.Field(discriminator="kind")
+        toys: set[Literal[1, 2]] = pydantic.Field(max_length=1)
 
     reply = ds4mlx.generate(engine, "Hi", schema=Owner, think_budget=3, **terse)
     assert isinstance(reply.parsed, Owner) and reply.parsed == Owner.model_validate_json(reply.text)
@@ -130,7 +131,7 @@ def test_system_opens_the_conversation(engine):
     [
         ({"schema": "object"}, "schema must be"),
         ({"schema": int}, "schema must be"),
-        ({"schema": {"not": {"type": "string"}}}, "schema cannot be enforced.*not"),
+        ({"schema": {"name": "string"}}, "constrains nothing"),
         ({"think_budget": -1}, "think_budget"),
         ({"logprobs": 21}, "logprobs"),
         ({"logprobs": True}, "logprobs"),
@@ -153,7 +154,16 @@ def test_a_plain_reply_does_not_load_llguidance():
     subprocess.run([sys.executable, "-c", script + "sys.exit('llguidance' in sys.modules)"], check=True)
 
 
-def test_a_loop_ends_the_reply(engine, monkeypatch):
-    monkeypatch.setitem(LOOP_TOKENS, "reasoning", 8)
-    reply = ds4mlx.generate(engine, "Hi", logit_bias={token(engine, b"a"): 100}, max_tokens=100)
-    assert (reply.finish_reason, reply.finish_detail, len(reply.token_ids)) == ("length", "loop", 8)
+@pytest.mark.slow
+def test_a_loop_closes_the_thought_and_ends_the_answer(engine, monkeypatch):
+    monkeypatch.setitem(LOOP_TOKENS, "prose", 8)
+    reply = ds4mlx.generate(engine, "Hi", logit_bias={token(engine, b"a"): 100}, max_tokens=200)
+    assert reply.reasoning == "a" * CHECK_INTERVAL and reply.text.startswith("a")
+    assert (reply.finish_reason, reply.finish_detail) == ("length", "loop")
+
+
+def test_an_answer_is_checked_against_what_could_not_be_enforced(engine, terse):
+    ones = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2, "uniqueItems": True}
+    reply = ds4mlx.generate(engine, "Hi", schema=ones, think=False, **terse)
+    assert json.loads(reply.text) == [1, 1] and (reply.parsed, reply.finish_detail) == (None, "invalid_answer")
+    assert "uniqueItems" in reply.answer_error

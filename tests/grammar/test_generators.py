@@ -6,8 +6,8 @@ import json
 import pydantic
 import pytest
 
-from ds4mlx.grammar import lark, reply_grammar
-from tests.grammar.writing import ask, can_write, tool
+from ds4mlx.grammar import lark
+from tests.grammar.writing import ask, can_write, grammar_for, tool
 from tests.text.scripted import END, calls, invoke, parameter
 
 STRING = {"type": "string"}
@@ -56,7 +56,7 @@ def test_a_parameters_grammar_does_not_grow_with_the_definitions(tokenizer, comp
     for count in 200, 400:
         links = [{"next": {"$ref": f"#/$defs/{(n + 1) % count}"}, "name": STRING} for n in range(count)]
         definitions = {str(n): {"type": "object", "properties": link} for n, link in enumerate(links)}
-        reply_grammar(tokenizer, ask(tokenizer, tools=[tool("f", {"v": links[0]["next"]}, **{"$defs": definitions})]))
+        grammar_for(tokenizer, ask(tokenizer, tools=[tool("f", {"v": links[0]["next"]}, **{"$defs": definitions})]))
     assert len({body for body in compiled if "$defs" in body}) == 1
 
 

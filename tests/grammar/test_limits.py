@@ -3,9 +3,9 @@
 import pytest
 
 from ds4mlx.errors import InputError
-from ds4mlx.grammar import lark, reply_grammar
+from ds4mlx.grammar import lark
 from ds4mlx.grammar.schemas import MAX_PATTERN_PROPERTIES, MAX_REFERENCE_DEPTH, MAX_SUBSCHEMAS
-from tests.grammar.writing import ask, ask_for, can_write, tool
+from tests.grammar.writing import ask, ask_for, can_write, grammar_for, tool
 from tests.text.scripted import END, calls, invoke, parameter
 
 INTEGER = {"type": "integer"}
@@ -40,7 +40,7 @@ def test_the_longest_chain_of_references_that_is_allowed_compiles(tokenizer):
 )
 def test_a_schema_past_a_limit_is_refused(tokenizer, schema, limit, strict):
     with pytest.raises(InputError, match=limit):
-        reply_grammar(tokenizer, ask_for(tokenizer, schema=schema, strict=strict))
+        grammar_for(tokenizer, ask_for(tokenizer, schema=schema, strict=strict))
 
 
 def test_an_argument_past_a_limit_takes_any_value_unless_its_tool_is_strict(tokenizer):
@@ -48,7 +48,7 @@ def test_an_argument_past_a_limit_takes_any_value_unless_its_tool_is_strict(toke
     call = calls(invoke("f", parameter("v", "1", "false"))) + END
     assert can_write(tokenizer, ask(tokenizer, tools=[tool("f", **parameters)]), call)
     with pytest.raises(InputError, match="levels deep"):
-        reply_grammar(tokenizer, ask(tokenizer, tools=[tool("f", strict=True, **parameters)]))
+        grammar_for(tokenizer, ask(tokenizer, tools=[tool("f", strict=True, **parameters)]))
 
 
 def test_llguidance_is_given_no_intersection_for_a_tool_that_is_not_strict(tokenizer, monkeypatch):
@@ -66,4 +66,4 @@ def test_a_requests_grammar_has_a_time_limit(tokenizer, monkeypatch):
     monkeypatch.setattr(lark, "MAX_SECONDS", -1)
     for prompt in ask(tokenizer, tools=[tool("f", {"v": INTEGER})]), ask_for(tokenizer, schema=INTEGER):
         with pytest.raises(InputError, match="to compile"):
-            reply_grammar(tokenizer, prompt)
+            grammar_for(tokenizer, prompt)

@@ -14,6 +14,7 @@ from tests.support.make_checkpoint import make_checkpoint
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # `load` sets it too, but tests use MLX before they load
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores Ctrl-C, for our children too
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and `nohup` ignores a closed window
 
 DATA = Path(__file__).parent / "data"
 
@@ -21,7 +22,7 @@ DATA = Path(__file__).parent / "data"
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("XDG_CACHE_HOME", "XDG_DATA_HOME"):
+        for name in ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         yield
 

@@ -10,7 +10,8 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -23,6 +24,7 @@ COMMANDS = {
     "generate": "write one reply to standard output",
     "serve": "answer OpenAI and Anthropic API requests",
     "launch": "run Claude Code, Codex or OpenCode on a model",
+    "ps": "show the models that are in memory",
     "stop": "end a running server, and free its memory",
     "plan": "show how a model would fit this machine, before downloading it",
     "pull": "download a model, or finish or update a download",
@@ -57,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     notices = _Notices()
     logging.getLogger("ds4mlx").addHandler(notices)
     try:
-        with explaining():
+        with _exiting_on_signals(), explaining():
             status = _run(args)
         sys.stdout.flush()
         return status or 0
@@ -68,10 +70,31 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except (Error, OSError) as error:
-        print(f"ds4mlx: error: {printable(str(error))}", file=sys.stderr)
+        message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+        print(f"ds4mlx: error: {printable(message)}", file=sys.stderr)
         return 1
     finally:
         logging.getLogger("ds4mlx").removeHandler(notices)
+
+
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """Turn a closed terminal or a `kill` into SystemExit, so that a chat is saved and the model's memory is unwired."""
+
+    def leave(number: int, frame: object) -> None:
+        for each in caught:  # a closing terminal sends more than one, which must not cut the clean-up short
+            signal.signal(each, signal.SIG_IGN)
+        raise SystemExit(128 + number)
+
+    # A signal that the caller ignores, as `nohup` does, stays ignored.
+    caught = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
+    for number in caught:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in caught:
+            signal.signal(number, signal.SIG_DFL)
 
 
 def _run(args: argparse.Namespace) -> int | None:

@@ -1,56 +1,122 @@
-"""From a command line to an open engine. Every command that runs a model comes through `open_engine`."""
+"""From a command line to an engine: one that is loaded in this process, or a server's."""
 
 from __future__ import annotations
 
 import argparse
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import ds4mlx
 from ds4mlx import hub
+from ds4mlx.background import IDLE_MINUTES, ServerSpec, is_large, using_server
+from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.cli.downloads import obtain
-from ds4mlx.cli.options import load_options, model_ref
-from ds4mlx.cli.remote import RemoteEngine, server_of
+from ds4mlx.cli.options import RELEASE, load_options, model_ref, named_model
+from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.cli.ui.display import note, progress_bars
-from ds4mlx.server.discovery import ServerRecord, running_servers, using
+from ds4mlx.errors import Error
 
-_POLL_SECONDS = 0.2
+if TYPE_CHECKING:
+    from ds4mlx.engine.distributed.launch import DistributedRun
+
+
+@dataclass(frozen=True)
+class ChosenModel:
+    """The model that a command will run, which is on this machine, and how the user wants it loaded."""
+
+    ref: hub.ModelRef
+    model: hub.Model
+    load_options: dict[str, Any]
+    is_named: bool  # by the user
+    ranks: DistributedRun | None = None  # under mlx.launch
+
+    def load(self, progress: ProgressCallback, **defaults: Any) -> ds4mlx.Engine:
+        """Load the model in this process. `defaults` are arguments of `load`, which the user's options override."""
+        load = self.ranks.load if self.ranks else ds4mlx.load
+        ref = self.ref
+        options = defaults | self.load_options
+        return load(ref.source, revision=ref.revision, download_dir=ref.download_dir, progress=progress, **options)
+
+    def server_spec(self, idle_minutes: float | None, defaults: dict[str, Any] | None = None) -> ServerSpec:
+        minutes = IDLE_MINUTES if idle_minutes is None else idle_minutes
+        return ServerSpec(self.ref, self.load_options, defaults or {}, minutes)
+
+    @contextmanager
+    def engine(
+        self, *, local: bool, idle_minutes: float | None, quiet: bool = False, **defaults: Any
+    ) -> Iterator[ds4mlx.Engine | RemoteEngine]:
+        """A server's engine, unless `local`. If no server satisfies the load options, one is started for a large model.
+
+        Otherwise the model is loaded in this process, with `defaults` as in `load`.
+        """
+        if not (local or self.ranks):
+            spec = self.server_spec(idle_minutes)
+            loading = partial(showing_load, self.model.name, quiet=quiet)
+            with using_server(spec, self.model, start=is_large(self.model), loading=loading) as server:
+                remote = server and RemoteEngine(server, spec, self.model, loading)
+                if server and server.idle_minutes is None and not quiet:
+                    note(f"Using the server at {server.url}.")
+            if remote:
+                yield remote
+                return
+        with progress_bars() as progress:
+            engine = self.load(progress, **defaults)
+        with engine:
+            yield engine
+
+    def remember(self) -> None:
+        """Make this the model that later commands default to."""
+        hub.remember_model(self.ref)
+
+    def announce(self, *, quiet: bool = False) -> None:
+        """Say which model is used if the user has named none. If it is the demo, `quiet` does not silence that."""
+        if self.is_named:
+            return
+        if self.model.is_demo:
+            note(f"This is the demo, a toy model. `ds4mlx pull {RELEASE}` downloads the real one.")
+        elif not quiet:
+            note(f"Using {self.model.name}.")
+
+
+def choose_model(args: argparse.Namespace, earlier: hub.ModelRef | None = None) -> ChosenModel:
+    """The model that the command line names, or else `earlier`, or else the default. It is downloaded if need be."""
+    is_named = bool(named_model(args))
+    if earlier and not is_named:
+        ref = replace(earlier, revision=args.revision or earlier.revision, download_dir=args.download_dir)
+    else:
+        ref = model_ref(args)
+    options = load_options(args)
+    try:
+        model = obtain(ref, yes=args.yes, memory=options.get("memory"))
+        model.fingerprint()  # fails if the folder holds no model
+    except Error as error:
+        if not is_named:
+            error.add_note(f"You used {ref.source} last. If it has moved or its disk is unplugged, name a model.")
+        raise
+    return ChosenModel(ref, model, options, is_named, args.launch)
 
 
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
     """Load the model that `add_model_arguments` describes. `defaults` are arguments of `load`; flags override them."""
-    ref = model_ref(args)
-    options = defaults | load_options(args)
-    obtain(ref, yes=args.yes, memory=options.get("memory"))
-    load = args.launch.load if args.launch else ds4mlx.load
+    chosen = choose_model(args)
+    chosen.announce()
     with progress_bars() as progress:
-        return load(ref.source, revision=ref.revision, download_dir=ref.download_dir, progress=progress, **options)
+        return chosen.load(progress, **defaults)
 
 
 @contextmanager
 def shared_engine(
     args: argparse.Namespace, *, quiet: bool = False, has_images: bool = False, **defaults: Any
 ) -> Iterator[ds4mlx.Engine | RemoteEngine]:
-    """This user's running server of the model, or else `open_engine`'s. Any loading flag asks for the latter.
-
-    Of the `defaults`, only a context bears on the choice: a server with a shorter one is passed over.
-    With `has_images`, a model that has no vision tower is refused before it is downloaded or loaded.
-    """
-    own = args.local or args.launch or load_options(args)
-    server = None if own else _find_server(args)
-    if server and server.context >= defaults.get("context", 0):
-        with using(server.lease):
-            if server in running_servers():  # one that exits with its last user may just have done so
-                if not quiet:
-                    note(f"Using the server at {server.url}. With --local, this would load a copy of its own.")
-                yield RemoteEngine(server, is_demo=Path(server.folder) == hub.DEMO.resolve())
-                return
+    """`ChosenModel.engine` for the flags of `add_model_arguments` and `add_local_argument`."""
     if has_images:
         _require_vision_tower(args)
-    with open_engine(args, **defaults) as engine:
+    chosen = choose_model(args)
+    chosen.announce(quiet=quiet)
+    with chosen.engine(local=args.local, idle_minutes=args.idle_minutes, quiet=quiet, **defaults) as engine:
         yield engine
 
 
@@ -62,19 +128,10 @@ def _require_vision_tower(args: argparse.Namespace) -> None:
         raise no_vision_tower(catalog.config)
 
 
-def _find_server(args: argparse.Namespace) -> ServerRecord | None:
-    if not running_servers():
-        return None
-    model = hub.find(model_ref(args))
-    if not (model and model.folder.exists()):
-        return None
-    folder = model.folder.resolve()
-    if not model.is_demo and _is_undecided(folder):
-        note("Waiting for a server that is loading its model, which may be this one. --local does not wait.")
-        while _is_undecided(folder):
-            time.sleep(_POLL_SECONDS)
-    return server_of(folder)
-
-
-def _is_undecided(folder: Path) -> bool:
-    return not server_of(folder) and any(server.is_loading for server in running_servers())
+@contextmanager
+def showing_load(name: str, *, quiet: bool = False) -> Iterator[ProgressCallback]:
+    """Around the wait for a server that is loading its model."""
+    if not quiet:
+        note(f"Loading {name} in a background server. `ds4mlx ps` shows it, and `ds4mlx stop` ends it.")
+    with progress_bars() as progress:
+        yield progress

@@ -7,7 +7,7 @@ import argparse
 import re
 import shlex
 from collections.abc import Callable
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 DEMO = "demo"
 RELEASE = "v4.1"
+DEFAULT_MODEL = "the running server's, the last one used, a downloaded one, or the demo"
 
 LOAD_OPTIONS = (
     "dtype",
@@ -42,7 +43,7 @@ SETTINGS = tuple(name.replace("_", "-") for name in GENERATE_OPTIONS)
 SWITCHES = {"on": True, "off": False}
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = "the bundled demo") -> None:
+def add_model_arguments(parser: argparse.ArgumentParser, *, default: str = DEFAULT_MODEL) -> None:
     """MODEL, and all that `open_engine` reads. `default` tells the user what runs when no model is named."""
     parser.add_argument(
         "model", nargs="?", metavar="MODEL", help=f"a folder, {RELEASE}, v4, a Hub id or '{DEMO}'; default: {default}"
@@ -90,8 +91,14 @@ def add_loading_arguments(parser: argparse.ArgumentParser) -> None:
 
 def add_local_argument(parser: argparse.ArgumentParser) -> None:
     """What `shared_engine` reads besides."""
-    summary = "load the model here even if `ds4mlx serve` is running it; any loading flag does the same"
-    parser.add_argument("--local", action="store_true", help=summary)
+    summary = "load the model in this process, and neither use nor start a server"
+    parser.add_argument("--local", action=argparse.BooleanOptionalAction, help=summary)
+    add_idle_argument(parser)
+
+
+def add_idle_argument(parser: argparse.ArgumentParser) -> None:
+    summary = "how long a server that this starts keeps the model in memory after its last use; default: 15"
+    parser.add_argument("--idle-minutes", type=minutes, metavar="N", help=summary)
 
 
 def add_memory_arguments(add: Callable[..., object]) -> None:
@@ -142,10 +149,15 @@ def named_model(args: argparse.Namespace) -> str | None:
     return args.model or args.model_flag
 
 
-def model_ref(args: argparse.Namespace, default: str = DEMO) -> "ModelRef":
+def model_ref(args: argparse.Namespace, default: str | None = None) -> "ModelRef":
+    """The model that the command line names, or else `default`, or else the one that every command defaults to."""
+    from ds4mlx.background import default_model
     from ds4mlx.hub import ModelRef
 
-    return ModelRef(named_model(args) or default, args.revision, args.download_dir)
+    if source := named_model(args) or default:
+        return ModelRef(source, args.revision, args.download_dir)
+    ref = default_model(args.download_dir)
+    return replace(ref, revision=args.revision or ref.revision)
 
 
 def load_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -181,6 +193,13 @@ def effort(text: str) -> bool | int:
     if not (text.isdecimal() and 1 <= int(text) <= 100):
         raise argparse.ArgumentTypeError(f"takes low, high, max, none or a number from 1 to 100, not {text!r}")
     return int(text)
+
+
+def minutes(text: str | float) -> float:
+    """A time from 0 minutes to a year, such as 15 or 0.5."""
+    if not 0 <= float(text) <= 525_600:
+        raise ValueError(text)
+    return float(text)
 
 
 def path(text: str) -> Path:

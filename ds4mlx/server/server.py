@@ -26,8 +26,8 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import Error, InputError
+from ds4mlx.processes import DEFAULT_PORT
 from ds4mlx.server.body import BodyBudget, has_more_text
-from ds4mlx.server.discovery import DEFAULT_PORT
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import OWNER, AllowList, Guard
 from ds4mlx.server.model_names import NO_THINK_SUFFIX

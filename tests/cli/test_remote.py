@@ -7,17 +7,18 @@ import subprocess
 import sys
 import time
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from http.client import HTTPConnection
 
 import PIL.Image
 import pytest
 
 import ds4mlx
+from ds4mlx import hub
+from ds4mlx.background import ServerSpec
 from ds4mlx.cli.commands.chat import library
 from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.kv_cache import container
-from ds4mlx.server.discovery import announcement, running_servers
+from ds4mlx.processes import running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, NativeRequest
 
 SHORT = "--no-think", "--max-tokens", 4
@@ -28,7 +29,7 @@ def serving(*flags):
     command = [sys.executable, "-m", "ds4mlx", "serve", "--port", "0", *flags]
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
         try:
-            while not (ready := [each for each in running_servers() if each.pid == process.pid and each.folder]):
+            while not (ready := [each for each in running_servers() if each.pid == process.pid and each.context]):
                 assert process.poll() is None
                 time.sleep(0.05)
             yield ready[0]
@@ -69,7 +70,7 @@ def test_generate_loads_nothing_and_gives_the_ids_of_a_local_run(run, server, re
 
 
 def test_a_schema_and_log_probabilities_come_through(server):
-    session = RemoteEngine(server, is_demo=True).session()
+    session = RemoteEngine(server, ServerSpec(hub.ModelRef()), hub.find(hub.ModelRef()), None).session()
     *_, done = session.stream_generate("Yes?", schema={"type": "boolean"}, logprobs=2, think=False)
     reply = done.reply
     assert reply.parsed is json.loads(reply.text) and [entry.id for entry in reply.logprobs] == reply.token_ids
@@ -78,7 +79,7 @@ def test_a_schema_and_log_probabilities_come_through(server):
 
 
 @pytest.mark.parametrize(
-    "line", ["generate -p a --dtype float32", "chat --local", "chat --no-save", "chat --context 99"]
+    "line", ["generate -p a --dtype float32", "chat --local", "chat --no-save", "chat --context 999"]
 )
 def test_some_flags_load_a_copy(run, server, scripted, line):
     assert "server" not in run(*line.split()).err and scripted.source is None
@@ -114,7 +115,7 @@ def test_a_batch_through_the_server(run, server, no_loading):
 
 
 def test_closing_a_stream_cancels_its_reply(server):
-    session = RemoteEngine(server, is_demo=True).session()
+    session = RemoteEngine(server, ServerSpec(hub.ModelRef()), hub.find(hub.ModelRef()), None).session()
     with closing(session.stream_generate("What is ds4mlx?")) as events:
         next(event for event in events if isinstance(event, ds4mlx.Reasoning))
     assert session.stats.generated_tokens > 0
@@ -136,34 +137,9 @@ def test_the_api_key_alone_does_not_open_the_private_routes(server, path):
 
 def test_an_option_that_the_server_lacks_is_refused_by_name(server):
     with pytest.raises(ds4mlx.InputError, match="no option 'beams'"):
-        RemoteEngine(server, is_demo=True).session().stream_generate("a", beams=2)
-
-
-def test_a_server_that_is_still_loading_is_waited_for(run, shared, no_loading, monkeypatch):
-    ready = shared[1]
-    with announcement() as publish:
-        publish(replace(ready, folder=""))
-        monkeypatch.setattr("ds4mlx.cli.opening.time.sleep", lambda _: publish(ready))
-        result = run("generate", ready.folder, "-p", "Hello", *SHORT)
-    assert result.status == 0 and "Waiting for a server" in result.err
-
-
-@pytest.mark.parametrize(
-    ("now", "complaint"),
-    [({"folder": ""}, "is loading its model"), ({"folder": "/other", "name": "V4"}, "has another model, V4")],
-)
-def test_a_server_that_has_started_again_is_described_as_it_is(shared, now, complaint):
-    with announcement() as publish, pytest.raises(ds4mlx.Error, match=complaint):
-        publish(replace(shared[1], **now))
-        RemoteEngine(shared[1], is_demo=True).count_tokens("a")
-
-
-def test_only_a_message_that_got_no_answer_is_to_be_retried(run, server, monkeypatch):
-    run("chat", *SHORT, stdin="Hello")
-    monkeypatch.setattr("ds4mlx.cli.remote.server_of", lambda _: None)
-    assert run("chat", "--resume", stdin="/system S").status == 0
-    assert "/retry" not in run("chat", "--resume", stdin=f"/read {__file__}").err
-    assert "/retry answers" in run("chat", "--resume", stdin="Thanks").err
+        RemoteEngine(server, ServerSpec(hub.ModelRef()), hub.find(hub.ModelRef()), None).session().stream_generate(
+            "a", beams=2
+        )
 
 
 def test_a_prompt_over_the_servers_context_loads_a_copy_but_a_chat_says_whose_that_is(run, server, scripted):
@@ -189,7 +165,7 @@ def test_a_batch_finds_its_images_from_its_own_folder(run, server, tmp_path, mon
 
 @pytest.mark.slow
 def test_stop_ends_a_server_that_ctrl_z_has_suspended(run, monkeypatch):
-    monkeypatch.setattr("ds4mlx.cli.commands.stop.PATIENCE_SECONDS", 10)
+    monkeypatch.setattr("ds4mlx.processes.STOP_SECONDS", 10)
     with serving() as record:
         os.kill(record.pid, signal.SIGSTOP)
         assert run("stop").status == 0 and not running_servers()

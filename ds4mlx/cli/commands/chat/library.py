@@ -1,16 +1,15 @@
 """The saved chats: one session file each, named after the chat."""
 
-import fcntl
 import logging
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ds4mlx import records
+from ds4mlx import processes
 from ds4mlx.cli.commands.chat.transcript import Message, title
 from ds4mlx.errors import InputError, SessionFileError
 from ds4mlx.folders import data_folder
@@ -37,10 +36,7 @@ class SavedChat:
 @contextmanager
 def locked() -> Iterator[None]:
     """Makes other windows wait, from a look at a chat's file to the write that depends on it."""
-    with ExitStack() as held:
-        with suppress(OSError):  # the write says what is wrong with the folder
-            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-            held.enter_context(records.locked(folder(), fcntl.LOCK_EX))
+    with processes.taking_turns(folder() / ".lock", wait=1):
         yield
 
 

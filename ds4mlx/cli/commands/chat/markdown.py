@@ -5,10 +5,11 @@ the lines before it, so it is drawn once, when it ends. Only a table waits, for 
 """
 
 import re
+import unicodedata
 from itertools import zip_longest
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline
+from markdown_it.rules_inline import StateInline, emphasis
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -45,6 +46,7 @@ class Markdown:
         # With these rules off, <tags>, &entities; and the backslashes of TeX and of paths stay as they were written.
         self._inline = MarkdownIt("zero").enable(["emphasis", "strikethrough", "backticks", "link"])
         self._inline.inline.ruler.before("emphasis", "literal_marks", _literal_marks)
+        self._inline.inline.ruler.at("emphasis", _emphasis_marks)
         self._line = ""
         self._fence = self._fence_indent = ""
         self._code: Highlighter | None = None
@@ -202,4 +204,21 @@ def _literal_marks(state: StateInline, silent: bool) -> bool:
     if not silent:
         state.pending += marks[0]
     state.pos = marks.end()
+    return True
+
+
+def _emphasis_marks(state: StateInline, silent: bool) -> bool:
+    """markdown-it's rule for emphasis, relaxed for Chinese and Japanese.
+
+    CommonMark wants a space between punctuation inside the marks and a letter outside them. Those scripts have none.
+    """
+    start = state.pos
+    if not emphasis.tokenize(state, silent):
+        return False
+    before = state.src[start - 1 : start] or " "
+    after = state.src[state.pos : state.pos + 1] or " "
+    if any(unicodedata.east_asian_width(character) in ("W", "F") for character in before + after):
+        for mark in state.delimiters[start - state.pos :]:
+            mark.open = not after.isspace()
+            mark.close = not before.isspace()
     return True

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import signal
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +34,7 @@ KEPT_LOAD_OPTIONS = ("context", "memory", "dtype", "kernels", "exact")
 def start(args: argparse.Namespace) -> int:
     if args.no_save and args.cache_dir:
         raise InputError("--no-save keeps nothing, and --cache-dir keeps prompts. Give one of them.")
-    args.local |= args.no_save  # a server keeps prompts on disk
+    args.local = args.local or args.no_save  # a server keeps prompts on disk
     options = checked(generate_options(args))
     prefixes = None if args.no_save else args.cache_dir or cache_folder() / "prefixes"
     resumed = library.latest() if args.resume else None
@@ -46,7 +44,6 @@ def start(args: argparse.Namespace) -> int:
         if not args.no_save:
             remember("model", {"source": model["source"], "revision": model["revision"]})
         chat = Chat(engine, front, model, options, prefixes=prefixes, reasoning=not args.hide_reasoning)
-        held.enter_context(_exiting_on_signals())
         held.callback(chat.close)
         front.say(_greeting(engine))
         if resumed:
@@ -94,25 +91,6 @@ def _as_model(saved: Any) -> dict[str, Any]:
     return defaults | {
         name: fields[name] for name in kinds if isinstance(fields.get(name), kinds[name]) and fields[name]
     }
-
-
-@contextmanager
-def _exiting_on_signals() -> Iterator[None]:
-    """Turns a closed terminal or a `kill` into SystemExit, so that the chat is saved on the way out."""
-
-    def leave(number: int, frame: object) -> None:
-        for each in caught:  # a closing terminal sends more than one
-            signal.signal(each, signal.SIG_IGN)
-        raise SystemExit(128 + number)
-
-    caught = [number for number in (signal.SIGHUP, signal.SIGTERM) if signal.getsignal(number) == signal.SIG_DFL]
-    for number in caught:
-        signal.signal(number, leave)
-    try:
-        yield
-    finally:
-        for number in caught:
-            signal.signal(number, signal.SIG_DFL)
 
 
 def _front(args: argparse.Namespace) -> Front:

@@ -144,3 +144,18 @@ def test_colours_carry_across_lines_and_past_the_lexers_memory():
         code.add(line)
     assert style_of(code.add('def not_code"""'), "def") == "yellow"
     assert style_of(code.add("def code(): pass"), "def") == "blue"
+
+
+@pytest.mark.parametrize(
+    ("line", "bold"),
+    [
+        ("**提示\uff1a**先保存文件。", ["提示\uff1a"]),
+        ("请点击**“继续”**按钮。", ["“继续”"]),
+        ("**要点。**次に**(注)**です", ["要点。", "(注)"]),
+    ],
+)
+def test_bold_beside_chinese_and_japanese_punctuation(line, bold):
+    markdown = Markdown(CONSOLE)
+    (row,) = markdown.feed(line) + markdown.close()
+    assert row.plain == line.replace("**", "")
+    assert [row.plain[span.start : span.end] for span in row.spans if span.style == "bold"] == bold

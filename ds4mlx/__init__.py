@@ -24,6 +24,7 @@ from ds4mlx.outputs import Done, Event, Progress, Reasoning, Reply, Stats, Text,
 
 if TYPE_CHECKING:
     from ds4mlx.attachments import file_parts, image_part
+    from ds4mlx.client import connect
     from ds4mlx.engine.engine import Engine
     from ds4mlx.engine.loading import load
     from ds4mlx.engine.memory.plan import Plan
@@ -57,6 +58,7 @@ __all__ = [
     "Text",
     "TokenLogprob",
     "ToolCall",
+    "connect",
     "convert",
     "file_parts",
     "generate",
@@ -68,6 +70,7 @@ __all__ = [
 
 # Imported on first use, so that `ds4mlx --help` does not wait for MLX.
 _HOMES = {
+    "client": ("connect",),
     "engine.engine": ("Engine",),
     "engine.loading": ("load",),
     "engine.memory.plan": ("Plan",),

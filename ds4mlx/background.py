@@ -18,11 +18,13 @@ from typing import Any
 from ds4mlx import hub, processes
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.errors import Error, ResourceError
+from ds4mlx.files import PathLike
 from ds4mlx.folders import cache_folder
+from ds4mlx.options import LoadOptions
 from ds4mlx.preferences import private_file
 from ds4mlx.processes import POLL_SECONDS, Process
+from ds4mlx.settings import CommandOptions, read_settings
 
-IDLE_MINUTES = 15.0
 LARGE_MODEL_BYTES = 2_000_000_000
 """A smaller model loads in a moment, so no server is left running for it."""
 
@@ -43,7 +45,7 @@ class ServerSpec:
     ref: hub.ModelRef
     load_options: Mapping[str, Any] = field(default_factory=dict)
     defaults: Mapping[str, Any] = field(default_factory=dict)  # generation options for requests that give none
-    idle_minutes: float | None = IDLE_MINUTES
+    idle_minutes: float | None = CommandOptions.idle_minutes
 
     def plain(self) -> dict[str, Any]:
         """The fields as JSON values, with paths that hold from any folder."""
@@ -58,8 +60,13 @@ class ServerSpec:
         return cls(**fields | {"ref": hub.ModelRef(**fields["ref"])})
 
 
-def default_model(download_dir: Path | None = None) -> hub.ModelRef:
-    """The model to use when none is named: a running server's, the last real one, a downloaded one, or the demo."""
+def default_model(download_dir: PathLike | None = None) -> hub.ModelRef:
+    """The model to use when none is named.
+
+    That is the settings' model, or else a running server's, the last real one, a downloaded one, or the demo.
+    """
+    if source := read_settings(CommandOptions).get("model"):
+        return hub.ModelRef(source, download_dir=download_dir)
     servers = sorted(processes.running_servers(), key=lambda server: server.model == hub.DEMO_NAME)
     if servers:
         return hub.ModelRef(**servers[0].ref)
@@ -70,29 +77,31 @@ def is_large(model: hub.Model) -> bool:
     return sum(file.stat().st_size for file in model.folder.glob("*.safetensors")) >= LARGE_MODEL_BYTES
 
 
-def unmet_options(server: Process, load_options: Mapping[str, Any]) -> list[str]:
-    """The names of the load options that a server does not satisfy."""
-
-    def is_met(name: str, wanted: Any) -> bool:
-        if name == "context":
-            return server.context >= wanted
-        return bool(server.load_options.get(name, {"dtype": "bfloat16"}.get(name)) == wanted)
-
-    return [name for name, wanted in load_options.items() if not is_met(name, wanted)]
+def _satisfies(server: Process, load_options: Mapping[str, Any]) -> bool:
+    """Whether a loaded server gives all that these options ask for."""
+    wanted = LoadOptions.of(load_options)
+    actual = LoadOptions.of(server.load_options)
+    at_least = {
+        "context": server.context >= (wanted.context or 0),
+        "mirrors": set(actual.mirrors) >= set(wanted.mirrors),
+        "max_sequences": wanted.max_sequences in (None, server.max_sequences),
+    }
+    return all(at_least.get(name, getattr(actual, name) == getattr(wanted, name)) for name in load_options)
 
 
 @contextmanager
 def using_server(
-    spec: ServerSpec, model: hub.Model, *, start: bool, loading: Loading = nullcontext
+    spec: ServerSpec, model: hub.Model, *, start: bool, loading: Loading = nullcontext, last: Process | None = None
 ) -> Iterator[Process | None]:
     """A loaded server that satisfies `spec`, which does not count as idle during the block.
 
     `model` is what `spec.ref` resolves to. If there is no such server, one is started or, without `start`, None given.
+    `last` is the server that the caller used before, which is taken if it still runs.
     """
     deadline = time.monotonic() + processes.STOP_SECONDS
     while True:
         started = None
-        server = _find(spec, model)
+        server = (last and processes.server_with(last.pid)) or _find(spec, model)
         if server is None and start:
             with processes.taking_turns(processes.registry_folder() / "starting", wait=_START_SECONDS):
                 server = _find(spec, model)  # another command may have had its turn first
@@ -125,9 +134,8 @@ def _find(spec: ServerSpec, model: hub.Model) -> Process | None:
     """A server of the model's files as they are now, which satisfies `spec` or may do so once it has loaded."""
     folder = str(model.folder.resolve())
     servers = [server for server in processes.running_servers() if server.folder == folder]
-    wanted = spec.plain()["load_options"]
     for server in sorted(servers, key=lambda server: server.is_loading):
-        if server.is_loading or (server.fingerprint == model.fingerprint() and not unmet_options(server, wanted)):
+        if server.is_loading or (_satisfies(server, spec.load_options) and server.fingerprint == model.fingerprint()):
             return server
     return None
 

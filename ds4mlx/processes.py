@@ -55,6 +55,7 @@ class Process:
     idle_minutes: float | None = None  # after which it exits; None if it runs until it is stopped
     progress: Sequence[Any] = ()  # while it loads: a stage's name, its bytes done and its bytes in all
     context: int = 0  # 0 while it loads
+    max_sequences: int = 0
     lease: str = ""
 
     @property

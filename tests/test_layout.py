@@ -11,23 +11,10 @@ import ds4mlx
 
 ROOT = Path(ds4mlx.__file__).parent
 LAYERS = [
-    *("__main__", "cli", "server", "tools", "engine", "dspark", "sampling", "grammar", "logprobs", "offload"),
-    *("models", "layers", "hub"),
-    *(
-        "checkpoint",
-        "kv_cache",
-        "metal",
-        "quant",
-        "text",
-        "streams",
-        "images",
-        "options",
-        "outputs",
-        "config",
-        "generations",
-        "preferences",
-    ),
-    *("records", "folders", "files", "disk_wait", "units", "errors"),
+    *("__main__", "cli", "client", "server", "background", "chats", "tools", "engine", "dspark", "sampling"),
+    *("grammar", "logprobs", "offload", "models", "layers", "hub", "checkpoint", "kv_cache", "metal", "quant"),
+    *("text", "streams", "attachments", "images", "settings", "options", "outputs", "config", "generations"),
+    *("preferences", "processes", "folders", "files", "disk_wait", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 
@@ -120,7 +107,7 @@ def test_no_untyped_arguments_pass_through_the_model():
         ({"llguidance"}, {"grammar"}),
         ({"deepseek_recipe"}, {"text"}),
         ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "images", "config"}),
-        ({"PIL"}, {"images"}),
+        ({"PIL"}, {"attachments", "images"}),
     ],
 )
 def test_libraries_stay_in_their_layers(libraries, allowed):

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import ds4mlx
 from ds4mlx import hub
-from ds4mlx.background import IDLE_MINUTES, ServerSpec, is_large, using_server
+from ds4mlx.background import ServerSpec, is_large
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.cli.downloads import obtain
 from ds4mlx.cli.options import RELEASE, load_options, model_ref, named_model
-from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.cli.ui.display import note, progress_bars
+from ds4mlx.client import NoServerError, RemoteEngine
 from ds4mlx.errors import Error
+from ds4mlx.options import LoadOptions
+from ds4mlx.settings import CommandOptions, load_settings, read_settings
 
 if TYPE_CHECKING:
     from ds4mlx.engine.distributed.launch import DistributedRun
@@ -29,8 +31,8 @@ class ChosenModel:
 
     ref: hub.ModelRef
     model: hub.Model
-    load_options: dict[str, Any]
-    is_named: bool  # by the user
+    load_options: dict[str, Any]  # from flags and settings
+    is_named: bool  # on the command line
     ranks: DistributedRun | None = None  # under mlx.launch
 
     def load(self, progress: ProgressCallback, **defaults: Any) -> ds4mlx.Engine:
@@ -40,32 +42,21 @@ class ChosenModel:
         options = defaults | self.load_options
         return load(ref.source, revision=ref.revision, download_dir=ref.download_dir, progress=progress, **options)
 
-    def server_spec(self, idle_minutes: float | None, defaults: dict[str, Any] | None = None) -> ServerSpec:
-        minutes = IDLE_MINUTES if idle_minutes is None else idle_minutes
-        return ServerSpec(self.ref, self.load_options, defaults or {}, minutes)
+    def engine(self, options: CommandOptions, *, quiet: bool = False, **defaults: Any) -> ds4mlx.Engine | RemoteEngine:
+        """The engine of a server that satisfies the load options. For a large model, one is started if none does.
 
-    @contextmanager
-    def engine(
-        self, *, local: bool, idle_minutes: float | None, quiet: bool = False, **defaults: Any
-    ) -> Iterator[ds4mlx.Engine | RemoteEngine]:
-        """A server's engine, unless `local`. If no server satisfies the load options, one is started for a large model.
-
-        Otherwise the model is loaded in this process, with `defaults` as in `load`.
+        Otherwise, or with --local, the model is loaded in this process, with `defaults` as in `load`.
         """
-        if not (local or self.ranks):
-            spec = self.server_spec(idle_minutes)
+        if not (options.local or self.ranks):
+            spec = ServerSpec(self.ref, self.load_options, idle_minutes=options.idle_minutes)
             loading = partial(showing_load, self.model.name, quiet=quiet)
-            with using_server(spec, self.model, start=is_large(self.model), loading=loading) as server:
-                remote = server and RemoteEngine(server, spec, self.model, loading)
-                if server and server.idle_minutes is None and not quiet:
-                    note(f"Using the server at {server.url}.")
-            if remote:
-                yield remote
-                return
+            with suppress(NoServerError):
+                engine = RemoteEngine(spec, self.model, start=is_large(self.model), loading=loading)
+                if engine.server.idle_minutes is None and not quiet:
+                    note(f"Using the server at {engine.server.url}.")
+                return engine
         with progress_bars() as progress:
-            engine = self.load(progress, **defaults)
-        with engine:
-            yield engine
+            return self.load(progress, **defaults)
 
     def remember(self) -> None:
         """Make this the model that later commands default to."""
@@ -88,15 +79,15 @@ def choose_model(args: argparse.Namespace, earlier: hub.ModelRef | None = None) 
         ref = replace(earlier, revision=args.revision or earlier.revision, download_dir=args.download_dir)
     else:
         ref = model_ref(args)
-    options = load_options(args)
+    flags = load_options(args)
     try:
-        model = obtain(ref, yes=args.yes, memory=options.get("memory"))
+        model = obtain(ref, yes=args.yes, memory=(read_settings(LoadOptions) | flags).get("memory"))
         model.fingerprint()  # fails if the folder holds no model
     except Error as error:
         if not is_named:
-            error.add_note(f"You used {ref.source} last. If it has moved or its disk is unplugged, name a model.")
+            error.add_note(f"No model was named, so {ref.source} was chosen. Connect its disk, or name a model.")
         raise
-    return ChosenModel(ref, model, options, is_named, args.launch)
+    return ChosenModel(ref, model, load_settings(is_demo=model.is_demo) | flags, is_named, args.launch)
 
 
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
@@ -107,25 +98,13 @@ def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
         return chosen.load(progress, **defaults)
 
 
-@contextmanager
-def shared_engine(
-    args: argparse.Namespace, *, quiet: bool = False, has_images: bool = False, **defaults: Any
-) -> Iterator[ds4mlx.Engine | RemoteEngine]:
-    """`ChosenModel.engine` for the flags of `add_model_arguments` and `add_local_argument`."""
-    if has_images:
-        _require_vision_tower(args)
-    chosen = choose_model(args)
-    chosen.announce(quiet=quiet)
-    with chosen.engine(local=args.local, idle_minutes=args.idle_minutes, quiet=quiet, **defaults) as engine:
-        yield engine
+def keeping_awake(engine: ds4mlx.Engine | RemoteEngine) -> AbstractContextManager[None]:
+    """Keep the Mac from idle sleep during a reply. A server does that itself, which spares its clients MLX."""
+    if isinstance(engine, RemoteEngine):
+        return nullcontext()
+    from ds4mlx.engine.machine import awake
 
-
-def _require_vision_tower(args: argparse.Namespace) -> None:
-    from ds4mlx.text.attachments import no_vision_tower
-
-    catalog = hub.catalog(model_ref(args))
-    if not catalog.config.vision:
-        raise no_vision_tower(catalog.config)
+    return awake()
 
 
 @contextmanager

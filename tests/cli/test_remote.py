@@ -11,12 +11,12 @@ from http.client import HTTPConnection
 
 import PIL.Image
 import pytest
+from ds4mlx.cli.remote import RemoteEngine
 
 import ds4mlx
 from ds4mlx import hub
 from ds4mlx.background import ServerSpec
 from ds4mlx.cli.commands.chat import library
-from ds4mlx.cli.remote import RemoteEngine
 from ds4mlx.kv_cache import container
 from ds4mlx.processes import running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, NativeRequest

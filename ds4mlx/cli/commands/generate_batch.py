@@ -14,7 +14,7 @@ from ds4mlx.cli.batch_prompts import BatchItem, Template, read_items
 from ds4mlx.cli.batch_replies import BatchSettings, ReplyFile, ReplyPrinter, reply_file
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.opening import choose_model
-from ds4mlx.cli.options import named_model, path
+from ds4mlx.cli.options import command_options, named_model, path
 from ds4mlx.cli.ui.display import console, note, progress_bars
 from ds4mlx.cli.ui.wording import counted, printable
 from ds4mlx.engine.machine import awake
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
     with awake(), ExitStack() as held:
         with progress_bars() as progress:
             weights = chosen.model.content_hash(progress) if args.out else None
-        options = options | {"system": args.system}
+        options = options | {"system": command_options(args).system}
         settings = BatchSettings(options, chosen.load_options.get("dtype"), weights, named_model(args))
         replies = held.enter_context(reply_file(args.out, items, settings)) if args.out else ReplyPrinter(items)
         left = [item for item in items if item.line not in replies.records]
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
             note(f"{args.out} has {len(items) - len(left):,} of the replies already.")
         if not left:
             return 0
-        engine = held.enter_context(chosen.engine(local=args.local, idle_minutes=args.idle_minutes, quiet=args.quiet))
+        engine = held.enter_context(chosen.engine(command_options(args), quiet=args.quiet))
         chosen.remember()
         bar = held.enter_context(_progress_bar(hidden=args.quiet or (not args.out and sys.stdout.isatty())))
         bar.add_task("", total=len(items), completed=len(items) - len(left))

@@ -12,14 +12,16 @@ from ds4mlx import processes
 from ds4mlx.cli.agents import AGENTS, Agent, Invocation
 from ds4mlx.cli.options import (
     RELEASE,
-    add_idle_argument,
+    add_flags,
     add_model_arguments,
     add_sampling_arguments,
+    command_options,
     generate_options,
     named_model,
 )
 from ds4mlx.errors import InputError
 from ds4mlx.processes import Process
+from ds4mlx.settings import CommandOptions
 
 _EXAMPLE_CONTEXT = 131_072
 _SMALLEST_USEFUL_CONTEXT = 32_768
@@ -29,14 +31,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = f"ds4mlx launch {{{','.join(AGENTS)}}} [MODEL] [options] [-- ARGS]"
     parser.add_argument("agent", choices=AGENTS, help="the agent to run, which must be installed")
     parser.add_argument("--print", action="store_true", help="show the agent's settings, and start nothing")
-    add_idle_argument(parser)
+    add_flags(parser.add_argument, CommandOptions, ("idle_minutes",))
     add_model_arguments(parser)
     add_sampling_arguments(parser)
     parser.epilog = "Whatever follows -- goes to the agent. The other options are for a server that has to be started."
 
 
 def run(args: argparse.Namespace) -> int:
-    from ds4mlx.background import is_large, using_server
+    from ds4mlx.background import ServerSpec, is_large, using_server
     from ds4mlx.cli.opening import choose_model, showing_load
     from ds4mlx.cli.ui.display import note
 
@@ -51,7 +53,8 @@ def run(args: argparse.Namespace) -> int:
     chosen = choose_model(args)
     chosen.announce(quiet=True)
     # A server that is started for a small model ends with its last agent.
-    spec = chosen.server_spec(args.idle_minutes if is_large(chosen.model) else 0, generate_options(args))
+    idle_minutes = command_options(args).idle_minutes if is_large(chosen.model) else 0
+    spec = ServerSpec(chosen.ref, chosen.load_options, generate_options(args), idle_minutes)
     with using_server(spec, chosen.model, start=True, loading=partial(showing_load, chosen.model.name)) as server:
         assert server
         note(f"Using {server.model} at {server.url}, with a context of {server.context:,} tokens.")

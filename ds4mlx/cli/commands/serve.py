@@ -19,11 +19,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ds4mlx import processes
-from ds4mlx.cli.options import add_model_arguments, add_sampling_arguments, generate_options, minutes, path
+from ds4mlx.cli.options import (
+    add_flags,
+    add_model_arguments,
+    add_sampling_arguments,
+    command_options,
+    flag_type,
+    generate_options,
+)
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import InputError
 from ds4mlx.files import atomic_write
 from ds4mlx.folders import cache_folder
+from ds4mlx.settings import CommandOptions
 
 if TYPE_CHECKING:
     from ds4mlx.checkpoint.disk import ProgressCallback
@@ -43,13 +51,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add_key = group.add_mutually_exclusive_group().add_argument
     switch = argparse.BooleanOptionalAction
-    add("--host", help="the address to listen on; default: 127.0.0.1; any but loopback needs an API key")
-    add("--port", type=int, metavar="N", help=f"default: {processes.DEFAULT_PORT}; 0 takes any free one")
+    minutes = flag_type(CommandOptions.declared()["idle_minutes"])
+    add_flags(add, CommandOptions, ("host", "port", "allow_host", "stream_tool_calls"))
     add_key("--api-key", metavar="KEY", help="refuse requests without this key")
-    add_key("--api-key-file", type=path, metavar="FILE", help="the same, without showing it in the list of processes")
-    add("--allow-host", action="append", metavar="NAME", help="a host name for this Mac, or an app's origin")
+    add_flags(add_key, CommandOptions, ("api_key_file",))
     add("--no-disk-cache", action="store_true", help="keep prompt prefixes in memory only")
-    add("--stream-tool-calls", action=switch, help="send a call's arguments as they are written, unchecked")
     add("--detach", action="store_true", help="run in the background, and return once the model has loaded")
     add("--at-login", action=switch, help="start this server at every login to macOS, or no longer")
     add("--exit-after-idle", type=minutes, metavar="MINUTES", help="free the memory when unused; default: never")
@@ -96,15 +102,13 @@ def _settings(args: argparse.Namespace) -> Settings:
     from ds4mlx.cli.files import read_text
     from ds4mlx.server.server import Settings
 
+    options = command_options(args)
     key = args.api_key
-    if key is None and args.api_key_file:
-        key = read_text(args.api_key_file).strip()
-    given = {"host": args.host, "port": args.port, "names": args.allow_host}
+    if key is None and options.api_key_file:
+        key = read_text(options.api_key_file).strip()
+    defaults = generate_options(args)
     return Settings(
-        api_key=key,
-        defaults=generate_options(args),
-        stream_tool_calls=bool(args.stream_tool_calls),
-        **{name: value for name, value in given.items() if value is not None},
+        options.host, options.port, key, options.allow_host, defaults, stream_tool_calls=options.stream_tool_calls
     )
 
 
@@ -143,12 +147,13 @@ def _serve(chosen: ChosenModel, settings: Settings, idle_minutes: float | None) 
             chosen.remember()
             server = Server(engine, listener, replace(settings, in_use=record.in_use))
             _stop_on_signals(server)
-            context = engine.plan.context
-            record.update(fingerprint=engine.checkpoint.fingerprint, context=context, progress=())
+            status = engine.status
+            fingerprint = engine.checkpoint.fingerprint
+            record.update(fingerprint=fingerprint, context=status.context, max_sequences=status.max_sequences)
             if idle_minutes is not None:
                 threading.Thread(target=_exit_when_idle, args=(60 * idle_minutes,), name="idle", daemon=True).start()
             logging.getLogger("ds4mlx.server").setLevel(logging.INFO)
-            print(_serving(engine.name, server.url, context), file=sys.stderr)
+            print(_serving(engine.name, server.url, status.context), file=sys.stderr)
             server.run()
 
 

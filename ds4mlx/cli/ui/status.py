@@ -72,6 +72,8 @@ def early_end(reply: Reply, context: int, max_tokens: int | None) -> str | None:
     """Why the reply is not whole, if it is not."""
     if reply.finish_reason == "invalid_tool_call":
         return "The model wrote a tool call that cannot be read."
+    if reply.answer_error:
+        return reply.answer_error
     if reply.finish_reason != "length":
         return None
     if reply.finish_detail == "loop":

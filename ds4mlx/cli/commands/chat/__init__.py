@@ -2,7 +2,7 @@
 
 import argparse
 
-from ds4mlx.cli.options import add_local_argument, add_model_arguments, add_sampling_arguments
+from ds4mlx.cli.options import add_model_arguments, add_sampling_arguments
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -12,7 +12,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--no-save", action="store_true", help="keep nothing: no chat, input history, prompt cache or last model")
     add("--system", metavar="TEXT", help="a system prompt")
     add("--hide-reasoning", action="store_true", help="let the model think, but show only its answers")
-    add_local_argument(parser)
     add_sampling_arguments(parser)
     add_model_arguments(parser, default="the last one used, or else the demo")
 

@@ -206,18 +206,12 @@ def generate_batch(engine: EngineClient, prompts: Iterable[PromptLike], **option
         raise InputError("generate_batch takes a list of prompts. For one prompt, call generate.")
     prompts = list(prompts)
     checked = GenerationOptions.of(options)
-    status = engine.status
-    for index, prompt in enumerate(prompts):
-        try:
-            if (count := engine.count_tokens(prompt, **checked.given())) >= status.context:
-                raise ContextError(f"{count:,} tokens leave no room for a reply in the context of {status.context:,}.")
-        except InputError as error:
-            raise _naming_prompt(index, error) from error
-
     replies: dict[int, Reply] = {}
     failures = []
     calls = (partial(engine.submit, prompt, checked) for prompt in prompts)
     try:
+        status = engine.status
+        _check_prompts(engine, prompts, checked, status.context)
         with closing(as_completed(calls, status.max_sequences)) as outcomes:
             for index, outcome in outcomes:
                 if isinstance(outcome, Reply):
@@ -272,6 +266,15 @@ def _outcome(stream: ReplyStream, on_ready: Callable[[], object]) -> Reply | Inp
         return stream.result() if stream.ended else None
     except InputError as error:
         return error
+
+
+def _check_prompts(engine: EngineClient, prompts: list[PromptLike], options: GenerationOptions, context: int) -> None:
+    for index, prompt in enumerate(prompts):
+        try:
+            if (count := engine.count_tokens(prompt, **options.given())) >= context:
+                raise ContextError(f"{count:,} tokens leave no room for a reply in the context of {context:,}.")
+        except InputError as error:
+            raise _naming_prompt(index, error) from error
 
 
 def _naming_prompt(index: int, error: InputError) -> InputError:

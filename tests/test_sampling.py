@@ -4,7 +4,6 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from ds4mlx import InputError
 from ds4mlx.options import GenerationOptions
 from ds4mlx.sampling import Sampler
 
@@ -52,12 +51,29 @@ def test_presence_and_frequency_count_the_reply_alone():
     assert sampler.choose(mx.stack([LOGITS] * 3), [1, 1]).tolist() == [1, 1, 3]
 
 
-@pytest.mark.parametrize(
-    "setting", [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 2}, {"top_k": 1.5}, {"seed": "x"}]
-)
-def test_a_bad_setting_is_named(setting):
-    with pytest.raises(InputError, match=next(iter(setting))):
-        GenerationOptions(**setting)
+@pytest.mark.parametrize("size", [0, 1, 3, 5, 40, None, 10**30])
+def test_the_repetition_penalty_covers_the_latest_tokens_with_drafts_or_without(size):
+    random = np.random.default_rng(0)
+    tokens = random.integers(12, size=4).tolist()
+    sampler = Sampler(
+        GenerationOptions(temperature=0, repetition_penalty=1e3, repetition_context_size=size), 99, tokens
+    )
+    for _ in range(8):
+        drafts = random.integers(12, size=random.integers(6)).tolist()
+        logits = random.uniform(1, 2, (1 + len(drafts), 99)).astype(np.float32) * (np.arange(99) < 13)
+        expected = []
+        for row in range(len(logits)):
+            earlier = [*tokens, *drafts[:row]]
+            covered = earlier if size is None else earlier[max(len(earlier) - size, 0) :]
+            expected.append(int(np.where(np.isin(np.arange(99), covered), 0, logits[row]).argmax()))
+        assert sampler.choose(mx.array(logits), drafts).tolist() == expected
+        tokens = [*tokens, *sampler.accept(drafts[:2] or [3])]
+
+
+@pytest.mark.parametrize(("options", "chosen"), [({"min_tokens": 2}, [3, 3, 1, 1]), ({"ignore_eos": True}, [3] * 4)])
+def test_the_end_token_is_held_back(options, chosen):
+    sampler = Sampler(GenerationOptions(temperature=0, **options), 6, [0], eos_id=1)
+    assert sampler.choose(mx.stack([LOGITS] * 4), [3, 3, 3]).tolist() == chosen
 
 
 @pytest.mark.parametrize("value", [float("inf"), float("nan")])

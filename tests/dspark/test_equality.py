@@ -111,7 +111,7 @@ def test_the_end_token_or_the_limit_inside_a_block(prompted, monkeypatch):
             "length",
             PROMPT + whole[:count],
         )
-    monkeypatch.setattr(prompted.engine.tokenizer, "eos_id", whole[8])
+    monkeypatch.setattr(prompted._inputs.tokenizer, "eos_id", whole[8])
     reply = (session := prompted.fork()).generate(PROMPT, seed=0, draft=True)
     assert reply.token_ids == whole[: whole.index(whole[8]) + 1] == session.tokens[len(PROMPT) :]
 

@@ -1,4 +1,4 @@
-"""A reply is the same alone and in any company."""
+"""A reply is the same alone and in any batch."""
 
 import random
 
@@ -25,12 +25,12 @@ def record_logits(caller):
     return rows
 
 
-def check_company(engine, seed, count, longest):
+def check_batches(engine, seed, count, longest):
     chance = random.Random(seed)
     stepper = Stepper(engine)
     calls = [
         {
-            "ids": chance.choices(range(20, 40), k=chance.choice([1, 5, chance.randint(1, longest)])),
+            "prompt": chance.choices(range(20, 40), k=chance.choice([1, 5, chance.randint(1, longest)])),
             "max_tokens": chance.randint(3, 12),
             "seed": chance.randrange(100),
             "temperature": chance.choice([0, 0.7, 1.5]),
@@ -56,26 +56,26 @@ def check_company(engine, seed, count, longest):
         assert caller.error is None
         assert caller.tokens == alone.tokens[: None if caller in whole else len(caller.tokens)]
         assert rows.items() <= expected.items()
-        assert caller.session.tokens in ([], call["ids"] + caller.tokens)
+        assert caller.session.tokens in ([], call["prompt"] + caller.tokens)
 
 
 @pytest.mark.parametrize("slots", [None, 5])
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in (1, 2, 3))])
 def test_arrivals_lengths_and_cancellations_change_no_bit(small, seed, slots):
     with ds4mlx.load(small, prefill_chunk=16, expert_slots=slots, max_sequences=8) as engine:
-        check_company(engine, seed, count=10, longest=60)
+        check_batches(engine, seed, count=10, longest=60)
 
 
 @slow
 @pytest.mark.parametrize("slots", [None, 12])
 def test_nor_in_v4(v4_tiny, slots):
     with ds4mlx.load(v4_tiny, prefill_chunk=16, expert_slots=slots, max_sequences=8) as engine:
-        check_company(engine, 4, count=6, longest=150)
+        check_batches(engine, 4, count=6, longest=150)
 
 
 @slow
 @pytest.mark.parametrize("slots", [None, 5])
 def test_nor_on_the_kernels_of_a_mac(mac, small, slots):
     with ds4mlx.load(small, kernels="metal", prefill_chunk=16, expert_slots=slots, max_sequences=8) as engine:
-        check_company(engine, 5, count=8, longest=40)
+        check_batches(engine, 5, count=8, longest=40)
     assert mac.counts.launches

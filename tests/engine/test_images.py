@@ -119,7 +119,8 @@ def test_a_stored_session_with_images_opens(engine):
     session = engine.restore(DATA / "formats" / "session-2-images.safetensors")
     assert session.messages[0] == CHAT[0] and session.tokens[45:] == TOKENS
     assert [image.data for image in session._sequence.images.values()] == [A, B]
-    reply = session.generate(CHAT, **OPTIONS)
+    # Its rows do not count as prefilled, so only a request with no seed uses them.
+    reply = session.generate(CHAT, **OPTIONS | {"temperature": 1e-6})
     assert (
         reply.token_ids == TOKENS
         and reply.stats.cached_tokens == 44

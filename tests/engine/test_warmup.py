@@ -96,7 +96,7 @@ def test_a_kernel_whose_bits_depend_on_the_row_count_is_dropped(mac, monkeypatch
 @pytest.mark.mac(dry=True)
 def test_ranks_meet_on_the_host_between_tuning_and_any_collective(mac, decisions, monkeypatch):
     class Ranks:
-        together = staticmethod(contextmanager(lambda: (yield)))
+        collective = staticmethod(contextmanager(lambda: (yield)))
 
         def gather(self, _):
             decisions.append("barrier")

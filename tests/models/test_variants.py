@@ -16,10 +16,10 @@ def folder(request, tmp_path_factory):
     return build(VARIANTS[request.param], tmp_path_factory.mktemp("variant"))
 
 
-def draft_logits(session):
+def draft_logits(engine, session):
     cache = session._sequence.cache
     cache.tokens.append(5)
-    logits = session.engine._executor.runner.draft(cache).logits[0]  # the later ones hang on an argmax
+    logits = engine._executor.runner.draft(cache).logits[0]  # the later ones hang on an argmax
     mx.eval(logits)
     cache.tokens.pop()
     return logits
@@ -36,8 +36,8 @@ def test_every_route_gives_the_same_logits(folder, monkeypatch):
         assert worst(skipped.logits(IDS[51:54]), expected[51:54]) <= 1e-4
         assert worst(skipped.prefill(IDS[54:]), expected[-1]) <= 1e-4
         if engine._executor.can_draft:
-            assert worst(draft_logits(stepped), draft_logits(whole)) <= 1e-4
-            assert worst(draft_logits(skipped), draft_logits(whole)) <= 1e-4
+            assert worst(draft_logits(engine, stepped), draft_logits(engine, whole)) <= 1e-4
+            assert worst(draft_logits(engine, skipped), draft_logits(engine, whole)) <= 1e-4
 
 
 def test_drafting_changes_no_token(folder):

@@ -82,7 +82,7 @@ def test_logits(engine, sizes):
 @pytest.mark.parametrize(("chunk", "layerwise"), [(512, 512), pytest.param(7, 7, marks=pytest.mark.slow), (10, 512)])
 def test_a_prefill_that_skips_the_decoder(engine, monkeypatch, chunk, layerwise):
     monkeypatch.setattr(engine._executor.runner, "chunk", chunk)
-    monkeypatch.setattr(engine._executor.runner, "layerwise", layerwise)
+    monkeypatch.setattr(engine._executor.runner, "_layerwise", layerwise)
     session = engine.session(shared=False)
     session.generate(CHAT, think=False, max_tokens=1)
     session.rewind(PROMPT)

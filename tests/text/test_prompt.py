@@ -110,7 +110,7 @@ def test_ids_are_used_as_they_are(tokenizer, ids):
         ([1], {"tools": TOOLS}, "Pass messages"),
         ("Hi", {"think": 0}, "1 to 100"),
         ("Hi", {"think": 101}, "1 to 100"),
-        ("Hi", {"think": "high"}, "1 to 100"),
+        ("Hi", {"think": "hard"}, "1 to 100"),
         ("Hi", {"stop": [""]}, "stop must be"),
         ("Hi", {"stop": 3}, "stop must be"),
         ("Hi", {"tools": [len]}, "not JSON serializable"),

@@ -123,6 +123,7 @@ class DiskPrefixCache:
             self._indexed_at = None
             self._refresh_index()
         self._evict()
+        self.infos(scope.salt)  # here, so that the engine thread need not list the folder after an eviction
 
     def _path_for(self, tokens: Tokens, scope: CacheScope) -> Path:
         """The file of this conversation's earlier turn, a save over which costs only the new pages, or a new file.

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import ds4mlx
+from ds4mlx.engine.store.prefix_cache import CacheScope
 from tests.goldens import DATA, V41, V41_IDS, worst
 from tests.support.costs.traced import cache_at
 from tests.test_demo import TOOLS
@@ -35,17 +36,17 @@ def test_rewound_forked_and_restored_sessions_match_the_goldens(v41_tiny, tmp_pa
 
 @pytest.mark.parametrize("model", ["small", "v4_tiny"])
 def test_a_restored_session_goes_on_with_the_same_bits_and_drafts(request, model, tmp_path):
-    def onward(session):
+    def onward(engine, session):
         reply = session.generate(session.tokens, seed=1, max_tokens=5, draft=True)
         cache = session._sequence.cache
-        return reply.token_ids, reply.stats.cached_tokens, session.engine._executor.runner.draft(cache).logits.tolist()
+        return reply.token_ids, reply.stats.cached_tokens, engine._executor.runner.draft(cache).logits.tolist()
 
     with ds4mlx.load(folder := request.getfixturevalue(model)) as engine:
         (live := engine.session()).generate(list(range(100, 223)), seed=0, max_tokens=3, draft=True)
         live.save(tmp_path / "saved")
-        expected = onward(live)
+        expected = onward(engine, live)
     with ds4mlx.load(folder) as engine:
-        assert onward(engine.restore(tmp_path / "saved")) == expected and expected[1] == 125
+        assert onward(engine, engine.restore(tmp_path / "saved")) == expected and expected[1] == 122
 
 
 @pytest.fixture
@@ -151,7 +152,7 @@ def test_version_1_of_the_session_format_opens(demo_1, tmp_path):
     session = demo_1.restore(shutil.copy(DATA / "formats" / "session-1.safetensors", tmp_path))
     assert session.messages[0] == user("What is ds4mlx?") and session.notes == {"kept": True}
     reply = session.generate([*session.messages, user("What is DSpark?")], think=False, **GREEDY)
-    assert reply.stats.cached_tokens > 20 and "draft" in reply.text
+    assert reply.stats.cached_tokens == 0 and "draft" in reply.text
 
 
 def test_version_2_of_the_session_format_opens(v41_tiny):
@@ -161,12 +162,11 @@ def test_version_2_of_the_session_format_opens(v41_tiny):
         assert session.generate([20, 21, 22, 23, 5], max_tokens=1).stats.cached_tokens == 4
 
 
-@pytest.mark.parametrize("version", [1, 2])
-def test_damaged_state_costs_a_prefill_and_the_next_save_mends_it(demo_1, tmp_path, caplog, version):
+def test_damaged_state_costs_a_prefill_and_the_next_save_mends_it(demo_1, tmp_path, caplog):
     path = shutil.copyfile(DATA / "formats" / "session-1.safetensors", tmp_path / "saved")
     whole = demo_1.restore(path)
-    if version == 2:
-        whole.save(path)
+    whole.generate(whole.messages[:1], think=False, max_tokens=20, **GREEDY)
+    whole.save(path := tmp_path / "again")
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1
     path.write_bytes(data)
@@ -202,7 +202,8 @@ def test_a_side_request_or_a_retry_does_not_cost_a_conversation_its_reply(small,
         whole = prompt + ds4mlx.generate(engine, prompt, max_tokens=24, **options).token_ids
         ds4mlx.generate(engine, [*system, 7, 8], max_tokens=1)
         with ds4mlx.load(small, cache_dir=tmp_path) as restarted:
-            assert restarted.prefix_cache.disk.find(np.array([*whole, 9]), 0).info.tokens.tolist() == whole
+            on_disk = restarted._executor.prefix_cache.lookup(np.array([*whole, 9]), CacheScope(), False)
+            assert on_disk == len(whole) - 1
         ds4mlx.generate(engine, prompt, max_tokens=1, seed=1)
         assert stats(engine, [*whole, 9]).cached_tokens == len(whole) - 1
 

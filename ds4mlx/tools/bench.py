@@ -1,12 +1,9 @@
-"""Prefill, decode and drafted decode by context length, on a model or on random weights."""
+"""The measurements of `ds4mlx bench`: prefill and decoding by context length, short turns, batches and streaming."""
 
 from __future__ import annotations
 
-import math
 import time
-from collections import abc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.resources import files
@@ -14,31 +11,16 @@ from itertools import cycle, islice
 from pathlib import Path
 
 import mlx.core as mx
-import numpy as np
 
 from ds4mlx.checkpoint.releases import V41_FIELDS
-from ds4mlx.checkpoint.schema import schema
-from ds4mlx.checkpoint.synthetic import RandomWeights
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
-from ds4mlx.dspark.policy import Policy
-from ds4mlx.engine import machine
 from ds4mlx.engine.engine import Engine
-from ds4mlx.engine.memory import roofline
-from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.chips import CHIPS
-from ds4mlx.engine.runner import ModelRunner
-from ds4mlx.engine.scheduling.executor import Executor
-from ds4mlx.engine.scheduling.request import DecodeRequest
-from ds4mlx.engine.scheduling.scheduler import Limits, Scheduler
-from ds4mlx.engine.scheduling.thread import EngineThread
-from ds4mlx.engine.state.prefix_cache import PrefixCache
-from ds4mlx.engine.state.sequence import Sequence
-from ds4mlx.errors import InputError, ResourceError
-from ds4mlx.layers.context import BuildContext
-from ds4mlx.metal.dispatch import Kernels, Ops
-from ds4mlx.outputs import Stats
-from ds4mlx.sampling import Sampler, SamplingParams
-from ds4mlx.units import format_bytes
+from ds4mlx.engine.memory.roofline import Ceiling
+from ds4mlx.errors import InputError
+from ds4mlx.offload.loader import ExpertLoader
+from ds4mlx.outputs import Reply, Stats
+from ds4mlx.streams import as_completed
 
 FEW_LAYERS = Config.from_dict(
     V41_FIELDS
@@ -49,51 +31,16 @@ FEW_LAYERS = Config.from_dict(
 )
 """The released widths, with one layer of each kind."""
 
-_BYTES_A_WEIGHT = {"BF16": 2, "F32": 4, "I64": 8, "FP8": 33 / 32, "FP4": 17 / 32}
 SHORT_TURNS = 16, 64, 200
 """The new tokens of most turns in a chat or an agent's run."""
 
-_GREEDY = SamplingParams(temperature=0)
+CONVERSATION_TURNS = 4
+CONVERSATION_PROMPT_TOKENS = 50
 
 
 @dataclass(frozen=True)
-class Subject:
-    """A model to time. `generate(prompts, max_tokens, draft)` answers the prompts together, and gives their stats.
-
-    Each prompt reuses the prefix that it shares with the one in its place in the call before.
-    """
-
-    name: str
-    ids: abc.Sequence[int]
-    context: int
-    bytes_per_token: int
-    can_draft: bool
-    generate: Callable[[list[list[int]], int, bool], list[Stats]]
-    ranks: int = 1
-    max_sequences: int = MAX_DECODE_TOKENS
-
-
-@dataclass(frozen=True)
-class ParallelResult:
-    """The speed of several plain replies at once, in tokens a second: of all together, and of each."""
-
-    sequences: int
-    total: float
-    each: float
-
-
-@dataclass(frozen=True)
-class TurnResult:
-    """How long `tokens` new tokens after a cached context wait for their first token, and that as tokens a second."""
-
-    tokens: int
-    seconds: float
-    prefill: float
-
-
-@dataclass(frozen=True)
-class Result:
-    """The speeds at one context, in tokens a second. Prefill is of the tokens added since the last."""
+class ContextResult:
+    """The speeds at one context, in tokens a second. Prefill is of the tokens added since the context before."""
 
     context: int
     prefill: float
@@ -106,148 +53,154 @@ class Result:
     drafted_step_cost: float | None = None  # in plain steps, the drafter included
 
 
-def of_engine(engine: Engine, text: str | None = None) -> Subject:
-    """The prompt is `text`, or else this package's own source, and is repeated as often as needed."""
-    if text is None:
-        text = "".join(path.read_text("utf-8") for path in sorted(Path(str(files("ds4mlx"))).rglob("*.py")))
-    ids = [engine.tokenizer.bos_id, *engine.tokenizer.encode(text)]
-    sequences = [engine.new_sequence() for _ in range(engine.max_sequences)]
-    generate = partial(_generate, engine.thread, engine.policy, sequences)
-    nbytes = roofline.Ceiling.of(engine.plan).bytes_per_token
-    ranks = engine.plan.footprint.ranks
-    return Subject(engine.name, ids, engine.context, nbytes, engine.can_draft, generate, ranks, engine.max_sequences)
+@dataclass(frozen=True)
+class ShortTurnResult:
+    """How long `tokens` new tokens after a cached context wait for their first token, and that as tokens a second."""
+
+    tokens: int
+    seconds: float
+    prefill: float
 
 
-@contextmanager
-def of_random_weights(
-    config: Config, dtype: str = "bfloat16", kernels: Kernels = "auto", exact: bool = True
-) -> Iterator[Subject]:
-    machine.configure_mlx()
-    sizes = {
-        e.name: math.prod(e.shape) * _BYTES_A_WEIGHT[e.released] for e in schema(config).values() if e.kind != "rows"
-    }
-    if (needed := 1.5 * sum(sizes.values())) > (budget := Budget.here().bytes):
-        raise ResourceError(
-            f"The random weights need {format_bytes(needed)}, and this machine gives {format_bytes(budget)}."
+@dataclass(frozen=True)
+class ParallelResult:
+    """The speed of several plain replies at once, in tokens a second: of all together, and of each."""
+
+    sequences: int
+    total: float
+    each: float
+
+
+@dataclass(frozen=True)
+class ConversationTurn:
+    """One short prompt and its reply, with streamed experts. Hits are the reply's; the rest is the whole turn's."""
+
+    prefill_seconds: float
+    decode: float  # tokens a second
+    hit_rate: float | None
+    bytes_read: int
+    waiting_share: float
+
+
+class Benchmark:
+    """Times an engine on `text`, or else on this package's own source. The text is repeated as often as needed."""
+
+    def __init__(self, engine: Engine, text: str | None = None) -> None:
+        if text is None:
+            text = "".join(path.read_text("utf-8") for path in sorted(Path(str(files("ds4mlx"))).rglob("*.py")))
+        self.bytes_per_token = Ceiling.of(engine.plan).bytes_per_token
+        self.bandwidth, self.bandwidth_is = _memory_bandwidth(engine.plan.budget.chip)
+        self.expert_loader: ExpertLoader | None = engine.apply(
+            lambda executor: executor.expert_caches.loader if executor.expert_caches else None
         )
-    share = config.layers[0].experts_per_token / config.layers[0].experts
-    read = (
-        n * (share if name.endswith(".experts") else 1)
-        for name, n in sizes.items()
-        if not name.startswith(("mtp.", "embed"))
-    )
-    classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size if config.engram else None
-    with machine.wired():
-        runner = ModelRunner(
-            BuildContext(config, RandomWeights(config), Ops(kernels, exact), getattr(mx, dtype)), classes
-        )
-        context = config.max_position_embeddings
-        sequences = [Sequence(runner, runner.new_cache(context)) for _ in range(MAX_DECODE_TOKENS)]
-        scheduler = Scheduler(Executor(runner, PrefixCache(0), None), Limits(len(sequences), 1, lambda *_: 0))
-        ids = np.random.default_rng(0).integers(config.vocab_size, size=1 << 16).tolist()
-        name = f"random weights, {len(config.layers)} layers"
-        thread = EngineThread(scheduler)
-        try:
-            yield Subject(name, ids, context, int(sum(read)), True, partial(_generate, thread, Policy(), sequences))
-        finally:
-            thread.stop()
+        self._plan = engine.plan
+        self._ids = [engine.tokenizer.bos_id, *engine.tokenizer.encode(text)]
+        self._sessions = [engine.session(shared=False) for _ in range(engine.status.max_sequences)]
 
+    def contexts(self, lengths: Sequence[int], tokens: int) -> Iterator[ContextResult]:
+        """The speeds at each length of context, shortest first, with replies of `tokens` tokens."""
+        plan = self._plan
+        if tokens < 1 or min(lengths) < 2 or max(lengths) + tokens > plan.context:
+            raise InputError(
+                f"Contexts must be from 2 up, replies from 1 up, and together at most {plan.context:,} tokens."
+            )
+        if plan.budget.gpu:  # MLX builds some kernels when it first meets a size, which is not to be timed
+            self._generate([self._text(0, min(*lengths, 4096))[::-1]], 1)
+        for length in sorted(set(lengths)):
+            yield self._context(self._text(0, length), tokens)
 
-def _generate(
-    thread: EngineThread,
-    policy: Policy,
-    sequences: list[Sequence],
-    prompts: list[list[int]],
-    max_tokens: int,
-    draft: bool,
-) -> list[Stats]:
-    """Greedy replies of just `max_tokens`: an end token does not cut a measurement short."""
-    requests = []
-    for sequence, ids in zip(sequences, prompts, strict=False):
-        sampler = Sampler(_GREEDY, sequence.runner.config.vocab_size, ids)
-        limit = len(ids) + max_tokens
-        requests.append(DecodeRequest(sequence, ids, sampler, Stats(), limit=limit, eos=-1, draft=draft, policy=policy))
-
-    def each(action: abc.Callable[[DecodeRequest], None]) -> None:
-        for request in requests:
-            action(request)
-
-    try:
-        thread.call(each, thread.scheduler.add)  # in one job, so that all start together
-        reading = requests
-        while reading:
-            reading = [request for request in reading if request.read() is not None]
-            thread.wake()
-    finally:
-        thread.call(each, thread.scheduler.finish)
-    return [request.stats for request in requests]
-
-
-def measure(subject: Subject, contexts: abc.Sequence[int], tokens: int, bandwidth: float) -> Iterator[Result]:
-    """Each context's result, shortest first, with replies of `tokens` tokens."""
-    if tokens < 1 or min(contexts) < 2 or max(contexts) + tokens > subject.context:
-        raise InputError(
-            f"Contexts must be from 2 up, replies from 1 up, and together at most {subject.context:,} tokens."
-        )
-    ways = [False, True] if subject.can_draft else [False]
-    gpu = mx.default_device() == mx.gpu
-    for index, context in enumerate(sorted(set(contexts))):
-        prompt = list(islice(cycle(subject.ids), context))
-        if gpu and not index:  # kernels are built, checked and tuned when first met, which is not to be timed
-            subject.generate([prompt[::-1][:4096]], 1, False)
+    def _context(self, prompt: list[int], tokens: int) -> ContextResult:
+        can_draft = self._plan.drafter in ("resident", "streamed")
         mx.reset_peak_memory()
-        prefill = (first := subject.generate([prompt], 1, False)[0]).prefill_tokens_per_second
-        for draft in ways * gpu:  # the whole reply, unless that would put its experts in the pool
-            subject.generate([prompt], tokens if first.hit_rate is None else min(tokens, MAX_DECODE_TOKENS), draft)
-        plain, *drafting = (subject.generate([prompt], tokens, draft)[0] for draft in ways)
+        prefill = self._generate([prompt], 1)[0].prefill_tokens_per_second
+        if self._plan.budget.gpu:
+            # Warm up with the whole reply, unless that would put its experts in the expert cache.
+            warm_up_tokens = min(tokens, MAX_DECODE_TOKENS) if self._plan.slots else tokens
+            for draft in {False, can_draft}:
+                self._generate([prompt], warm_up_tokens, draft)
+        (plain,) = self._generate([prompt], tokens)
         speed = plain.tokens_per_second
-        share = speed * subject.bytes_per_token / bandwidth
-        result = Result(context, prefill, speed, share, plain.hit_rate, mx.get_peak_memory())
-        for stats in drafting:
-            kept = stats.accepted / max(stats.drafted, 1)
-            cost = stats.decode_seconds / stats.steps * speed
-            result = replace(result, drafted=stats.tokens_per_second, drafts_kept=kept, drafted_step_cost=cost)
-        yield result
+        share = speed * self.bytes_per_token / self.bandwidth
+        result = ContextResult(len(prompt), prefill, speed, share, plain.hit_rate, mx.get_peak_memory())
+        if not can_draft:
+            return result
+        (drafted,) = self._generate([prompt], tokens, draft=True)
+        return replace(
+            result,
+            peak_memory=mx.get_peak_memory(),
+            drafted=drafted.tokens_per_second,
+            drafts_kept=drafted.accepted / max(drafted.drafted, 1),
+            drafted_step_cost=drafted.decode_seconds / drafted.steps * speed,
+        )
 
+    def short_turns(self, context: int) -> Iterator[ShortTurnResult]:
+        """Short turns, one after another, that follow `context` tokens, for as long as the model has room."""
+        self._generate([self._text(0, context)], 1)
+        runs = 2 if self._plan.budget.gpu else 1  # only the last counts, as MLX may build a kernel for a new size
+        for length in SHORT_TURNS:
+            if context + runs * length >= self._plan.context:
+                return
+            for _ in range(runs):
+                context += length
+                prompt = self._text(0, context)
+                started = time.perf_counter()
+                self._generate([prompt], 1)
+                seconds = time.perf_counter() - started
+            yield ShortTurnResult(length, seconds, length / seconds)
 
-def measure_turns(subject: Subject, lengths: abc.Sequence[int], context: int) -> Iterator[TurnResult]:
-    """Short turns, one after another, that follow `context` tokens, for as long as the model has room."""
-    ids = cycle(subject.ids)
-    prompt = list(islice(ids, context))
-    subject.generate([prompt], 1, False)
-    for length in lengths:
-        # On a GPU the second time counts, as MLX may build a kernel for a new size.
-        runs = 2 if mx.default_device() == mx.gpu else 1
-        if len(prompt) + runs * length >= subject.context:
-            return
-        for _ in range(runs):
-            prompt = [*prompt, *islice(ids, length)]
+    def parallel(self, counts: Sequence[int], context: int, tokens: int) -> Iterator[ParallelResult]:
+        """For each count, that many replies at once to different prompts, which are prefilled before the timing."""
+        if not 1 <= min(counts) <= max(counts) <= len(self._sessions):
+            raise InputError(f"--parallel takes numbers from 1 to {len(self._sessions)}, which is --max-sequences.")
+        prompts = [self._text(index * context, context) for index in range(max(counts))]
+        self._generate(prompts, 1)
+        for count in sorted(set(counts)):
             started = time.perf_counter()
-            subject.generate([prompt], 1, False)
-            seconds = time.perf_counter() - started
-        yield TurnResult(length, seconds, length / seconds)
+            self._generate(prompts[:count], tokens)
+            each = tokens / (time.perf_counter() - started)
+            yield ParallelResult(count, count * each, each)
+
+    def conversation(self, prompt_tokens: int, tokens: int) -> Iterator[ConversationTurn]:
+        """Turns that each add `prompt_tokens` of the text and a reply of `tokens`, while the context lasts.
+
+        They come from the text's middle, as earlier measurements have left the experts of its start in the cache.
+        """
+        loader = self.expert_loader
+        assert loader
+        ids = self._ids[:1]
+        for turn in range(min(CONVERSATION_TURNS, (self._plan.context - 1) // (prompt_tokens + tokens))):
+            ids += self._text(len(self._ids) // 2 + turn * prompt_tokens, prompt_tokens)
+            waited = loader.seconds_waited
+            started = time.perf_counter()
+            # Unlike a greedy request, a sampled one may go on from the decoded reply before it, as a chat does.
+            reply = self._sessions[0].generate(ids, max_tokens=tokens, draft=False, ignore_eos=True)
+            waiting = (loader.seconds_waited - waited) / (time.perf_counter() - started)
+            stats = reply.stats
+            yield ConversationTurn(
+                stats.prefill_seconds, stats.tokens_per_second, stats.hit_rate, stats.bytes_read, waiting
+            )
+            ids += reply.token_ids
+
+    def _text(self, start: int, length: int) -> list[int]:
+        return list(islice(cycle(self._ids), start, start + length))
+
+    def _generate(self, prompts: list[list[int]], tokens: int, draft: bool = False) -> list[Stats]:
+        """Greedy replies of exactly `tokens`, all at once. Each prompt reuses what the one before it there left."""
+        options = {"temperature": 0, "max_tokens": tokens, "ignore_eos": True, "draft": draft}
+        sessions = self._sessions[: len(prompts)]
+        calls = [partial(each.stream_generate, ids, **options) for each, ids in zip(sessions, prompts, strict=True)]
+        for _, outcome in as_completed(calls, len(calls)):
+            if not isinstance(outcome, Reply):
+                raise outcome
+        return [session.stats for session in sessions]
 
 
-def measure_parallel(
-    subject: Subject, counts: abc.Sequence[int], context: int, tokens: int
-) -> Iterator[ParallelResult]:
-    """For each count, that many replies at once to different prompts, which are prefilled before the clock starts."""
-    if not 1 <= min(counts) <= max(counts) <= subject.max_sequences:
-        raise InputError(f"--parallel takes numbers from 1 to {subject.max_sequences}, which is --max-sequences.")
-    prompts = [list(islice(cycle(subject.ids), i * context, (i + 1) * context)) for i in range(max(counts))]
-    subject.generate(prompts, 1, False)
-    for count in sorted(set(counts)):
-        started = time.perf_counter()
-        subject.generate(prompts[:count], tokens, False)
-        each = tokens / (time.perf_counter() - started)
-        yield ParallelResult(count, count * each, each)
-
-
-def bandwidth() -> tuple[float, str]:
-    """Of this machine's memory, in bytes a second, and how it is known."""
-    if chip := CHIPS.get(Budget.here().chip):
+def _memory_bandwidth(chip_name: str) -> tuple[float, str]:
+    """This machine's, in bytes a second, and how it is known."""
+    if chip := CHIPS.get(chip_name):
         return chip.bandwidth, "projected"
-    mx.eval(array := mx.ones(1 << 27))
+    array = mx.ones(1 << 27)
+    mx.eval(array)
     seconds = []
     for _ in range(3):
         started = time.perf_counter()

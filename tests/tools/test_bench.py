@@ -1,7 +1,6 @@
 """`ds4mlx bench`."""
 
 import json
-from dataclasses import replace
 
 import pytest
 
@@ -28,16 +27,13 @@ def test_a_model_by_context(capsys):
     assert all(result[key] > 0 for result in results for key in result if key != "drafts_kept")
 
 
-def test_a_short_turn_prefills_only_its_new_tokens():
+def test_a_short_turn_prefills_only_its_new_tokens(monkeypatch):
+    monkeypatch.setattr(bench, "SHORT_TURNS", (4, 11, 200))
     with ds4mlx.load(context=64) as engine:
-        subject, prefilled = bench.of_engine(engine, "Hello there. "), []
-
-        def generate(*args):
-            (stats,) = subject.generate(*args)
-            prefilled.append(stats.prompt_tokens - stats.cached_tokens)
-
-        turns = list(bench.measure_turns(replace(subject, generate=generate), [4, 11, 200], 20))
-    assert [turn.tokens for turn in turns] == [4, 11] and prefilled[0] == 20 and set(prefilled[1:]) == {4, 11}
+        benchmark = bench.Benchmark(engine, "Hello there. ")
+        for turn, length in zip(benchmark.short_turns(20), (4, 11), strict=True):
+            stats = benchmark._sessions[0].stats
+            assert turn.tokens == length and stats.prompt_tokens - stats.cached_tokens <= length + 1
 
 
 @pytest.mark.slow

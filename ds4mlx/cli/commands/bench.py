@@ -3,25 +3,20 @@
 from __future__ import annotations
 
 import argparse
-from contextlib import ExitStack
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.options import add_model_arguments, load_options, named_model, path, tokens
-from ds4mlx.cli.ui.wording import printable
+from ds4mlx.cli.ui.report import Column, Report
 from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
-    from ds4mlx.tools.bench import Result, Subject
+    from ds4mlx.tools.bench import Benchmark
 
-_ROW = "{:>9}{:>10}{:>9}{:>12}{:>9}{:>7}{:>11}{:>10}"
-_PARALLEL_ROW = "{:>9}{:>10}{:>9}"
-_SHORT_TURN_ROW = "{:>10}{:>19}{:>9}"
-_TURN_ROW = "{:>9}{:>14}{:>9}{:>7}{:>10}{:>9}"
-_FOR_RANDOM_WEIGHTS = {"dtype", "kernels", "exact"}
+_FOR_RANDOM_WEIGHTS = {"dtype", "kernels", "exact", "wire"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,105 +34,130 @@ def lengths(text: str) -> list[int]:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ds4mlx.cli.ui.display import print_json
     from ds4mlx.engine.machine import awake
-    from ds4mlx.engine.memory.budget import Budget
-    from ds4mlx.tools import bench, doctor
+    from ds4mlx.tools.bench import Benchmark
+    from ds4mlx.tools.doctor.checks import describe_machine
 
-    facts = doctor.describe()
-    (bandwidth, known) = bench.bandwidth()
-    results = []
-    parallel = []
-    with ExitStack() as held, awake():
-        subject, engine = _subject(args, held)
-        # Without a GPU, a token at the released widths takes seconds.
-        quick = Budget.here().gpu or subject.bytes_per_token < 1e8
-        count = args.tokens if args.tokens is not None else 128 if Budget.here().gpu else 16 if quick else 2
-        usual = [512, 4096, 16384] if Budget.here().gpu else [64, 256] if quick else [10]
-        contexts = args.contexts or [n for n in usual if n + count <= subject.context] or usual
-        if not args.json:
-            print(f"{printable(subject.name)} on {facts['chip']}; ds4mlx {facts['ds4mlx']}, MLX {facts['mlx']}")
-            read = format_bytes(subject.bytes_per_token)
-            print(f"A token reads {read}; memory gives {format_bytes(bandwidth)}/s ({known}).")
-            print("Speeds are tokens a second. The step cost is that of a drafted step, in plain ones.\n")
-            print(_ROW.format("context", "prefill", "decode", "of ceiling", "drafted", "kept", "step cost", "peak"))
-        for result in bench.measure(subject, contexts, count, bandwidth):
-            results.append(asdict(result))
-            if not args.json:
-                print(_row(result), flush=True)
-        turns = _short_turns(subject, min(contexts), quiet=args.json) if quick else []
-        if args.parallel and not args.json:
-            print(f"\n{_PARALLEL_ROW.format('sequences', 'together', 'each')}")
-        for speeds in bench.measure_parallel(subject, args.parallel, min(contexts), count) if args.parallel else ():
-            parallel.append(asdict(speeds))
-            if not args.json:
-                print(_PARALLEL_ROW.format(speeds.sequences, f"{speeds.total:,.1f}", f"{speeds.each:,.1f}"), flush=True)
-        streaming: dict[str, Any] = {"disk": None, "conversation": []}
-        if engine and engine.expert_caches:
-            streaming = _streaming(engine, subject, min(contexts), count, quiet=args.json)
-    if args.json:
-        setting = {"model": subject.name, "ranks": subject.ranks, "bytes_per_token": subject.bytes_per_token}
-        measured = {"bandwidth": bandwidth, "bandwidth_is": known, "results": results, "parallel": parallel}
-        print_json(facts | setting | measured | {"short_turns": turns} | streaming)
+    text = read_text(args.text) if args.text else None
+    report = Report(args.json)
+    report.fields |= describe_machine()
+    with awake(), _open(args) as engine:
+        benchmark = Benchmark(engine, text)
+        is_very_slow = not engine.plan.budget.gpu and benchmark.bytes_per_token > 1e8  # a token then takes seconds
+        if engine.plan.budget.gpu:
+            reply_tokens, usual_contexts = 128, [512, 4096, 16384]
+        elif is_very_slow:
+            reply_tokens, usual_contexts = 2, [10]
+        else:
+            reply_tokens, usual_contexts = 16, [64, 256]
+        if args.tokens is not None:
+            reply_tokens = args.tokens
+        fitting = [length for length in usual_contexts if length + reply_tokens <= engine.plan.context]
+        contexts = args.contexts or fitting or usual_contexts
+
+        _report_setting(report, engine, benchmark)
+        _report_contexts(report, benchmark, contexts, reply_tokens)
+        if not is_very_slow:
+            _report_short_turns(report, benchmark, min(contexts))
+        if args.parallel:
+            _report_parallel(report, benchmark, args.parallel, min(contexts), reply_tokens)
+        if benchmark.expert_loader:
+            _report_streaming(report, engine, benchmark, min(contexts), reply_tokens)
+    report.finish()
 
 
-def _short_turns(subject: Subject, context: int, *, quiet: bool) -> list[dict[str, Any]]:
-    """Time short turns, print them unless `quiet`, and return them for the JSON report."""
-    from ds4mlx.tools import bench
-
-    turns: list[dict[str, Any]] = []
-    for turn in bench.measure_turns(subject, bench.SHORT_TURNS, context):
-        if not quiet:
-            if not turns:
-                print(f"\n{_SHORT_TURN_ROW.format('new tokens', 'first token after', 'prefill')}")
-            print(_SHORT_TURN_ROW.format(turn.tokens, f"{turn.seconds:.2f} s", f"{turn.prefill:,.1f}"), flush=True)
-        turns.append(asdict(turn))
-    return turns
-
-
-def _streaming(engine: Engine, subject: Subject, context: int, count: int, *, quiet: bool) -> dict[str, Any]:
-    """Time the disks and a conversation, print them unless `quiet`, and return their fields of the JSON report."""
-    from ds4mlx.tools import bench_streaming
-
-    def say(line: str) -> None:
-        if not quiet:
-            print(line, flush=True)
-
-    disks = bench_streaming.measure_disks(engine)
-    one = format_bytes(disks.one_miss)
-    say(f"\nExperts are read at {one}/s one at a time, and at {format_bytes(disks.many_misses)}/s many at a time.")
-    if len(disks.shares) > 1:
-        for folder, share in disks.shares.items():
-            say(f"{share:>9.0%} from {printable(folder)}")
-    added = min(context, bench_streaming.PROMPT_TOKENS)
-    say(f"\nA conversation, in which each turn adds {added} tokens and a reply. Waiting is for experts to be read.\n")
-    say(_TURN_ROW.format("turn", "prefill time", "decode", "hits", "read", "waiting"))
-    turns = []
-    for number, turn in enumerate(bench_streaming.measure_conversation(engine, subject.ids, added, count), 1):
-        turns.append(asdict(turn))
-        cells = f"{turn.prefill_seconds:.2f} s", f"{turn.decode:,.1f}", f"{turn.hit_rate or 0:.0%}"
-        say(_TURN_ROW.format(number, *cells, format_bytes(turn.bytes_read), f"{turn.waiting_share:.0%}"))
-    return {"disk": asdict(disks), "conversation": turns}
-
-
-def _subject(args: argparse.Namespace, held: ExitStack) -> tuple[Subject, Engine | None]:
+def _open(args: argparse.Namespace) -> Engine:
     from ds4mlx.cli.opening import open_engine
+    from ds4mlx.engine.loading import load_random
+    from ds4mlx.options import LoadOptions
     from ds4mlx.tools import bench
 
     if named_model(args):
-        text = args.text and read_text(args.text)
-        engine = held.enter_context(open_engine(args))
-        return bench.of_engine(engine, text), engine
+        return open_engine(args)
     options = load_options(args)
-    if unusable := sorted({*options, *(["text"] if args.text else [])} - _FOR_RANDOM_WEIGHTS):
+    if unusable := sorted(options.keys() - _FOR_RANDOM_WEIGHTS):
         flag = "mirror" if unusable[0] == "mirrors" else unusable[0].replace("_", "-")
         raise InputError(f"--{flag} needs a MODEL. Name one, or leave it out.")
-    return held.enter_context(bench.of_random_weights(bench.FEW_LAYERS, **options)), None
+    return load_random(bench.FEW_LAYERS, LoadOptions.of(options))
 
 
-def _row(r: Result) -> str:
-    drafts = [f"{r.drafted:,.1f}", f"{r.drafts_kept:.0%}", f"{r.drafted_step_cost:.1f}"] if r.drafted else ["-"] * 3
-    cells = f"{r.context:,}", f"{r.prefill:,.1f}", f"{r.decode:,.1f}", f"{r.ceiling_share:.0%}", *drafts
-    return _ROW.format(*cells, format_bytes(r.peak_memory)) + (
-        "" if r.hit_rate is None else f"  {r.hit_rate:.0%} expert hits"
+def _report_setting(report: Report, engine: Engine, benchmark: Benchmark) -> None:
+    fields = report.fields
+    fields |= {
+        "model": engine.name,
+        "ranks": engine.plan.footprint.ranks,
+        "bytes_per_token": benchmark.bytes_per_token,
+        "bandwidth": benchmark.bandwidth,
+        "bandwidth_is": benchmark.bandwidth_is,
+        **{"short_turns": [], "parallel": [], "disk": None, "conversation": []},  # unless they are measured
+    }
+    report.line(f"{engine.name} on {fields['chip']}; ds4mlx {fields['ds4mlx']}, MLX {fields['mlx']}")
+    report.paragraph(
+        f"A token reads {format_bytes(benchmark.bytes_per_token)}, and memory gives "
+        f"{format_bytes(benchmark.bandwidth)}/s ({benchmark.bandwidth_is}). Speeds are tokens a second. "
+        "The step cost is that of a drafted step, in plain ones."
     )
+
+
+def _report_contexts(report: Report, benchmark: Benchmark, contexts: list[int], reply_tokens: int) -> None:
+    columns = [
+        Column("context", ">9", lambda row: f"{row.context:,}"),
+        Column("prefill", ">7", lambda row: f"{row.prefill:,.1f}"),
+        Column("decode", ">6", lambda row: f"{row.decode:,.1f}"),
+        Column("of ceiling", ">10", lambda row: f"{row.ceiling_share:.0%}"),
+        Column("hits", ">4", lambda row: _optional(row.hit_rate, ".0%")),
+        Column("drafted", ">7", lambda row: _optional(row.drafted, ",.1f")),
+        Column("kept", ">4", lambda row: _optional(row.drafts_kept, ".0%")),
+        Column("step cost", ">9", lambda row: _optional(row.drafted_step_cost, ".1f")),
+        Column("peak", ">7", lambda row: format_bytes(row.peak_memory)),
+    ]
+    report.table("results", columns, benchmark.contexts(contexts, reply_tokens))
+
+
+def _report_short_turns(report: Report, benchmark: Benchmark, context: int) -> None:
+    columns = [
+        Column("new tokens", ">10", lambda turn: f"{turn.tokens:,}"),
+        Column("first token after", ">17", lambda turn: f"{turn.seconds:.2f} s"),
+        Column("prefill", ">7", lambda turn: f"{turn.prefill:,.1f}"),
+    ]
+    report.table("short_turns", columns, benchmark.short_turns(context))
+
+
+def _report_parallel(report: Report, benchmark: Benchmark, counts: list[int], context: int, reply_tokens: int) -> None:
+    columns = [
+        Column("sequences", ">9", lambda row: f"{row.sequences}"),
+        Column("together", ">8", lambda row: f"{row.total:,.1f}"),
+        Column("each", ">7", lambda row: f"{row.each:,.1f}"),
+    ]
+    report.table("parallel", columns, benchmark.parallel(counts, context, reply_tokens))
+
+
+def _report_streaming(report: Report, engine: Engine, benchmark: Benchmark, context: int, reply_tokens: int) -> None:
+    from ds4mlx.tools.bench import CONVERSATION_PROMPT_TOKENS
+    from ds4mlx.tools.disks import time_disks
+
+    # On the engine thread, so that no idle work of the engine uses the loader meanwhile.
+    disks = engine.apply(lambda _: time_disks(engine.checkpoint, benchmark.expert_loader))
+    report.fields["disk"] = asdict(disks)
+    report.paragraph(
+        f"Experts are read at {format_bytes(disks.one_miss)}/s one at a time, "
+        f"and at {format_bytes(disks.many_misses)}/s many at a time."
+    )
+    if len(disks.shares) > 1:
+        for folder, share in disks.shares.items():
+            report.line(f"{share:>9.0%} from {folder}")
+
+    added = min(context, CONVERSATION_PROMPT_TOKENS)
+    report.paragraph(f"A conversation whose turns each add {added} tokens and a reply. Waiting is for the disks.")
+    columns = [
+        Column("prefill time", ">12", lambda turn: f"{turn.prefill_seconds:.2f} s"),
+        Column("decode", ">6", lambda turn: f"{turn.decode:,.1f}"),
+        Column("hits", ">4", lambda turn: _optional(turn.hit_rate, ".0%")),
+        Column("read", ">7", lambda turn: format_bytes(turn.bytes_read)),
+        Column("waiting", ">7", lambda turn: f"{turn.waiting_share:.0%}"),
+    ]
+    report.table("conversation", columns, benchmark.conversation(added, reply_tokens))
+
+
+def _optional(value: float | None, layout: str) -> str:
+    return "-" if value is None else format(value, layout)

@@ -4,29 +4,32 @@ from __future__ import annotations
 
 import argparse
 import math
-import sys
-from collections.abc import Iterable
-from dataclasses import asdict, replace
-from pathlib import Path
+from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ds4mlx.cli.options import DEMO, add_model_arguments, load_options, named_model
-from ds4mlx.cli.ui.wording import duration, printable
+from ds4mlx.cli.options import add_model_arguments, named_model
+from ds4mlx.cli.ui.report import Column, Report
 from ds4mlx.errors import InputError
-from ds4mlx.files import as_path
 
 if TYPE_CHECKING:
     from ds4mlx import Engine
-    from ds4mlx.tools.doctor import Check, Finding
+    from ds4mlx.cli.opening import ChosenModel
+    from ds4mlx.tools.doctor.checks import Check
+    from ds4mlx.tools.doctor.kernels import Finding
 
-_KERNEL_ROW = "{:<15}{:>10}{:>10}{:>10}  {}"
 _STATUS = {"ok": "ok", "skipped": "skipped", "warning": "WARNING", "failed": "FAILS"}
 _LEAST_CONTEXT = 256
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--soak", type=minutes, metavar="MINUTES", help="also repeat long prompts, and watch memory and speed")
+    add(
+        "--soak",
+        type=minutes,
+        metavar="MINUTES",
+        help="also repeat long prompts beside short ones, and watch memory and speed",
+    )
     add(
         "--sizes",
         choices=("v4.1", "v4", "demo"),
@@ -43,112 +46,81 @@ def minutes(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ds4mlx.tools import doctor
+    from ds4mlx.cli.opening import choose_model
+    from ds4mlx.engine.machine import awake
+    from ds4mlx.tools.doctor.checks import describe_machine, guarded, without_paths
+    from ds4mlx.tools.doctor.kernels import check_demo
 
-    model = named_model(args)
-    if model is None and (args.soak or load_options(args)):  # these flags apply only to a model
-        model = DEMO
     if args.context is not None and args.context < _LEAST_CONTEXT:
         raise InputError(f"The checks need a context of at least {_LEAST_CONTEXT} tokens.")
-    report = _Report(args.json, as_path(model) if model and model != DEMO else None)
-    if model:
-        _check_model(model, args, report)
+    chosen = choose_model(args) if named_model(args) or args.soak else None
+    folder = chosen.model.folder if chosen else None
+    checks = _check_model(chosen, args.soak or 0) if chosen else guarded("demo", check_demo())
+
+    report = Report(args.json)
+    for name, value in describe_machine().items():
+        report.line(f"{name:<8}{value}")
+        report.fields[name] = value
+    columns = [
+        Column("", "<20", lambda check: check.name),
+        Column("", "<7", lambda check: _STATUS[check.status]),
+        Column("", "", lambda check: check.detail),
+    ]
+    with awake():
+        public_checks = (replace(check, detail=without_paths(check.detail, folder)) for check in checks)
+        failures = [check.name for check in report.table("checks", columns, public_checks) if check.status == "failed"]
+        report.fields["kernels"] = []
+        if args.sizes or not chosen:
+            failures += _check_kernels(report, args.sizes or "v4.1")
+
+    report.fields["healthy"] = not failures
+    if failures:
+        report.paragraph(f"Failed: {', '.join(dict.fromkeys(failures))}. Please report this.")
     else:
-        report.add_facts(doctor.describe())
-        report.add_checks(doctor.check_demo())
-    if args.sizes or not model:
-        _check_kernels(args.sizes or "v4.1", report)
-    return report.finish()
+        report.paragraph("No check failed.")
+    report.finish()
+    return 1 if failures else 0
 
 
-def _check_model(model: str, args: argparse.Namespace, report: _Report) -> None:
-    from ds4mlx.cli.commands.plan import plan_of
-    from ds4mlx.cli.opening import open_engine
-    from ds4mlx.engine.memory.budget import Budget
-    from ds4mlx.tools import doctor
+def _check_model(chosen: ChosenModel, soak_minutes: float) -> Iterator[Check]:
+    from ds4mlx.cli.ui.display import progress_bars
+    from ds4mlx.tools.doctor.checks import guarded
+    from ds4mlx.tools.doctor.model import check_files, check_model
 
-    def opened(**overrides: Any) -> Engine:
-        return open_engine(argparse.Namespace(**vars(args) | overrides), remember_experts=False)
+    def load(**overrides: Any) -> Engine:
+        options = chosen.load_options | overrides | {"remember_experts": False}
+        with progress_bars() as progress:
+            return replace(chosen, load_options=options).load(progress)
 
-    facts = doctor.describe()
-    compute = {name: value for name, value in load_options(args).items() if name in ("kernels", "dtype")}
-    plan = plan_of(model, args, Budget.here(args.memory), **compute)
-    seconds = doctor.checkup_seconds(plan, args.soak or 0)
-    print(f"ds4mlx: The checks will take about {duration(seconds)} (projected).", file=sys.stderr)
-    report.add_facts(facts | doctor.describe_plan(plan))
-    report.add_checks(doctor.check_model(opened, args.soak or 0))
-
-
-def _check_kernels(sizes: str, report: _Report) -> None:
-    from ds4mlx.tools import doctor
-
-    report.say()
-    if not doctor.can_run_kernels():
-        report.say("There is no Metal here, so no kernel was checked, and plain MLX would do their work.")
-        return
-    report.say(_KERNEL_ROW.format(f"{sizes} kernels", "us a token", "tuned", "reference", "result"))
-    for finding in doctor.examine(sizes):
-        report.add_finding(finding)
+    chosen.announce()
+    with progress_bars() as progress:
+        files = check_files(chosen.model.folder, progress)
+    yield files
+    yield from guarded("model", check_model(load, soak_minutes))
 
 
-class _Report:
-    """What has been found so far. Text is printed line by line, so that a crash shows where it was."""
+def _check_kernels(report: Report, sizes: str) -> list[str]:
+    """Report on each kernel, and return the names of those that fail."""
+    from ds4mlx.tools.doctor.kernels import can_run_kernels, examine
 
-    def __init__(self, as_json: bool, folder: Path | None) -> None:
-        self._as_json = as_json
-        self._folder = folder
-        self._facts: dict[str, str] = {}
-        self._checks: list[Check] = []
-        self._findings: list[Finding] = []
+    if not can_run_kernels():
+        report.paragraph("There is no Metal here, so no kernel was checked, and plain MLX would do their work.")
+        return []
+    columns = [
+        Column(f"{sizes} kernels", "<15", lambda finding: finding.kernel),
+        Column("us a token", ">10", lambda finding: _microseconds(finding.seconds)),
+        Column("tuned", ">9", lambda finding: _microseconds(finding.tuned_seconds)),
+        Column("reference", ">9", lambda finding: _microseconds(finding.reference_seconds)),
+        Column("result", "", _verdict),
+    ]
+    return [finding.kernel for finding in report.table("kernels", columns, examine(sizes)) if finding.failed]
 
-    def say(self, line: str = "") -> None:
-        if not self._as_json:
-            print(printable(line), flush=True)
 
-    def add_facts(self, facts: dict[str, str]) -> None:
-        self._facts |= facts
-        for name, value in facts.items():
-            self.say(f"{name:<8}{value}")
-        self.say()
+def _microseconds(seconds: float) -> str:
+    return f"{1e6 * seconds:,.0f}" if seconds else ""
 
-    def add_checks(self, checks: Iterable[Check]) -> None:
-        for check in checks:
-            check = replace(check, detail=self._public(check.detail))
-            self._checks.append(check)
-            self.say(f"{check.name:<22}{_STATUS[check.status]:<9}{check.detail}")
 
-    def add_finding(self, finding: Finding) -> None:
-        finding.fault = finding.fault and self._public(finding.fault)
-        self._findings.append(finding)
-        seconds = finding.seconds, finding.tuned_seconds, finding.twin_seconds
-        times = [f"{1e6 * each:,.0f}" if each else "" for each in seconds]
-        verdict = "ok"
-        if finding.failed:
-            verdict = f"FAILS: {finding.fault or 'the bits of a token depend on the other tokens'}"
-        self.say(_KERNEL_ROW.format(finding.kernel, *times, verdict))
-
-    def finish(self) -> int:
-        """Prints the verdict, or the JSON, and returns the exit status."""
-        from ds4mlx.cli.ui.display import print_json
-
-        failures = [check.name for check in self._checks if check.status == "failed"]
-        failures += [finding.kernel for finding in self._findings if finding.failed]
-        self.say()
-        self.say(
-            f"Failed: {', '.join(dict.fromkeys(failures))}. Please report this." if failures else "No check failed."
-        )
-        if self._as_json:
-            print_json(
-                {
-                    **self._facts,
-                    "healthy": not failures,
-                    "checks": [asdict(check) for check in self._checks],
-                    "kernels": [asdict(finding) for finding in self._findings],
-                }
-            )
-        return 1 if failures else 0
-
-    def _public(self, text: str) -> str:
-        from ds4mlx.tools.doctor import without_paths
-
-        return without_paths(text, self._folder)
+def _verdict(finding: Finding) -> str:
+    if not finding.failed:
+        return "ok"
+    return f"FAILS: {finding.fault or 'the bits of a token depend on the other tokens'}"

@@ -10,13 +10,12 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from ds4mlx.cli.options import DEMO, RELEASE, add_memory_arguments, named_model, path
+from ds4mlx.cli.ui.report import Column, Report
 from ds4mlx.cli.ui.wording import counted
 from ds4mlx.errors import InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
-    from ds4mlx.cli.ui.report import Report
-    from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.plan import Plan
     from ds4mlx.engine.memory.roofline import Ceiling
     from ds4mlx.tools.advisor import Choice
@@ -35,21 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the plan as JSON, with sizes in bytes")
 
 
-def plan_of(name: str, args: argparse.Namespace, budget: Budget, **compute: str) -> Plan:
-    """The plan for a model as a command line names it, from its headers. `compute` is `kernels` and `dtype`."""
-    from ds4mlx import hub
-    from ds4mlx.engine.memory.footprint import Footprint
-    from ds4mlx.engine.memory.plan import make_plan
-
-    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
-    return make_plan(
-        Footprint.of(catalog), budget, args.context, args.expert_slots, prefill_chunk=args.prefill_chunk, **compute
-    )
-
-
 def run(args: argparse.Namespace) -> None:
     from ds4mlx import hub
-    from ds4mlx.cli.ui.report import Report
     from ds4mlx.engine.memory.budget import Budget
     from ds4mlx.engine.memory.footprint import Footprint
     from ds4mlx.engine.memory.plan import advice, make_plan
@@ -94,8 +80,6 @@ def _disk_speed(text: str) -> float:
 
 
 def _report_memory(report: Report, name: str, plan: Plan, notice: str | None) -> None:
-    from ds4mlx.cli.ui.report import Column
-
     sizes = plan.footprint
     on_disk = {"engram": sizes.tables, "experts": plan.experts[1] if plan.slots else 0}
     report.fields |= {
@@ -193,8 +177,6 @@ def _report_speed(report: Report, plan: Plan, ceiling: Ceiling, ssd_is: str) -> 
 
 
 def _report_choices(report: Report, choices: list[Choice]) -> None:
-    from ds4mlx.cli.ui.report import Column
-
     width = max(len(choice.name) for choice in choices)
     columns = [
         Column("Choice", f"<{width}", lambda choice: choice.name),

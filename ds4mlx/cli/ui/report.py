@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from ds4mlx.cli.ui.display import console, print_json
 from ds4mlx.cli.ui.wording import printable
 
 
@@ -25,13 +24,11 @@ class Report:
 
     def line(self, text: str = "", style: str | None = None) -> None:
         """Print text that is never wrapped, such as a command to copy."""
-        if not self._as_json:
-            console().print(printable(text), style=style, soft_wrap=True)
+        self._print(text, style=style, soft_wrap=True)
 
     def paragraph(self, text: str) -> None:
         """Print a blank line, and then text that is wrapped to the terminal."""
-        if not self._as_json:
-            console().print(f"\n{printable(text)}")
+        self._print(f"\n{text}")
 
     def table(self, field: str | None, columns: Sequence[Column], records: Iterable[Any]) -> list[Any]:
         """Print a row for each record as it comes, and return them. In JSON, these dataclasses are `field`."""
@@ -48,8 +45,16 @@ class Report:
         return seen
 
     def finish(self) -> None:
+        from ds4mlx.cli.ui.display import print_json
+
         if self._as_json:
             print_json(self.fields)
+
+    def _print(self, text: str, **options: Any) -> None:
+        from ds4mlx.cli.ui.display import console  # rich is slow to import, and `--help` imports this module
+
+        if not self._as_json:
+            console().print(printable(text), **options)
 
 
 def _row(columns: Sequence[Column], cells: Sequence[str]) -> str:

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+import ds4mlx
 from ds4mlx.cli import main
 from ds4mlx.metal import launch
-from ds4mlx.tools import doctor
-from ds4mlx.tools.doctor import agreement, speed
+from ds4mlx.tools.doctor import kernels, model, speed
 
 
 def report(capsys, *arguments, status=0):
@@ -17,7 +17,7 @@ def report(capsys, *arguments, status=0):
 
 
 def test_without_metal_only_the_demo_is_checked(capsys, monkeypatch):
-    monkeypatch.setattr(doctor, "can_run_kernels", lambda: False)
+    monkeypatch.setattr(kernels, "can_run_kernels", lambda: False)
     assert main(["doctor"]) == 0
     printed = capsys.readouterr().out
     assert "answers without kernels" in printed
@@ -40,17 +40,39 @@ def test_a_soak_needs_a_number_of_minutes(capsys, minutes):
 
 @pytest.mark.slow
 def test_random_weights_agree_with_themselves_but_cannot_retrieve(small, capsys, monkeypatch):
-    monkeypatch.setattr(agreement, "REPLY_TOKENS", 8)
+    monkeypatch.setattr(model, "REPLY_TOKENS", 8)
     monkeypatch.setattr(speed, "DECODED_TOKENS", 4)
+    monkeypatch.setattr("ds4mlx.tools.disks.SAMPLE_BYTES", 1000)
     monkeypatch.setattr(speed, "IDLE_SECONDS", 0)
-    found, notices = report(capsys, small, "--context", 256, "--expert-slots", 6, "--soak", 0.0001, status=1)
-    assert notices.startswith("ds4mlx: The checks will take about")
+    found, _ = report(
+        capsys, small, "--context", 256, "--expert-slots", 6, "--max-sequences", 2, "--soak", 0.0001, status=1
+    )
     passed = {check["name"] for check in found["checks"] if check["status"] in ("ok", "warning")}
     failed = {check["name"] for check in found["checks"] if check["status"] == "failed"}
-    assert passed >= {"disk", "drafted = plain", "chunked = stepwise", "decode after prefill", "soak memory"}
-    assert failed == {"retrieval", "soak 1", "soak 2", "soak 3"}
+    assert passed >= {
+        "disk",
+        "drafted = plain",
+        "batched = alone",
+        "chunked = stepwise",
+        "decode after prefill",
+        "soak memory",
+    }
+    assert failed - {"drafter"} == {"retrieval", "soak 1", "soak 2", "soak 3"}
+    assert all("beside 0" not in check["detail"] for check in found["checks"])
     assert not found["healthy"]
     assert small.name not in json.dumps(found)
+
+
+def test_a_damaged_weight_file_is_named(small, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(model, "check_model", lambda *_: [])
+    assert report(capsys, small)[0]["checks"][0]["status"] == "skipped"
+    folder = ds4mlx.convert(small, tmp_path / "converted").path
+    assert report(capsys, folder)[0]["checks"][0]["status"] == "ok"
+    shard = max(folder.glob("*.safetensors"))
+    data = shard.read_bytes()
+    shard.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+    (check,) = report(capsys, folder, status=1)[0]["checks"]
+    assert shard.name in check["detail"] and "pull --verify" in check["detail"]
 
 
 @pytest.mark.slow

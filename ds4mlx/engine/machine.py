@@ -108,7 +108,7 @@ def freeze_wired() -> None:
     _filler.clear()
     mx.clear_cache()
     active = mx.get_active_memory()
-    margin = min(_WIRED_MARGIN, active // 128)
+    margin = min(_WIRED_MARGIN, active // 32)
     mx.set_wired_limit(min(active + margin, _working_set()))
     for power in reversed(range(margin.bit_length())):
         _filler.append(mx.array(np.zeros(1 << power, np.uint8)))

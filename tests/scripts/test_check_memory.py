@@ -1,4 +1,4 @@
-"""The verdict of `check_memory.py`, for the plan whose run docs/memory.md reports."""
+"""The verdict of `check_memory.py`, for the plan whose run docs/internals/performance.md reports."""
 
 from types import SimpleNamespace
 

@@ -81,7 +81,9 @@ def _disk_speed(text: str) -> float:
 
 def _report_memory(report: Report, name: str, plan: Plan, notice: str | None) -> None:
     sizes = plan.footprint
-    on_disk = {"engram": sizes.tables, "experts": plan.experts[1] if plan.slots else 0}
+    on_disk = {"engram": sizes.tables, "experts": 0, "embedding": 0}
+    if plan.slots:
+        on_disk |= {"experts": plan.experts[1], "embedding": sizes.embedding}
     report.fields |= {
         "model": name,
         "mode": plan.mode,
@@ -106,8 +108,8 @@ def _report_memory(report: Report, name: str, plan: Plan, notice: str | None) ->
         Column("", "", lambda row: row.note),
     ]
     report.table(None, columns, _memory_rows(plan))
-    labels = {"engram": "Engram tables", "experts": "routed experts"}
-    staying = " and ".join(f"{labels[key]} ({format_bytes(nbytes)})" for key, nbytes in on_disk.items() if nbytes)
+    labels = {"engram": "Engram tables", "experts": "routed experts", "embedding": "embedding"}
+    staying = ", ".join(f"{labels[key]} ({format_bytes(nbytes)})" for key, nbytes in on_disk.items() if nbytes)
     report.paragraph(
         f"Disk: {format_bytes(sizes.files)}." + (f" Read from there as needed: {staying}." if staying else "")
     )
@@ -136,7 +138,9 @@ def _memory_rows(plan: Plan) -> list[_MemoryRow]:
     tower = "from the first image on" if plan.keeps_tower else f"each image reads its {format_bytes(sizes.tower)}"
     working_set = plan.budget.working_set
     share = f", and {plan.total / working_set:.0%} of the GPU's working set" if working_set else ""
-    experts = f"{plan.slots:,} slots for {count:,}" if plan.slots else f"all {count:,}"
+    experts = f"{plan.prefill_slots:,} slots for {count:,}" if plan.slots else f"all {count:,}"
+    if plan.borrowed_slots:
+        experts += f"; {plan.slots:,} while decoding"
     return [
         _MemoryRow("Dense weights", items["dense"], ""),
         _MemoryRow("Routed experts", items["experts"], experts),

@@ -10,7 +10,7 @@ from functools import cache
 from ds4mlx.checkpoint.schema import schema
 from ds4mlx.config import Config
 from ds4mlx.engine.memory.chips import CHIPS, Chip, usual_chip
-from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, Plan
+from ds4mlx.engine.memory.plan import LAYERWISE_TOKENS, SHORT_PROMPT_TOKENS, Plan
 from ds4mlx.models.model import reach
 
 LINK_SECONDS = {"jaccl": 2e-4, "ring": 4e-4}
@@ -81,8 +81,9 @@ def first_token_seconds(plan: Plan, tokens: int, ssd: float | None = None) -> fl
     if plan.hit_rate == 1:
         return gpu_seconds
 
-    is_long = tokens * layer.experts_per_token > 4 * layer.experts  # then each layer needs nearly all of its experts
-    absent = sizes.backbone.count * (1 - plan.slots / plan.experts[0])
+    is_long = tokens > SHORT_PROMPT_TOKENS
+    slots = plan.prefill_slots if is_long else plan.slots
+    absent = sizes.backbone.count * (1 - slots / plan.experts[0])
     misses = sum(rows) * layer.experts_per_token / sizes.ranks * (1 - plan.hit_rate)
     reads = math.ceil(tokens / LAYERWISE_TOKENS) * _distinct(misses, absent)
     disk_seconds = reads * sizes.backbone.experts / sizes.backbone.count / (ssd or chip.ssd)

@@ -38,7 +38,7 @@ def test_a_resident_prompt_takes_the_operations_that_a_traced_prefill_counts(pla
 def test_a_streamed_prompt_waits_for_the_experts_that_are_not_in_memory(plan_for):
     plan = plan_for("M4 Max 128GB")
     slow_disk = 1e8
-    absent_bytes = plan.footprint.backbone.experts * (1 - plan.slots / plan.experts[0])
+    absent_bytes = plan.footprint.backbone.experts * (1 - plan.prefill_slots / plan.experts[0])
     assert first_token_seconds(plan, 32_768, slow_disk) == pytest.approx(absent_bytes / slow_disk)
     assert first_token_seconds(plan, 64, slow_disk) < absent_bytes / slow_disk / 4
     assert first_token_seconds(plan, 64) > 3 * first_token_seconds(replace(plan_for("512GB"), budget=plan.budget), 64)

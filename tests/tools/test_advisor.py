@@ -87,6 +87,15 @@ def test_a_wired_limit_is_not_offered_where_the_user_has_set_the_size(plan):
     assert "a second disk" in names and "a larger wired limit" not in names
 
 
+def test_settings_apply_to_this_mac_and_flags_win(plan, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (tmp_path / "ds4mlx").mkdir()
+    (tmp_path / "ds4mlx" / "config.toml").write_text('context = 100\nmemory = "1GB"')
+    assert (plan(small)["context"], plan(small)["budget"]) == (100, 10**9)
+    assert plan(small, "--context", "200")["context"] == 200
+    assert plan(small, "--mac", "64GB")["budget"] > 10**9
+
+
 @pytest.mark.parametrize("speed", ["fast", "0", "3000", "40Gbps", "10 Gb/s"])
 def test_what_is_no_disks_speed_is_refused(speed, capsys):
     with pytest.raises(SystemExit):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from ds4mlx.cli.options import add_model_arguments, named_model
+from ds4mlx.cli.options import add_model_arguments, load_options, named_model
 from ds4mlx.cli.ui.report import Column, Report
 from ds4mlx.errors import InputError
 
@@ -51,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
     from ds4mlx.tools.doctor.checks import describe_machine, guarded, without_paths
     from ds4mlx.tools.doctor.kernels import check_demo
 
-    if args.context is not None and args.context < _LEAST_CONTEXT:
+    chosen = choose_model(args) if named_model(args) or args.soak or load_options(args) else None
+    if chosen and chosen.load_options.get("context", _LEAST_CONTEXT) < _LEAST_CONTEXT:
         raise InputError(f"The checks need a context of at least {_LEAST_CONTEXT} tokens.")
-    chosen = choose_model(args) if named_model(args) or args.soak else None
     folder = chosen.model.folder if chosen else None
     checks = _check_model(chosen, args.soak or 0) if chosen else guarded("demo", check_demo())
 

@@ -7,7 +7,7 @@ import dataclasses
 from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
-from ds4mlx.cli.options import add_model_arguments, load_options, model_ref, path, tokens
+from ds4mlx.cli.options import add_model_arguments, path, tokens
 from ds4mlx.cli.ui.wording import counted
 from ds4mlx.errors import InputError
 
@@ -27,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ds4mlx.cli.downloads import obtain
+    from ds4mlx.cli.opening import choose_model
     from ds4mlx.cli.ui.display import print_json, progress_bars
     from ds4mlx.hub import ModelRef
     from ds4mlx.tools.evaluate import evaluate
@@ -34,14 +35,18 @@ def run(args: argparse.Namespace) -> None:
     text = read_text(args.text if args.text == "-" else path(args.text))
     if not text.strip():
         raise InputError(f"{'Standard input' if args.text == '-' else args.text} is empty. Give a text to score.")
-    model = obtain(model_ref(args), yes=args.yes, memory=args.memory).folder
+    chosen = choose_model(args)
+    chosen.announce()
+    options = chosen.load_options | {"context": args.context}  # here a passage's length, which no setting should give
     against = None
     if args.against is not None:
-        against = obtain(ModelRef(args.against, None, args.download_dir), yes=args.yes, memory=args.memory).folder
+        against = obtain(
+            ModelRef(args.against, None, args.download_dir), yes=args.yes, memory=options.get("memory")
+        ).folder
     with progress_bars() as progress:
-        result = evaluate(model, text, against, max_tokens=args.max_tokens, progress=progress, **load_options(args))
+        result = evaluate(chosen.model.folder, text, against, max_tokens=args.max_tokens, progress=progress, **options)
     if args.json:
-        print_json(dataclasses.asdict(result))
+        print_json({"model": chosen.model.name} | dataclasses.asdict(result))
     else:
         _report(result)
 

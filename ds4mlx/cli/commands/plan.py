@@ -5,14 +5,24 @@ from __future__ import annotations
 import argparse
 import re
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
-from ds4mlx.cli.options import DEMO, RELEASE, add_memory_arguments, named_model, path
+from ds4mlx.cli.options import (
+    DEMO,
+    RELEASE,
+    add_memory_arguments,
+    load_options,
+    model_help,
+    model_ref,
+    named_model,
+    path,
+)
 from ds4mlx.cli.ui.report import Column, Report
 from ds4mlx.cli.ui.wording import counted
 from ds4mlx.errors import InputError
+from ds4mlx.settings import load_settings
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
@@ -20,10 +30,12 @@ if TYPE_CHECKING:
     from ds4mlx.engine.memory.roofline import Ceiling
     from ds4mlx.tools.advisor import Choice
 
+_PLAN_OPTIONS = ("context", "expert_slots", "prefill_chunk", "kernels", "dtype")
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", nargs="?", metavar="MODEL", help=f"a folder, a Hub id or '{DEMO}'; default: {RELEASE}")
+    add("model", nargs="?", metavar="MODEL", help=model_help(f"the one that `chat` would use, or else {RELEASE}"))
     add("--model", dest="model_flag", metavar="MODEL", help="the same as MODEL")
     add_memory_arguments(add)
     add("--mac", metavar="SIZE", help="plan for another Mac, such as 128GB or 'M5 Ultra 256GB'")
@@ -45,12 +57,17 @@ def run(args: argparse.Namespace) -> None:
 
     if args.mac and args.memory:
         raise InputError("--mac sets the budget itself. Leave out either it or --memory.")
-    budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(args.memory)
-    if args.memory and budget.bytes > (given := Budget.here(args.memory).bytes):
+    ref = model_ref(args)
+    if ref.source == DEMO and not named_model(args):
+        ref = replace(ref, source=RELEASE)
+    settings = {} if args.mac else load_settings(is_demo=ref.source == DEMO)  # they describe this Mac
+    options = settings | load_options(args)
+    memory = options.get("memory")
+    budget = Budget.of_mac(args.mac) if args.mac else Budget.supposed(memory)
+    if memory and budget.bytes > (given := Budget.here(memory).bytes):
         print(f"ds4mlx: This plan is for a larger Mac. This machine would give {format_bytes(given)}.", file=sys.stderr)
-    name = named_model(args) or RELEASE
-    catalog = hub.catalog(hub.ModelRef(name, args.revision, args.download_dir))
-    planner = partial(make_plan, context=args.context, expert_slots=args.expert_slots, prefill_chunk=args.prefill_chunk)
+    catalog = hub.catalog(ref)
+    planner = partial(make_plan, **{name: options[name] for name in _PLAN_OPTIONS if name in options})
     plan = planner(Footprint.of(catalog, args.ranks), budget)
 
     ssd = args.disk_speed
@@ -59,10 +76,11 @@ def run(args: argparse.Namespace) -> None:
         ssd = time_disks(catalog).many_misses
         ssd_is = "measured"
     ceiling = Ceiling.of(plan, ssd)
-    model = f"{name}@{args.revision}" if args.revision and "@" not in name else name
+    name = str(ref.source)
+    model = f"{name}@{ref.revision}" if ref.revision and "@" not in name else name
 
     report = Report(args.json)
-    _report_memory(report, name, plan, advice(plan, args.context is not None))
+    _report_memory(report, name, plan, advice(plan, "context" in options))
     _report_speed(report, plan, ceiling, ssd_is)
     _report_choices(report, Advisor(catalog, model, planner, ceiling.ssd).choices(plan))
     report.finish()

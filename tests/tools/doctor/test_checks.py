@@ -8,15 +8,15 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from ds4mlx.engine.executor import Executor
-from ds4mlx.outputs import Reply, Stats
 
 import ds4mlx
 from ds4mlx import hub
 from ds4mlx.checkpoint.releases import V41_FLASH
+from ds4mlx.engine.executor import Executor
 from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.engine.memory.footprint import Footprint
 from ds4mlx.engine.memory.plan import make_plan
+from ds4mlx.outputs import Reply, Stats
 from ds4mlx.tools.doctor import model, speed
 from ds4mlx.tools.doctor.checks import ANSWER_TOKENS, Check, guarded, retrieval_question, without_paths
 

@@ -10,7 +10,7 @@ import pytest
 
 from tests.checkpoint.small import scratch_copy, small  # noqa: F401
 from tests.hub.mock import hub, impatient  # noqa: F401
-from tests.support.make_checkpoint import make_checkpoint
+from tests.support.make_checkpoint import make_checkpoint, make_hollow_release
 
 os.environ.setdefault("MLX_ENABLE_TF32", "0")  # `load` sets it too, but tests use MLX before they load
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's `&` ignores Ctrl-C, for our children too
@@ -78,15 +78,8 @@ def deep_narrow(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hollow(tmp_path_factory):
     """All of the release's tensors, as file holes."""
-    from ds4mlx.checkpoint.releases import V41_FIELDS
-    from tests.support.synthetic.tokenizer import build_tokenizer
-
-    config = json.loads((DATA / "deep-narrow.json").read_text())
-    config["text_config"] |= V41_FIELDS | {"model_type": "deepseek_v41_text"}
-    tokenizer = build_tokenizer(512)
-    tokenizer["model"]["vocab"] |= {f"word{token}": token for token in range(512, V41_FIELDS["vocab_size"])}
     folder = tmp_path_factory.mktemp("hollow")
-    make_checkpoint(config, folder, tokenizer=tokenizer, hollow=".")
+    make_hollow_release(folder)
     return folder
 
 

@@ -17,7 +17,7 @@ from typing import Any
 
 from ds4mlx import Error, __version__
 from ds4mlx.cli.ui.wording import printable
-from ds4mlx.metal.errors import explaining
+from ds4mlx.metal.errors import translate_gpu_errors
 
 COMMANDS = {
     "chat": "talk to a model in the terminal",
@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     notices = _Notices()
     logging.getLogger("ds4mlx").addHandler(notices)
     try:
-        with _exiting_on_signals(), explaining():
+        with _exiting_on_signals(), translate_gpu_errors():
             status = _run(args)
         sys.stdout.flush()
         return status or 0

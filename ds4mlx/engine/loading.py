@@ -44,7 +44,7 @@ from ds4mlx.files import PathLike
 from ds4mlx.folders import cache_folder
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
-from ds4mlx.metal.errors import explaining
+from ds4mlx.metal.errors import translate_gpu_errors
 from ds4mlx.models.vision import VisionModel
 from ds4mlx.offload.experts import StreamedExperts
 from ds4mlx.offload.loader import ExpertLoader
@@ -113,7 +113,7 @@ class ModelLoader:
         self._held = ExitStack()
 
     def load(self, ref: hub.ModelRef) -> Engine:
-        with explaining(), self._held, machine.awake():
+        with translate_gpu_errors(), self._held, machine.awake():
             with self._alone():
                 model = hub.resolve(ref, confirm=self._require_fit, progress=self._progress)
                 checkpoint = self._held.enter_context(Checkpoint(model.folder))
@@ -135,7 +135,7 @@ class ModelLoader:
         plan = make_plan(Footprint.of_released(config), self._budget, **self._plan_options)
         if plan.slots:
             raise ResourceError(f"The random weights do not fit in {self._budget.description}.")
-        with explaining(), self._held:
+        with translate_gpu_errors(), self._held:
             demo = self._held.enter_context(Checkpoint(hub.resolve(hub.ModelRef("demo")).folder))
             if options.wire:
                 self._held.enter_context(machine.wired())

@@ -19,7 +19,7 @@ from ds4mlx.engine.executor import Executor
 from ds4mlx.engine.request import GenerationRequest, Output, PrefillRequest, Request
 from ds4mlx.engine.sequence import NotFinite
 from ds4mlx.engine.store.prefix_cache import CacheScope
-from ds4mlx.metal.errors import CommandBufferKilled, GPUBanned, explained, gpu_failure
+from ds4mlx.metal.errors import CommandBufferKilled, GPUBanned, gpu_failure, translate_gpu_error
 from ds4mlx.options import GenerationOptions
 from ds4mlx.text.prompt import Prompt
 
@@ -196,7 +196,7 @@ class Scheduler:
             except Exception as error:  # a write to the cache that no logit depended on has failed
                 request.sequence.discard_state()
                 self._recover(error)
-                log.warning("A conversation's state was lost, so it will be read again. %s", explained(error))
+                log.warning("A conversation's state was lost, so it will be read again. %s", translate_gpu_error(error))
             if not self.running:
                 self.executor.idle()
 
@@ -367,7 +367,7 @@ class Scheduler:
                 request.sequence.discard_state()
             self._recover(error)
         self.executor.prefix_cache.withdraw(request.sequence)
-        request.fail(explained(error))
+        request.fail(translate_gpu_error(error))
 
     def _recover(self, error: BaseException) -> None:
         """Make ready for other work. If macOS has banned the process from the GPU, this raises and so stops all."""

@@ -17,7 +17,7 @@ import mlx.core as mx
 from ds4mlx.engine.request import Output, Request, Signal
 from ds4mlx.engine.scheduler import Scheduler
 from ds4mlx.errors import Error, InputError
-from ds4mlx.metal.errors import GPUBanned, explained
+from ds4mlx.metal.errors import GPUBanned, translate_gpu_error
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -154,7 +154,7 @@ class EngineThread:
         try:
             return bool(job())
         except BaseException as raised:
-            error = explained(raised)
+            error = translate_gpu_error(raised)
             if not isinstance(error, Error):
                 logging.getLogger("ds4mlx").exception("The scheduler has failed. Load the model again.")
             self.scheduler.stop(self.scheduler.failure or error)
@@ -164,7 +164,7 @@ class EngineThread:
         try:
             future.set_result(function())
         except BaseException as raised:
-            error = explained(raised)
+            error = translate_gpu_error(raised)
             if isinstance(error, GPUBanned):
                 self.scheduler.stop(error)
             future.set_exception(error)

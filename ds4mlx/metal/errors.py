@@ -62,8 +62,8 @@ def gpu_failure(error: BaseException) -> ResourceError | None:
     )
 
 
-def explained(error: BaseException) -> BaseException:
-    """A Metal failure as a ResourceError with a remedy, and any other error as it is."""
+def translate_gpu_error(error: BaseException) -> BaseException:
+    """Return a Metal failure as a ResourceError with a remedy, and any other error as it is."""
     if failure := gpu_failure(error):
         failure.__cause__ = error
         return failure
@@ -71,8 +71,8 @@ def explained(error: BaseException) -> BaseException:
 
 
 @contextmanager
-def explaining() -> Iterator[None]:
-    """Around work on the GPU, so that a Metal failure is raised as a ResourceError."""
+def translate_gpu_errors() -> Iterator[None]:
+    """Raise a Metal failure inside the block as a ResourceError with a remedy."""
     try:
         yield
     except RuntimeError as error:

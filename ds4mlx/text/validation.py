@@ -29,7 +29,8 @@ def schema_error(value: Any, schema: Json) -> str:
         {"$schema": str(schema.get("$schema"))}, default=jsonschema.Draft202012Validator
     )
     keywords = {
-        "dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"],  # common in schemas that name no draft
+        # Schemas use these two whichever draft they name.
+        **{name: jsonschema.Draft7Validator.VALIDATORS[name] for name in ("const", "dependencies")},
         **draft.VALIDATORS,
         "multipleOf": _multiple_of,
         "pattern": _pattern,

@@ -70,6 +70,7 @@ def test_a_class_with_a_set_gives_an_instance():
         ({"dependencies": {"a": ["b"]}}, {"b": 1}, {"a": 1}, "dependencies"),
         ({"patternProperties": {"^a": {"const": 1}}}, {"b": 2}, {"a": 2}, r"\$\.a fails const"),
         ({"patternProperties": {"^a": {}}, "additionalProperties": False}, {"a": 1}, {"b": 1}, "'b' is not allowed"),
+        ({"$schema": "http://json-schema.org/draft-04/schema#", "not": {"const": 1}}, 2, 1, "not"),
         ({"required": True, "type": "object"}, {}, [], "type"),
         (
             {"$schema": "http://json-schema.org/draft-04/schema#", "minimum": 1, "exclusiveMinimum": True},

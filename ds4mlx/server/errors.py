@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from dataclasses import dataclass
 
 from starlette.responses import Response
@@ -10,6 +11,8 @@ from starlette.responses import Response
 from ds4mlx.errors import ContextError, Error, InputError
 from ds4mlx.images.decoding import UnusableImage
 from ds4mlx.text.attachments import UnreadableAttachment
+
+log = logging.getLogger("ds4mlx.server")
 
 _QUOTED = 300  # characters at each end of a long message
 _KINDS = {
@@ -37,19 +40,6 @@ class ApiError(Exception):
             self.message = f"{self.message[:_QUOTED]} ... {self.message[-_QUOTED:]}"
         self.message = " ".join(self.message.split())
 
-    @classmethod
-    def of(cls, error: Exception) -> ApiError:
-        if isinstance(error, ApiError):
-            return error
-        # Claude Code joins the next message to a refused one, and takes the attachment out only on reading these words.
-        if isinstance(error, UnusableImage):
-            return cls(400, f"Could not process image. {error}")
-        if isinstance(error, UnreadableAttachment):
-            return cls(400, f"Could not process PDF, audio or video. {error}")
-        if isinstance(error, InputError):
-            return cls(400, str(error), "context_length_exceeded" if isinstance(error, ContextError) else None)
-        return cls(500, str(error) if isinstance(error, Error) else "ds4mlx failed. The server's log has the details.")
-
     def response(self, path: str) -> Response:
         headers = {"retry-after": "5"} if self.status == 429 else None
         return Response(json.dumps(self.document(path)), self.status, headers, "application/json")
@@ -59,3 +49,33 @@ class ApiError(Exception):
         if "/messages" in path:
             return {"type": "error", "error": error}
         return {"error": error | {"param": None, "code": self.code}}
+
+
+def report(error: BaseException, path: str) -> ApiError:
+    """Log why a request has failed, since agents often hide that from their user, and return what the client is told."""
+    failure = _api_error(error)
+    if failure.status == 500:
+        log.error("%s failed: %s", path, error, exc_info=None if isinstance(error, Error) else error)
+    else:
+        log.info("%s: refused: %.300s", path, failure.message)
+    return failure
+
+
+def _api_error(error: BaseException) -> ApiError:
+    match error:
+        case ApiError():
+            return error
+        # Claude Code joins the next message to a refused one, and takes the attachment out only on reading these words.
+        case UnusableImage():
+            return ApiError(400, f"Could not process image. {error}")
+        case UnreadableAttachment():
+            return ApiError(400, f"Could not process PDF, audio or video. {error}")
+        case ContextError():
+            return ApiError(400, str(error), "context_length_exceeded")
+        case InputError():
+            return ApiError(400, str(error))
+        case RecursionError():
+            return ApiError(400, "The request is nested too deeply.")
+        case Error():
+            return ApiError(500, str(error))
+    return ApiError(500, "ds4mlx failed. The server's log has the details.")

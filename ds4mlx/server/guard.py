@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4mlx.errors import InputError
 from ds4mlx.server.errors import ApiError
+from ds4mlx.server.native import PRIVATE_PREFIX
 
 OWNER = ""
 """The `caller` of a request that has the owner's secret. Any other request's is a digest of its key."""
@@ -93,12 +94,16 @@ class Guard:
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The key is checked after CORS, since a browser sends none with its preflight."""
-        if (caller := self._caller(scope)) is None:
+        caller = self._caller(scope)
+        if caller is None:
             error = ApiError(401, "Send the server's API key as a bearer token or in x-api-key.", "invalid_api_key")
-            await error.response(scope["path"])(scope, receive, send)
+        elif caller != OWNER and scope["path"].startswith(PRIVATE_PREFIX):
+            error = ApiError(403, "This route is for the commands of the server's owner. The APIs are under /v1.")
         else:
             scope.setdefault("state", {})["caller"] = caller
             await self._app(scope, receive, send)
+            return
+        await error.response(scope["path"])(scope, receive, send)
 
     def _caller(self, scope: Scope) -> str | None:
         """Who has sent a request, or None if it lacks a key that it needs."""

@@ -64,8 +64,8 @@ class Metrics:
 
     def text(self) -> bytes:
         """All the metrics, in Prometheus's text format."""
-        running, waiting, kv_usage = self._engine.occupancy
-        self._running.set(running)
-        self._waiting.set(waiting)
-        self._kv_usage.set(kv_usage)
+        status = self._engine.status
+        self._running.set(status.running)
+        self._waiting.set(status.waiting)
+        self._kv_usage.set(status.cache_usage)
         return generate_latest(self._registry)

@@ -1,227 +1,276 @@
-"""From a request's body to a generation request. Everything that can be refused is refused here, before it waits."""
+"""From a request's body to what the engine runs: prompts, options, and a writer for each reply."""
 
 from __future__ import annotations
 
 import hashlib
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ds4mlx.errors import ContextError, InputError
-from ds4mlx.grammar import ReplyGrammar, check_think_budget, reply_grammar
-from ds4mlx.sampling import SamplingParams
-from ds4mlx.server.model_names import AUTO_THINK_SUFFIX
-from ds4mlx.server.protocols import chat, completions, messages, options, responses
-from ds4mlx.server.protocols.choices import ChoiceWriter
-from ds4mlx.server.protocols.writer import ReplyOptions, ResponseOptions, ResponseWriter
+from ds4mlx.options import GenerationOptions
+from ds4mlx.server.guard import OWNER
+from ds4mlx.server.model_names import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX
+from ds4mlx.server.native import EventWriter, NativeRequest
+from ds4mlx.server.protocols import chat, completions, messages, options, responses, responses_input
+from ds4mlx.server.protocols.writer import ChoiceOptions, ResponseOptions, ResponseWriter
+from ds4mlx.server.store import JsonCache, ResponseStore
+from ds4mlx.streams import ReplyStream
 from ds4mlx.text.conversation import Conversation, Message
 from ds4mlx.text.json_values import Json, as_text
-from ds4mlx.text.prompt import Prompt, checked_ids, encode_conversation, stop_strings
+from ds4mlx.text.prompt import Prompt, checked_ids
 from ds4mlx.text.tokenizer import TokenLimitError
-from ds4mlx.text.tools import Tool, choose_tools, unique
+from ds4mlx.text.tools import Tool, choose_tools, read_tools, unique
 
 if TYPE_CHECKING:
-    from ds4mlx.dspark.speculation import Drafting
     from ds4mlx.engine.engine import Engine
 
 MAX_TOKENS = 65_536
 """The longest reply, when neither the request nor the server sets a limit."""
 
-_COMPLETION_TOKENS = 16  # OpenAI's default
+_ANSWER_TOKENS = 2048  # the most that a request's limit keeps for the answer
 _COUNT_LIMIT = 1 << 20  # tokens that are counted or listed, even if the context is smaller
-_REMEMBERED_SESSIONS = 32
+_SESSION_TOOLS_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
 class Api:
-    """One of the APIs that take a conversation."""
+    """What sets one API's options apart."""
 
-    read_history: Callable[[Json], tuple[list[Message], list[Tool]]]
-    writer: type[ResponseWriter]
     limit_name: str  # of the option that limits a reply's length
+    default_limit: int = MAX_TOKENS
+    zero_limit_prefills: bool = False  # elsewhere, clients mean no limit by 0
+    has_choices: bool = False
 
 
-CHAT = Api(chat.read_history, chat.ChatWriter, "max_completion_tokens")
-RESPONSES = Api(responses.read_history, responses.ResponsesWriter, "max_output_tokens")
-MESSAGES = Api(messages.read_history, messages.MessagesWriter, "max_tokens")
+CHAT = Api("max_completion_tokens", has_choices=True)
+COMPLETIONS = Api("max_tokens", default_limit=16, zero_limit_prefills=True, has_choices=True)
+MESSAGES = Api("max_tokens", zero_limit_prefills=True)
+RESPONSES = Api("max_output_tokens")
 
 
 @dataclass(frozen=True)
 class Choice:
-    """One of the replies that a request asks for, with its writer."""
+    """One of the replies that a request asks for. `submit` starts it, and may take long."""
 
-    prompt: Prompt
-    params: SamplingParams
-    max_tokens: int  # 0 only scores the prompt
-    draft: Drafting
-    grammar: ReplyGrammar | None
-    writer: ResponseWriter
+    submit: Callable[[], ReplyStream]
+    writer: Any  # a ResponseWriter, or on the private route an EventWriter
+    id: str = ""  # by which the owner may end its thinking
 
 
 @dataclass(frozen=True)
 class GenerationRequest:
-    """A request that has been checked and tokenized."""
+    """A request that has been read and tokenized."""
 
     choices: list[Choice]
     stream: bool
+    on_end: Callable[[], None] = lambda: None  # called when its replies have ended, finished or not
 
     @property
-    def writer(self) -> ResponseWriter:
+    def writer(self) -> ResponseWriter | EventWriter:
         """The first choice's, which opens and closes the response."""
         return self.choices[0].writer
 
 
 class RequestReader:
-    """The reader of every request's body. It touches no tensor, and must be called from one thread.
+    """The reader of every request's body. Its public methods take the caller and the body, and may run on any thread.
 
-    `defaults` are arguments of `generate`, and apply where a request is silent.
+    `defaults` are keywords of GenerationOptions, and apply where a request is silent.
     """
 
-    def __init__(self, engine: Engine, defaults: Mapping[str, Any], stream_tool_calls: bool = False) -> None:
+    def __init__(self, engine: Engine, defaults: Mapping[str, Any], stream_tool_calls: bool) -> None:
         self._engine = engine
         self._tokenizer = engine.tokenizer
-        self._defaults = defaults
+        self._context = engine.status.context
+        self._defaults = dict(defaults)
+        self._default_think = GenerationOptions.of(defaults).think  # a bad default stops the server here
         self._stream_tool_calls = stream_tool_calls
-        self._session_tools: OrderedDict[int, list[Tool]] = OrderedDict()
-        # A bad default should stop the server, not fail each request.
-        self._stop = stop_strings(defaults.get("stop"))
-        options.read_sampling_params({}, defaults)
-        check_think_budget(defaults.get("think_budget"))
-        if type(limit := defaults.get("max_tokens", 1)) is not int or limit < 1:
-            raise InputError(f"max_tokens must be a whole number from 1 up, not {limit!r}.")
+        self._store = ResponseStore()
+        self._session_tools = JsonCache(_SESSION_TOOLS_BYTES)
 
-    def conversation(self, api: Api, caller: str, data: bytes) -> GenerationRequest:
-        body = self._body(data)
-        with self._refusing_long_prompts():
-            prompt = self._prompt(api, body, self._engine.context)
-        params = self._params(body, logprobs=None if api is MESSAGES else options.read_chat_logprobs(body))
-        return self._generation(body, [prompt], api.writer, params, self._limit(body, api.limit_name, MAX_TOKENS))
+    def chat_completion(self, caller: str, data: bytes) -> GenerationRequest:
+        body = _read_body(data)
+        prompt = self._encode(self._conversation(body, *chat.read_history(body)))
+        logprobs = options.read_chat_logprobs(body)
+        return self._generation(CHAT, caller, body, [(prompt, chat.ChatWriter)], logprobs=logprobs)
+
+    def message(self, caller: str, data: bytes) -> GenerationRequest:
+        body = _read_body(data)
+        prompt = self._encode(self._conversation(body, *messages.read_history(body)))
+        return self._generation(MESSAGES, caller, body, [(prompt, messages.MessagesWriter)])
+
+    def response(self, caller: str, data: bytes) -> GenerationRequest:
+        given = _read_body(data)
+        body = responses_input.with_configuration_updates(given | {"input": self._store.resolve(caller, given)})
+        conversation = self._conversation(body, *responses_input.read_history(body))
+        prompt = self._encode(self._with_session_tools(caller, body, conversation))
+        logprobs = options.read_chat_logprobs(body)
+        request = self._generation(RESPONSES, caller, body, [(prompt, responses.ResponsesWriter)], logprobs=logprobs)
+        if not responses.is_stored(body):
+            return request
+        writer = request.choices[0].writer
+        self._store.keep_input(caller, writer.id, given)
+        return replace(request, on_end=lambda: self._store.keep_output(caller, writer.id, writer.output()))
 
     def completion(self, caller: str, data: bytes) -> GenerationRequest:
-        body = self._body(data)
-        given = completions.read_prompts(body)
-        if len(given) * options.read_choice_count(body) > options.MAX_CHOICES:
+        body = _read_body(data)
+        texts = completions.read_prompts(body)
+        if len(texts) * options.read_choice_count(body) > options.MAX_CHOICES:
             raise InputError(f"A request may ask for up to {options.MAX_CHOICES} replies. Send fewer prompts in each.")
-        stop = options.read_stop(body) or self._stop
+        echoes = options.read_flag(body, "echo")
+        answer_format = options.read_answer_format(body)
         prompts = []
-        for prompt in given:
+        for text in texts:
             with self._refusing_long_prompts():
-                ids = completions.read_prompt_ids(self._tokenizer, prompt, body, self._engine.context)
-            prompts.append(Prompt(ids, raw=True, stop=stop))
+                ids = completions.read_prompt_ids(self._tokenizer, text, body, self._context)
+            self._check_length(ids)
+            echo = completions.Echo.of(self._tokenizer, text, ids) if echoes else completions.Echo()
+            prompt = Prompt(ids, raw=True, answer_format=answer_format, lenient=True)
+            prompts.append((prompt, partial(completions.CompletionWriter, echo=echo)))
         logprobs = options.read_completion_logprobs(body)
-        echo = options.read_flag(body, "echo")
-        params = self._params(body, logprobs=logprobs, prompt_logprobs=logprobs if echo else None)
-        limit = 0 if echo and body.get("max_tokens") == 0 else self._limit(body, "max_tokens", _COMPLETION_TOKENS)
-        return self._generation(body, prompts, completions.CompletionWriter, params, limit)
+        scores = {"logprobs": logprobs, "prompt_logprobs": logprobs if echoes else None}
+        return self._generation(COMPLETIONS, caller, body, prompts, **scores)
 
-    def count(self, api: Api, data: bytes) -> int:
+    def native(self, caller: str, data: bytes) -> GenerationRequest:
+        """A request on the private route, to which the server's defaults do not apply."""
+        request = NativeRequest.from_bytes(data)
+        submit = partial(self._engine.submit, request.prompt, request.options)
+        return GenerationRequest([Choice(submit, EventWriter(), request.id)], stream=True)
+
+    def count_native_tokens(self, caller: str, data: bytes) -> Json:
+        request = NativeRequest.from_bytes(data)
+        return {"tokens": self._engine.count_tokens(request.prompt, **request.options)}
+
+    def count_message_tokens(self, caller: str, data: bytes) -> Json:
         """The number of a prompt's tokens, or an estimate of it if no context could hold them."""
+        body = _read_body(data)
+        conversation = self._conversation(body, *messages.read_history(body))
         try:
-            return len(self._prompt(api, self._body(data), _COUNT_LIMIT).ids)
+            return {"input_tokens": len(self._engine.inputs.encode_conversation(conversation, _COUNT_LIMIT).ids)}
         except TokenLimitError as error:
-            return error.estimate
+            return {"input_tokens": error.estimate}
 
-    def tokenize(self, data: bytes) -> Json:
-        """The ids of vLLM's `prompt` or `messages`, or of llama.cpp's `content`, with each one's default."""
-        body = self._body(data)
+    def tokenize(self, caller: str, data: bytes) -> Json:
+        """The ids of vLLM's `prompt` or `messages`, or of llama.cpp's `content`, with each one's defaults."""
+        body = _read_body(data)
+        text = body.get("prompt", body.get("content"))
         if "messages" in body:
-            ids = self._prompt(CHAT, body, _COUNT_LIMIT).ids
+            conversation = self._conversation(body, *chat.read_history(body))
+            ids = self._engine.inputs.encode_conversation(conversation, _COUNT_LIMIT).ids
             if vision := self._tokenizer.config.vision:
                 ids = [token if token >= 0 else vision.image_token_id for token in ids]
-        elif isinstance(text := body.get("prompt", body.get("content")), str):
-            begins = options.read_flag(
-                body, "add_special_tokens", options.read_flag(body, "add_special", "prompt" in body)
-            )
-            ids = [self._tokenizer.bos_id] * begins + self._tokenizer.encode(as_text(text), _COUNT_LIMIT)
-        else:
+        elif not isinstance(text, str):
             raise InputError("Send a string as prompt, or a list of messages.")
-        return {"tokens": ids, "count": len(ids), "max_model_len": self._engine.context}
+        else:
+            add_begin = options.read_flag(body, "add_special", default="prompt" in body)
+            add_begin = options.read_flag(body, "add_special_tokens", default=add_begin)
+            if options.read_flag(body, "parse_special", default=True):
+                ids = completions.raw_ids(self._tokenizer, text, _COUNT_LIMIT, add_begin)
+            else:
+                begin = [self._tokenizer.bos_id] if add_begin else []
+                ids = begin + self._tokenizer.encode(as_text(text), _COUNT_LIMIT)
+        return {"tokens": ids, "count": len(ids), "max_model_len": self._context}
 
-    def detokenize(self, data: bytes) -> Json:
-        ids = self._body(data).get("tokens")
+    def detokenize(self, caller: str, data: bytes) -> Json:
+        ids = _read_body(data).get("tokens")
         if not isinstance(ids, list) or len(ids) > _COUNT_LIMIT:
             raise InputError(f"tokens must be a list of up to {_COUNT_LIMIT:,} token ids.")
         text = self._tokenizer.decode(checked_ids(self._tokenizer, ids))
         return {"prompt": text, "content": text}
 
-    def _body(self, data: bytes) -> Json:
-        body = options.read_body(data)
-        options.report_unsupported(body)
-        body["model"] = body.get("model") or self._engine.name
-        if not isinstance(body["model"], str) or len(body["model"]) > 256:  # every event repeats it
-            raise InputError("model must be a name of up to 256 characters. Any such name will do.")
-        return body
-
-    def _prompt(self, api: Api, body: Json, limit: int) -> Prompt:
-        try:
-            history, declared = api.read_history(body)
-        except RecursionError:
-            raise InputError("The request is nested too deeply.") from None
+    def _conversation(self, body: Json, history: list[Message], declared: list[Tool]) -> Conversation:
+        """A history with the request's options that shape its prompt."""
+        if history and history[-1].role == "assistant":
+            last = history[-1]
+            continues = options.read_continuation(body)
+            if continues is None:
+                continues = last.prefix or (any(last.parts) and not last.tool_calls)
+            history[-1] = replace(last, prefix=continues)
         tools, choice = choose_tools(unique(declared), options.option(body, "tool_choice"))
-        conversation = Conversation(
+        return Conversation(
             history,
             tools,
             choice,
             options.read_parallel_tool_calls(body),
             options.read_answer_format(body),
-            options.read_think(body, self._defaults.get("think", True)),
+            self._think(body, has_tools=bool(tools)),
         )
-        if api is RESPONSES and body.get("prompt_cache_key"):
-            conversation = self._with_session_tools(body, conversation)
-        if body["model"].endswith(AUTO_THINK_SUFFIX) and not conversation.tools:
-            conversation = replace(conversation, think=False)
-        return encode_conversation(self._tokenizer, conversation, options.read_stop(body) or self._stop, limit)
 
-    def _with_session_tools(self, body: Json, conversation: Conversation) -> Conversation:
+    def _think(self, body: Json, has_tools: bool) -> bool | int:
+        name = body["model"]
+        if name.endswith(NO_THINK_SUFFIX) or (name.endswith(AUTO_THINK_SUFFIX) and not has_tools):
+            return False
+        think = options.read_think(body, self._default_think)
+        return self._default_think if think is None else think
+
+    def _with_session_tools(self, caller: str, body: Json, conversation: Conversation) -> Conversation:
         """Codex leaves its tools out when it asks for a summary of a session, and they open the prompt.
 
         So the model is shown the session's last tools again, and may not call them: the history is then in the cache.
         """
-        session = hash((as_text(body["prompt_cache_key"]), as_text(body.get("instructions"))))
+        if not body.get("prompt_cache_key"):
+            return conversation
+        session = str(hash((as_text(body["prompt_cache_key"]), as_text(body.get("instructions")))))
         if conversation.tools:
-            self._session_tools[session] = conversation.tools
-            self._session_tools.move_to_end(session)
-            if len(self._session_tools) > _REMEMBERED_SESSIONS:
-                self._session_tools.popitem(last=False)
-        elif session in self._session_tools and any(message.role == "assistant" for message in conversation.messages):
-            return replace(conversation, tools=self._session_tools[session], tool_choice="none")
+            self._session_tools.put(caller, session, body.get("tools"))
+            return conversation
+        tools = read_tools(self._session_tools.get(caller, session))
+        if tools and any(message.role == "assistant" for message in conversation.messages):
+            return replace(conversation, tools=tools, tool_choice="none", think=self._think(body, has_tools=True))
         return conversation
 
-    def _params(self, body: Json, logprobs: int | None, prompt_logprobs: int | None = None) -> SamplingParams:
-        params = options.read_sampling_params(body, self._defaults)
-        if (last := max(params.logit_bias or [0])) >= self._tokenizer.size:
-            raise InputError(f"logit_bias names token {last}, and this model's last is {self._tokenizer.size - 1}.")
-        return replace(params, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
-
-    def _limit(self, body: Json, name: str, default: int) -> int:
-        return options.read_max_tokens(body, name) or self._defaults.get("max_tokens", default)
+    def _encode(self, conversation: Conversation) -> Prompt:
+        with self._refusing_long_prompts():
+            prompt = self._engine.inputs.encode_conversation(conversation, self._context)
+        self._check_length(prompt.ids)
+        return replace(prompt, lenient=True)
 
     def _generation(
-        self, body: Json, prompts: list[Prompt], writer_type: type[ResponseWriter], params: SamplingParams, limit: int
+        self,
+        api: Api,
+        caller: str,
+        body: Json,
+        prompts: list[tuple[Prompt, Callable[[ResponseOptions, ChoiceOptions], ResponseWriter]]],
+        **logprobs: int | None,
     ) -> GenerationRequest:
+        """The request's `n` choices for each of its prompts. Each prompt comes with what makes its writers."""
         n = options.read_choice_count(body)
-        if n > 1 and not issubclass(writer_type, ChoiceWriter):
+        if n > 1 and not api.has_choices:
             raise InputError("This API has room for one reply, so n must be 1. Use Chat Completions for more.")
+        given = options.read_generation_options(body, api.limit_name)
+        defaults = {"max_tokens": api.default_limit, **self._defaults}
+        shared = GenerationOptions.of(defaults | given | logprobs | {"cache_salt": _cache_salt(caller, body)})
+        names_thinking = "think_budget" in given or options.read_think(body, self._default_think) is not None
         stream = options.read_flag(body, "stream")
-        budget = options.read_think_budget(body, self._defaults.get("think_budget"))
-        draft = self._defaults.get("draft", "auto")
         response = ResponseOptions(
-            body, stream, self._stream_tool_calls, logprobs=params.logprobs is not None, choices=n * len(prompts)
+            body,
+            self._engine.name,
+            stream,
+            stream_tool_calls=stream and self._stream_tool_calls,
+            logprobs=shared.logprobs is not None,
+            return_progress=options.read_flag(body, "return_progress"),
+            choices=n * len(prompts),
+        )
+        submit = partial(
+            self._engine.submit, prefill_only=_only_prefills(api, body), call_deltas=response.stream_tool_calls
         )
         choices: list[Choice] = []
-        for prompt in prompts:
-            room = self._engine.context - len(prompt.ids)
-            if room < 1:
-                raise self._too_long(len(prompt.ids))
-            grammar = reply_grammar(self._tokenizer, prompt, think_budget=budget, lenient=True)
+        for prompt, make_writer in prompts:
+            room = self._context - len(prompt.ids)
+            own = replace(shared, max_tokens=min(shared.max_tokens, room))
+            if "max_tokens" in given and not names_thinking and prompt.starts_in == "reasoning":
+                own = _with_room_for_an_answer(own)
             for repeat in range(n):
-                reply = ReplyOptions(prompt, room, index=len(choices), shares_prompt=repeat > 0)
-                writer = writer_type(self._tokenizer, response, reply)
-                seeded = replace(params, seed=_choice_seed(params.seed, repeat))
-                choices.append(Choice(prompt, seeded, min(limit, room), draft, grammar, writer))
+                seeded = replace(own, seed=_choice_seed(own.seed, repeat))
+                writer = make_writer(response, ChoiceOptions(prompt, room, len(choices), shares_prompt=repeat > 0))
+                choices.append(Choice(partial(submit, prompt, seeded), writer))
         return GenerationRequest(choices, stream)
+
+    def _check_length(self, ids: list[int]) -> None:
+        if len(ids) >= self._context:
+            raise self._too_long(len(ids))
 
     @contextmanager
     def _refusing_long_prompts(self) -> Iterator[None]:
@@ -233,9 +282,44 @@ class RequestReader:
     def _too_long(self, tokens: int, caveat: str = "") -> ContextError:
         """The refusal, in the words that make agents compact their history."""
         return ContextError(
-            f"prompt is too long: {tokens} tokens > {self._engine.context - 1} maximum. {caveat}"
+            f"prompt is too long: {tokens} tokens > {self._context - 1} maximum. {caveat}"
             "Shorten the conversation, or restart the server with a larger --context."
         )
+
+
+def _read_body(data: bytes) -> Json:
+    body = options.read_body(data)
+    options.report_unsupported(body)
+    body["model"] = body.get("model") or ""
+    if not isinstance(body["model"], str):
+        raise InputError("model must be a name. Any name selects the loaded model.")
+    return body
+
+
+def _only_prefills(api: Api, body: Json) -> bool:
+    """Whether a request only fills the prefix cache, or only scores its prompt."""
+    zeros = ["n_predict", api.limit_name] if api.zero_limit_prefills else ["n_predict"]
+    return any(body.get(name) == 0 for name in zeros) or options.read_flag(body, "prompt_cache_options.prewarm")
+
+
+def _cache_salt(caller: str, body: Json) -> str | None:
+    """What keeps a request's prefixes apart: its caller, and then any salt of its own, as in vLLM."""
+    salt = as_text(options.option(body, "cache_salt"))
+    if caller == OWNER and not salt:
+        return None
+    return hashlib.sha256(f"{caller} {salt}".encode()).hexdigest()
+
+
+def _with_room_for_an_answer(given: GenerationOptions) -> GenerationOptions:
+    """The options with a think budget that leaves half of `max_tokens`, up to a point, for the answer.
+
+    A client that sets a limit and does not know that the model thinks would otherwise get only a cut thought.
+    """
+    answer = min(given.max_tokens // 2, _ANSWER_TOKENS)
+    budget = given.max_tokens - answer - 1  # one token closes the thought
+    if given.think_budget is not None:
+        budget = min(budget, given.think_budget)
+    return replace(given, think_budget=budget)
 
 
 def _choice_seed(seed: int | None, repeat: int) -> int | None:

@@ -6,14 +6,13 @@ import asyncio
 import ipaddress
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import uvicorn
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -24,24 +23,30 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.checkpoint.files import Folder
+from ds4mlx.checkpoint.identity import fingerprint
 from ds4mlx.engine.machine import raise_file_limit
-from ds4mlx.errors import Error, InputError
 from ds4mlx.processes import DEFAULT_PORT
-from ds4mlx.server.body import BodyBudget, has_more_text
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.guard import OWNER, AllowList, Guard
+from ds4mlx.errors import CheckpointError, Error, InputError
+from ds4mlx.server.errors import ApiError, report
+from ds4mlx.server.guard import AllowList, Guard
+from ds4mlx.server.limits import BodyBudget, receive_body
+from ds4mlx.server.metrics import Metrics
 from ds4mlx.server.model_names import NO_THINK_SUFFIX
-from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, SECRET_HEADER, NativeRequest
-from ds4mlx.server.requests import CHAT, MESSAGES, RESPONSES, GenerationRequest, RequestReader
-from ds4mlx.server.response import GenerationResponse
-from ds4mlx.server.worker import Worker, log
+from ds4mlx.server.native import COUNT_PATH, END_THINKING_PATH, GENERATE_PATH
+from ds4mlx.server.protocols.options import read_body
+from ds4mlx.server.requests import GenerationRequest, RequestReader
+from ds4mlx.server.response import Dispatcher, GenerationResponse, Job
+from ds4mlx.text.json_values import Json, as_text
 
 if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
 
-T = TypeVar("T")
-
 _BASE_PATHS = "/v1", "", "/beta", "/anthropic/v1", "/anthropic"  # all but the first are for DeepSeek's base addresses
+_POLL_SECONDS = 0.1
 _MAX_CONNECTIONS = 1024  # a quarter of the descriptors, so that the expert cache and the prefix cache have theirs
 
 
@@ -53,12 +58,13 @@ class Settings:
     port: int = DEFAULT_PORT
     api_key: str | None = field(default=None, repr=False)
     names: Sequence[str] = ()  # host names that clients may use, besides the loopback ones
-    defaults: Mapping[str, Any] = field(default_factory=dict)  # arguments of `generate`
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # keywords of GenerationOptions
     queue: int = 64  # requests that may wait
     body_limit: int = 128 << 20  # bytes; an agent sends all of its images with every request
     text_limit: int = 16 << 20  # of those, outside base64 data; a million tokens of prose are about 4 MB
     total_body_limit: int = 512 << 20  # bytes, of all the requests that have not been answered yet
     keep_alive: float = 5.0  # seconds
+    health_seconds: float = 2.0  # between checks of the engine and the model's files, and from a failure to the exit
     stream_tool_calls: bool = False
     # The owner's key. It opens the private routes, and shares the prefix cache of the owner's own commands.
     secret: str = field(default_factory=secrets.token_urlsafe, repr=False)
@@ -106,90 +112,128 @@ class Server:
     """The HTTP server of one engine."""
 
     def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
-        self.secret = settings.secret
         self.url = _url(*listener.getsockname()[:2])
         self._engine = engine
         self._listener = listener
         self._settings = settings
-        self._requests = RequestReader(engine, settings.defaults, settings.stream_tool_calls)
-        self._worker = Worker(engine, settings.queue)
-        self._reader = ThreadPoolExecutor(1)  # tokenizing takes time and memory: off the event loop, one at a time
+        self._reader = RequestReader(engine, settings.defaults, settings.stream_tool_calls)
+        self._dispatcher = Dispatcher(Metrics(engine), engine.status.max_sequences, settings.queue)
         self._created = int(time.time())
+        self._stopping = False  # a plain flag, so that a signal handler may set it
+        self._failure: BaseException | None = None
 
     def run(self) -> None:
-        """Serves until `stop`."""
-        settings = self._settings
-        app = partial(self._marking_use, BodyBudget(self._app(), settings.total_body_limit))
+        """Serve until `stop`. If the engine fails or the model's files change, raise an Error that says so."""
+        # On the main thread uvicorn would take the signals, and then wait for replies that may last an hour.
+        with ThreadPoolExecutor(1, "ds4mlx-http") as thread:
+            try:
+                thread.submit(asyncio.run, self._serve()).result()
+            finally:
+                self.stop()
+        if self._failure:
+            raise Error(f"The server has stopped. {self._failure}") from self._failure
+
+    def stop(self) -> None:
+        """End the replies under way, keeping their prefixes. Any thread or signal handler may call this."""
+        self._stopping = True
+
+    async def _serve(self) -> None:
         config = uvicorn.Config(
-            Guard(app, AllowList([settings.host, *settings.names]), settings.api_key, settings.secret),
-            limit_concurrency=_MAX_CONNECTIONS,
+            self._app(),
             lifespan="off",
             ws="none",
             log_config=None,
             log_level="error",
             proxy_headers=False,
+            limit_concurrency=_MAX_CONNECTIONS,
             timeout_keep_alive=120,  # longer than clients keep an idle connection, or closing it races their reuse
             timeout_graceful_shutdown=2,
         )
         http = uvicorn.Server(config)
-        thread = threading.Thread(target=http.run, args=([self._listener],), name="http", daemon=True)
-        thread.start()
-        try:
-            self._worker.run()
-        finally:
+        async with asyncio.TaskGroup() as group:
+            group.create_task(http.serve([self._listener]))
+            watching = group.create_task(self._watch_health())
+            while not self._stopping:
+                await asyncio.sleep(_POLL_SECONDS)
+            watching.cancel()
+            self._dispatcher.close("The server is shutting down.")
             http.should_exit = True
-            thread.join()
-            self._reader.shutdown(cancel_futures=True)
 
-    def stop(self) -> None:
-        """Ends the replies under way, keeping their prefixes. May be called from any thread, or a signal handler."""
-        self._worker.stopping = True
+    async def _watch_health(self) -> None:
+        """Stop the server once it has failed, but first leave clients and monitors some time to hear why."""
+        while await self._is_healthy():
+            await asyncio.sleep(self._settings.health_seconds)
+        await asyncio.sleep(self._settings.health_seconds)
+        self.stop()
 
-    async def _marking_use(self, app: ASGIApp, scope: Scope, receive: Receive, send: Send) -> None:
-        with self._settings.in_use() if scope["method"] == "POST" else nullcontext():
-            await app(scope, receive, send)
+    async def _is_healthy(self) -> bool:
+        """Whether the engine works, and the files at the model's path are still those that it has loaded."""
+        if self._failure:
+            return False
+        if failure := self._engine.status.failure:
+            reason = "The engine has failed, and the server's log says why."
+        elif await asyncio.to_thread(_has_changed, self._engine.checkpoint):
+            reason = "The model's files have changed since they were loaded."
+            failure = CheckpointError(f"{reason} Start it again, to load {self._engine.checkpoint.folder} anew.")
+        else:
+            return True
+        self._failure = failure
+        self._dispatcher.close(f"{reason} Start the server again.")
+        return False
 
-    def _app(self) -> Starlette:
+    def _app(self) -> ASGIApp:
+        reader = self._reader
+        settings = self._settings
         apis = [
-            ("POST", "/chat/completions", partial(self._generate, partial(self._requests.conversation, CHAT))),
-            ("POST", "/responses", partial(self._generate, partial(self._requests.conversation, RESPONSES))),
-            ("POST", "/messages", partial(self._generate, partial(self._requests.conversation, MESSAGES))),
-            ("POST", "/completions", partial(self._generate, self._requests.completion)),
-            ("POST", "/messages/count_tokens", self._count),
+            ("POST", "/chat/completions", partial(self._generate, reader.chat_completion)),
+            ("POST", "/completions", partial(self._generate, reader.completion)),
+            ("POST", "/responses", partial(self._generate, reader.response)),
+            ("POST", "/messages", partial(self._generate, reader.message)),
+            ("POST", "/messages/count_tokens", partial(self._answer, reader.count_message_tokens)),
             ("GET", "/models", self._list_models),
             ("GET", "/models/{name:path}", self._get_model),
         ]
-        routes = [
-            *(Route(base + path, answer, methods=[method]) for base in _BASE_PATHS for method, path, answer in apis),
-            Route("/tokenize", partial(self._answer, self._requests.tokenize), methods=["POST"]),
-            Route("/detokenize", partial(self._answer, self._requests.detokenize), methods=["POST"]),
-            Route(GENERATE_PATH, self._native, methods=["POST"]),
-            Route(COUNT_PATH, self._native, methods=["POST"]),
-            Route("/health", self._health),
-            Route("/metrics", self._metrics),
+        routes = [(method, base + path, endpoint) for base in _BASE_PATHS for method, path, endpoint in apis]
+        routes += [
+            ("POST", "/tokenize", partial(self._answer, reader.tokenize)),
+            ("POST", "/detokenize", partial(self._answer, reader.detokenize)),
+            ("GET", "/health", self._health),
+            ("GET", "/metrics", self._metrics),
+            # The private routes take every option of the library, paths too, so the guard admits only the owner.
+            ("POST", GENERATE_PATH, partial(self._generate, reader.native)),
+            ("POST", COUNT_PATH, partial(self._answer, reader.count_native_tokens)),
+            ("POST", END_THINKING_PATH, self._end_thinking),
         ]
-        handled = ApiError, Error, HTTPException, Exception
-        return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, _refuse))
+        router = Starlette(
+            routes=[Route(path, endpoint, methods=[method]) for method, path, endpoint in routes],
+            exception_handlers=dict.fromkeys((ApiError, Error, HTTPException, RecursionError, Exception), _refuse),
+        )
+        budgeted = BodyBudget(router, settings.total_body_limit)
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            with settings.in_use() if scope["method"] == "POST" else nullcontext():
+                await budgeted(scope, receive, send)
+
+        return Guard(app, AllowList([settings.host, *settings.names]), settings.api_key, settings.secret)
+
+    async def _body(self, request: Request) -> bytes:
+        return await receive_body(request, self._settings.body_limit, self._settings.text_limit)
 
     async def _generate(self, read: Callable[[str, bytes], GenerationRequest], request: Request) -> Response:
-        generation = await self._read(request, partial(read, request.state.caller))
-        return GenerationResponse(self._worker, generation, self._settings.keep_alive)
+        body = await self._body(request)
+        job = Job(self._dispatcher, request.scope["path"], body, partial(read, request.state.caller))
+        return GenerationResponse(self._dispatcher, job, self._settings.keep_alive)
 
-    async def _count(self, request: Request) -> Response:
-        return JSONResponse({"input_tokens": await self._read(request, partial(self._requests.count, MESSAGES))})
+    async def _answer(self, read: Callable[[str, bytes], Json], request: Request) -> Response:
+        body = await self._body(request)
+        reading = self._dispatcher.run_blocking(body, partial(read, request.state.caller, body))
+        return JSONResponse(await asyncio.wrap_future(reading))
 
-    async def _answer(self, read: Callable[[bytes], Any], request: Request) -> Response:
-        return JSONResponse(await self._read(request, read))
-
-    async def _native(self, request: Request) -> Response:
-        """The private routes. They take every option of the library, paths too, so only the owner may use them."""
-        offered = request.headers.get(SECRET_HEADER, "").encode()
-        if request.state.caller != OWNER and not secrets.compare_digest(offered, self.secret.encode()):
-            raise ApiError(403, "This route is for the commands of the server's owner. The APIs are under /v1.")
-        call = await self._read(request, NativeRequest.from_bytes)
-        if request.scope["path"] == COUNT_PATH:
-            return JSONResponse({"tokens": await asyncio.to_thread(self._engine.count_tokens, call.prompt)})
-        return GenerationResponse(self._worker, call, self._settings.keep_alive)
+    async def _end_thinking(self, request: Request) -> Response:
+        stream = self._dispatcher.streams.get(as_text(read_body(await self._body(request)).get("id")))
+        if stream:
+            stream.end_thinking()
+        return JSONResponse({"found": stream is not None})
 
     async def _list_models(self, request: Request) -> Response:
         names = [self._engine.name, self._engine.name + NO_THINK_SUFFIX]
@@ -216,35 +260,24 @@ class Server:
         }
 
     async def _health(self, request: Request) -> Response:
-        if self._engine.failure:
-            raise ApiError(503, "The engine has failed, and the server's log says why. Start the server again.")
+        if not await self._is_healthy():
+            raise ApiError(503, self._dispatcher.closing_reason)
         return JSONResponse({"status": "ok"})
 
     async def _metrics(self, request: Request) -> Response:
-        return Response(self._worker.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(self._dispatcher.metrics.text(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _read(self, request: Request, read: Callable[[bytes], T]) -> T:
-        limit = self._settings.body_limit
-        data = bytearray()
-        too_large = f"The request is over {limit:,} bytes. Send a shorter conversation, or fewer images."
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise ApiError(413, too_large)
-        try:
-            async for chunk in request.stream():
-                data += chunk
-                if len(data) > limit:
-                    raise ApiError(413, too_large)
-        except ClientDisconnect:
-            raise ApiError(400, "The request's body was cut off.") from None
-        if has_more_text(data, text_limit := self._settings.text_limit):
-            raise ApiError(413, f"The request has over {text_limit:,} bytes of text. Send a shorter conversation.")
-        return await asyncio.get_running_loop().run_in_executor(self._reader, read, bytes(data))
+
+def _has_changed(checkpoint: Checkpoint) -> bool:
+    """Whether a file of the model has been written or deleted since it was opened."""
+    try:
+        return fingerprint(Folder(checkpoint.folder), checkpoint.manifest) != checkpoint.fingerprint
+    except CheckpointError:
+        return True
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.")
-    elif isinstance(error, ApiError | Error):  # agents often hide the message from their user
-        log.info("%s: refused: %.300s", path, ApiError.of(error).message)
-    return ApiError.of(error).response(path)
+        return ApiError(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.").response(path)
+    return report(error, path).response(path)

@@ -6,8 +6,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import Self
 
-from ds4mlx.server.protocols.writer import ResponseWriter, compact, server_event
-from ds4mlx.text.json_values import Json, as_object
+from ds4mlx.server.protocols.options import read_flag
+from ds4mlx.server.protocols.writer import ChoiceOptions, ResponseOptions, ResponseWriter, server_event
+from ds4mlx.text.json_values import Json
 
 
 class ChoiceWriter(ResponseWriter):
@@ -16,57 +17,71 @@ class ChoiceWriter(ResponseWriter):
     document_kind: str
     chunk_kind: str
 
-    def finish_events(self) -> str:
-        usage = {"usage": self.usage([self])} if self.options.choices == 1 else {}
-        return server_event(self._envelope(self.chunk_kind, [self.last_chunk()]) | usage)
+    def __init__(self, options: ResponseOptions, choice: ChoiceOptions) -> None:
+        super().__init__(options, choice)
+        self._has_usage_chunk = read_flag(options.body, "stream_options.include_usage")
+        self._always_usage = read_flag(options.body, "stream_options.continuous_usage_stats")  # vLLM's
+        self._always_timings = read_flag(options.body, "timings_per_token")  # llama.cpp's
 
-    def close(self, choices: Sequence[Self]) -> str:
+    def chunk(self, fields: Json, extra: Json | None = None) -> str:
+        """An event with `fields` in its one choice, and `extra` beside the choices."""
+        chunk = self._envelope(self.chunk_kind, [self._entry(fields)]) | (extra or {})
+        if self._always_usage:
+            chunk |= _usage([self])
+        if self._always_timings:
+            chunk |= self.timings
+        return server_event(chunk)
+
+    def finish_events(self) -> str:
+        extra = self.timings
+        if self.options.choices == 1 and not self._has_usage_chunk:
+            extra |= _usage([self])
+        return self.chunk(self.last_fields() | self._ending(), extra)
+
+    def close(self, writers: Sequence[Self]) -> str:
         if not self.options.stream:
-            return compact(self._document(choices))
+            return super().close(writers)
         events = ""
-        if len(choices) > 1 and as_object(self.options.body.get("stream_options")).get("include_usage"):
-            events = server_event(self._envelope(self.chunk_kind, []) | {"usage": self.usage(choices)})
+        if self._has_usage_chunk:
+            events = server_event(self._envelope(self.chunk_kind, []) | _usage(writers) | self.timings)
         return events + server_event("[DONE]")
 
-    def document(self) -> Json:
-        return self._document([self])
-
-    def chunk(self, choice: Json) -> str:
-        return server_event(self._envelope(self.chunk_kind, [self.choice(choice)]))
-
-    def choice(self, fields: Json) -> Json:
-        return {"index": self.reply.index, "logprobs": None, "finish_reason": None, **fields}
-
-    def ending(self) -> Json:
-        return {"finish_reason": "length" if self.is_cut_off else self.parser.finish_reason, **self.cause}
-
-    def usage(self, choices: Sequence[Self]) -> Json:
-        prompts = [choice for choice in choices if not choice.reply.shares_prompt]
-        read = sum(choice.prompt_tokens for choice in prompts)
-        cached = sum(choice.cached_tokens for choice in prompts)
-        written = sum(choice.generated_tokens for choice in choices)
-        return {
-            "prompt_tokens": read,
-            "completion_tokens": written,
-            "total_tokens": read + written,
-            "prompt_tokens_details": {"cached_tokens": cached},
-            "completion_tokens_details": {"reasoning_tokens": sum(c.parser.reasoning_tokens for c in choices)},
-            "prompt_cache_hit_tokens": cached,
-            "prompt_cache_miss_tokens": read - cached,
-        }
+    def document(self, writers: Sequence[Self]) -> Json:
+        choices = [writer._entry(writer.whole_fields() | writer._ending()) for writer in writers]
+        return self._envelope(self.document_kind, choices) | _usage(writers) | self.timings
 
     @abstractmethod
-    def last_chunk(self) -> Json:
-        """The choice in the event that ends it."""
+    def last_fields(self) -> Json:
+        """The choice's content in the event that ends it."""
 
     @abstractmethod
-    def whole_choice(self) -> Json:
-        """The choice in a response that is not streamed."""
+    def whole_fields(self) -> Json:
+        """The choice's content in a response that is not streamed."""
 
-    def _document(self, choices: Sequence[Self]) -> Json:
-        envelope = self._envelope(self.document_kind, [choice.whole_choice() for choice in choices])
-        return envelope | {"usage": self.usage(choices)}
+    def _entry(self, fields: Json) -> Json:
+        return {"index": self.choice.index, "logprobs": None, "finish_reason": None, **fields}
+
+    def _ending(self) -> Json:
+        return {"finish_reason": "length" if self.is_cut_off else self.reply.finish_reason, **self.finish_detail}
 
     def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        header = {"id": self.id, "object": kind, "created": self.created, "model": self.model}
+        header = {"id": self.id, "object": kind, "created": self.options.created, "model": self.options.model}
         return header | {"system_fingerprint": None, "choices": choices, "usage": None}
+
+
+def _usage(writers: Sequence[ChoiceWriter]) -> Json:
+    """The usage of some choices. A prompt counts once, however many of them share it."""
+    prompts = [writer.stats for writer in writers if writer is writers[0] or not writer.choice.shares_prompt]
+    read = sum(stats.prompt_tokens for stats in prompts)
+    cached = sum(stats.cached_tokens for stats in prompts)
+    written = sum(writer.stats.generated_tokens for writer in writers)
+    usage = {
+        "prompt_tokens": read,
+        "completion_tokens": written,
+        "total_tokens": read + written,
+        "prompt_tokens_details": {"cached_tokens": cached},
+        "completion_tokens_details": {"reasoning_tokens": sum(writer.stats.reasoning_tokens for writer in writers)},
+        "prompt_cache_hit_tokens": cached,
+        "prompt_cache_miss_tokens": read - cached,
+    }
+    return {"usage": usage}

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 from ds4mlx.errors import InputError
-from ds4mlx.server.protocols.writer import Block, ResponseWriter, server_event
+from ds4mlx.outputs import TokenLogprob
+from ds4mlx.server.protocols.writer import OutputBlock, ResponseWriter, server_event
 from ds4mlx.text.content import read_content
-from ds4mlx.text.conversation import BILLING_HEADER, Message, read_assistant_message, read_role
+from ds4mlx.text.conversation import BILLING_HEADER, Message, read_assistant_message, read_role, tool_result
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, well_formed
 from ds4mlx.text.tools import Tool, markup_name, read_tools
 
@@ -31,8 +33,6 @@ def read_history(body: Json) -> tuple[list[Message], list[Tool]]:
             messages.append(read_assistant_message({"content": blocks}))
         else:
             messages.append(_system_message(blocks, tools))
-    if messages and (last := messages[-1]).role == "assistant" and any(last.parts) and not last.tool_calls:
-        last.prefix = True
     return messages, tools
 
 
@@ -58,7 +58,7 @@ def _user_turn(blocks: list[Any], tools: list[Tool]) -> list[Message]:
     results = [block for block in blocks if as_object(block).get("type") == "tool_result"]
     said = [block for block in blocks if as_object(block).get("type") != "tool_result"]
     messages = [
-        Message("tool", read_content(result.get("content")), tool_call_id=as_text(result.get("tool_use_id")))
+        tool_result(result.get("content"), as_text(result.get("tool_use_id")), is_error=result.get("is_error") is True)
         for result in results
     ]
     if said:
@@ -85,11 +85,16 @@ class MessagesWriter(ResponseWriter):
     def start_events(self) -> str:
         return _event("message_start", message=self._message([], {"stop_reason": None, "stop_sequence": None}))
 
-    def block_start_events(self, block: Block) -> str:
-        content = self._content(block) | ({"signature": ""} if block.kind == "reasoning" else {})
+    def progress_event(self, fields: Json) -> str:
+        return _event("ping", **fields)
+
+    def block_start_events(self, block: OutputBlock) -> str:
+        content = self._content(block)
+        if block.kind == "reasoning":
+            content["signature"] = ""  # it follows in a delta
         return _event("content_block_start", index=len(self.blocks) - 1, content_block=content)
 
-    def block_delta_events(self, block: Block, text: str) -> str:
+    def block_delta_events(self, block: OutputBlock, text: str, logprobs: Sequence[TokenLogprob]) -> str:
         kind, field = {
             "reasoning": ("thinking_delta", "thinking"),
             "text": ("text_delta", "text"),
@@ -97,24 +102,24 @@ class MessagesWriter(ResponseWriter):
         }[block.kind]
         return self._delta({"type": kind, field: text})
 
-    def block_stop_events(self, block: Block) -> str:
+    def block_stop_events(self, block: OutputBlock) -> str:
         signature = self._delta({"type": "signature_delta", "signature": self.id}) if block.kind == "reasoning" else ""
         return signature + _event("content_block_stop", index=len(self.blocks) - 1)
 
     def finish_events(self) -> str:
-        return _event("message_delta", delta=self._stop(), usage=self._usage()) + _event("message_stop")
+        return _event("message_delta", delta=self._stop(), usage=self._usage(), **self.timings) + _event("message_stop")
 
-    def document(self) -> Json:
-        return self._message([self._content(block) for block in self.blocks], self._stop())
+    def document(self, writers: Sequence[Self]) -> Json:
+        return self._message([self._content(block) for block in self.blocks], self._stop()) | self.timings
 
     def _delta(self, delta: Json) -> str:
         return _event("content_block_delta", index=len(self.blocks) - 1, delta=delta)
 
     def _message(self, content: list[Json], stop: Json) -> Json:
-        header = {"id": self.id, "type": "message", "role": "assistant", "model": self.model}
+        header = {"id": self.id, "type": "message", "role": "assistant", "model": self.options.model}
         return header | {"content": content, **stop, "usage": self._usage()}
 
-    def _content(self, block: Block) -> Json:
+    def _content(self, block: OutputBlock) -> Json:
         if block.kind == "reasoning":
             return {"type": "thinking", "thinking": block.text, "signature": self.id}
         if block.kind == "text":
@@ -123,20 +128,24 @@ class MessagesWriter(ResponseWriter):
         return {"type": "tool_use", "id": block.call_id, "name": block.tool.declared_name, "input": arguments}
 
     def _stop(self) -> Json:
-        if self.is_cut_off:
-            reason = "model_context_window_exceeded" if self.generated_tokens >= self.reply.room else "max_tokens"
-        elif self.parser.tool_calls:
+        reply = self.reply
+        if self.is_cut_off and self.stats.generated_tokens >= self.choice.room:
+            reason = "model_context_window_exceeded"
+        elif self.is_cut_off:
+            reason = "max_tokens"
+        elif reply.tool_calls:
             reason = "tool_use"
         else:
-            reason = "end_turn" if self.parser.stop_string is None else "stop_sequence"
-        return {"stop_reason": reason, "stop_sequence": self.parser.stop_string, **self.cause}
+            reason = "end_turn" if reply.stop_string is None else "stop_sequence"
+        return {"stop_reason": reason, "stop_sequence": reply.stop_string, **self.finish_detail}
 
     def _usage(self) -> Json:
+        stats = self.stats
         return {
-            "input_tokens": self.prompt_tokens - self.cached_tokens,
+            "input_tokens": stats.prompt_tokens - stats.cached_tokens,
             "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": self.cached_tokens,
-            "output_tokens": self.generated_tokens,
+            "cache_read_input_tokens": stats.cached_tokens,
+            "output_tokens": stats.generated_tokens,
             "service_tier": "standard",
         }
 

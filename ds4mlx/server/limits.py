@@ -2,11 +2,12 @@
 
 import re
 
+from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ds4mlx.server.errors import ApiError
 
-_SMALL_BODY = 1 << 20  # bytes; the cap on connections bounds what these take
+SMALL_BODY = 1 << 20  # bytes; the cap on connections bounds what these take
 _BASE64 = re.compile(rb'(?:;base64,|"data": ?")(?=[^"]{256})')  # the start of a data URL's bytes, or of Anthropic's
 
 
@@ -25,7 +26,7 @@ class BodyBudget:
             nonlocal received
             message = await receive()
             size = len(message.get("body", b""))
-            if size and received + size > _SMALL_BODY and self._total + size > self._limit:
+            if size and received + size > SMALL_BODY and self._total + size > self._limit:
                 raise ApiError(429, f"The requests under way take over {self._limit:,} bytes. Try again shortly.")
             received += size
             self._total += size
@@ -35,6 +36,24 @@ class BodyBudget:
             await self._app(scope, counting_receive, send)
         finally:
             self._total -= received
+
+
+async def receive_body(request: Request, limit: int, text_limit: int) -> bytes:
+    """A request's body, which may have `limit` bytes, and `text_limit` of them outside base64 data."""
+    too_large = ApiError(413, f"The request is over {limit:,} bytes. Send a shorter conversation, or fewer images.")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > limit:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The request's body was cut off.") from None
+    if has_more_text(data, text_limit):
+        raise ApiError(413, f"The request has over {text_limit:,} bytes of text. Send a shorter conversation.")
+    return bytes(data)
 
 
 def has_more_text(body: bytes | bytearray, limit: int) -> bool:

@@ -52,7 +52,7 @@ class ApiError(Exception):
 
 
 def report(error: BaseException, path: str) -> ApiError:
-    """Log why a request has failed, since agents often hide that from their user, and return what the client is told."""
+    """Log why a request has failed, since agents often hide that from their user, and return what the client hears."""
     failure = _api_error(error)
     if failure.status == 500:
         log.error("%s failed: %s", path, error, exc_info=None if isinstance(error, Error) else error)

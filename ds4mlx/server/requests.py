@@ -126,8 +126,10 @@ class RequestReader:
             with self._refusing_long_prompts():
                 ids = completions.read_prompt_ids(self._tokenizer, text, body, self._context)
             self._check_length(ids)
+            # This API has no field for reasoning, so even after <think> all of the reply is text.
+            prompt = self._engine.inputs.encode_ids(ids)
+            prompt = replace(prompt, starts_in="answer", answer_format=answer_format, lenient=True)
             echo = completions.Echo.of(self._tokenizer, text, ids) if echoes else completions.Echo()
-            prompt = Prompt(ids, raw=True, answer_format=answer_format, lenient=True)
             prompts.append((prompt, partial(completions.CompletionWriter, echo=echo)))
         logprobs = options.read_completion_logprobs(body)
         scores = {"logprobs": logprobs, "prompt_logprobs": logprobs if echoes else None}

@@ -18,7 +18,7 @@ import uvicorn
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -256,7 +256,7 @@ class Server:
             "lifecycle": "active",
             "created": self._created,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._created)),
-            **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), self._engine.context),
+            **dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), self._engine.status.context),
         }
 
     async def _health(self, request: Request) -> Response:
@@ -279,5 +279,7 @@ def _has_changed(checkpoint: Checkpoint) -> bool:
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.").response(path)
+        return ApiError(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.").response(
+            path
+        )
     return report(error, path).response(path)

@@ -1,4 +1,4 @@
-"""A checkpoint's tokenizer. Text and control tokens are kept apart: no text ever encodes to a control token."""
+"""A checkpoint's tokenizer. Text and control tokens are kept apart: only `encode_raw` reads control tokens."""
 
 from __future__ import annotations
 
@@ -103,6 +103,22 @@ class Tokenizer:
 
     def encode(self, text: str, limit: int | None = None) -> list[int]:
         return self.encode_each([text], limit)[0]
+
+    def encode_raw(self, text: str, limit: int | None = None) -> list[int]:
+        """The ids of a prompt that its caller has templated, in which a spelled control token is that token."""
+        pieces = self._control_pattern.split(text)
+        spellings = pieces[1::2]
+        if limit is not None and len(spellings) > limit:
+            raise TokenLimitError(len(spellings), limit)
+        ids, *runs = self.encode_each(pieces[::2], limit)
+        for spelling, run in zip(spellings, runs, strict=True):
+            ids += [self._controls[spelling], *run]
+        return ids
+
+    @cached_property
+    def _control_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self._controls, key=len, reverse=True)
+        return re.compile(f"({'|'.join(map(re.escape, longest_first))})")
 
     def encode_each(self, texts: list[str], limit: int | None = None) -> list[list[int]]:
         """Encodes on all cores, and lets other Python threads run meanwhile.

@@ -1,7 +1,8 @@
-"""A real server on loopback, in front of a scripted token source."""
+"""A real server on loopback, in front of a scripted engine."""
 
 import json
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from http.client import HTTPConnection
 
@@ -10,7 +11,7 @@ import pytest
 import ds4mlx
 from ds4mlx.server.server import Server, Settings, listen
 from tests.server.clients import connect
-from tests.support.scripted import ScriptedEngine, open_tokenizer
+from tests.support.scripted import ScriptedEngine
 
 
 class Served:
@@ -19,9 +20,7 @@ class Served:
         listener = stack.enter_context(listen(settings))
         self.engine, self.port, self._stack = engine, listener.getsockname()[1], stack
         self.server = Server(engine, listener, settings)
-        self.thread = threading.Thread(target=self.server.run, name="worker")
-        self.thread.start()
-        stack.callback(self.thread.join)
+        self.running = stack.enter_context(ThreadPoolExecutor(1)).submit(self.server.run)
         stack.callback(self.server.stop)
 
     def client(self, api, **options):
@@ -50,24 +49,50 @@ class Served:
         """The text of the latest request's prompt."""
         return self.engine.calls[-1]["prompt"]
 
+    @property
+    def options(self):
+        """The latest request's GenerationOptions."""
+        return self.engine.calls[-1]["options"]
+
+    @property
+    def requests(self):
+        """All that the engine has been asked."""
+        return [(call["request"], call["options"], call["prefill_only"]) for call in self.engine.calls]
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + 30
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.005)
+
+    def wait_until_idle(self):
+        self.wait_until(lambda: not (self.engine.status.running or self.engine.status.waiting))
+
+
+def scripted(stack, folder, context=4096, **settings):
+    """A server whose engine runs one reply at a time."""
+    return Served(stack.enter_context(ScriptedEngine(folder, context, max_sequences=1)), stack, **settings)
+
 
 @pytest.fixture
 def serve(v41_tiny):
     with ExitStack() as stack:
-        yield lambda folder=v41_tiny, **settings: Served(ScriptedEngine(open_tokenizer(folder)), stack, **settings)
+        yield lambda folder=v41_tiny, **settings: scripted(stack, folder, **settings)
 
 
 @pytest.fixture(scope="module")
 def _shared(v41_tiny):
     with ExitStack() as stack:
-        yield Served(ScriptedEngine(open_tokenizer(v41_tiny)), stack)
+        yield scripted(stack, v41_tiny)
 
 
 @pytest.fixture
 def served(_shared):
     """A server with the default settings, which the tests of a module share."""
-    _shared.engine.__init__(_shared.engine.tokenizer)
-    return _shared
+    yield _shared
+    _shared.engine.executor.hold_prefill = False
+    _shared.wait_until_idle()
+    _shared.engine.reset()
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.server.clients import Chat, Messages, Responses
-from tests.text.scripted import END, TOOLS, calls, invoke, parameter
+from tests.text.scripted import END, TOOLS, calls, invoke, parameter, sampled
 
 SCHEMA = {"type": "object", "properties": {"path": {"type": "string"}}, "additionalProperties": False}
 CALLING = f"Hm.\n</think>Looking.{calls(invoke('read', parameter('path', 'a')))[1:]}{END}"  # not as it is rendered
@@ -109,7 +109,7 @@ def test_opencode(served):
     messages = [{"role": "system", "content": "You code."}, {"role": "user", "content": [text("Read"), text("a.")]}]
     body = {"tools": TOOLS, "tool_choice": "auto", "max_tokens": 32000, "stream_options": {"include_usage": True}}
     stream = served.events(Chat.path, body | {"messages": messages})
-    (call, *_) = (call for chunk in stream for call in chunk["choices"][0]["delta"].get("tool_calls") or ())
+    (call, *_) = (call for chunk in stream[:-1] for call in chunk["choices"][0]["delta"].get("tool_calls") or ())
     held = served.prompt + CALLING
     call["function"]["arguments"] = '{"path":"a"}'
     messages += [
@@ -119,9 +119,9 @@ def test_opencode(served):
         {"role": "user", "content": "Go on."},
     ]
     stream = served.events(Chat.path, body | {"messages": messages})
-    assert stream[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == len(
-        served.engine.tokenizer.native.encode(held)
-    )
+    assert (
+        stream[-1]["usage"]["prompt_tokens_details"]["cached_tokens"] == len(sampled(served.engine.tokenizer, held)) - 1
+    )  # the last token is chosen, but not run
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ def test_codexs_turn_after_a_final_answer_departs_no_earlier_than_that_answer(se
     items.append({"type": "function_call_output", "call_id": items[-1]["call_id"], "output": "A"})
     items += served.ask(Responses.path, codex(items))[1]["output"]
     final = served.prompt
-    summary = {"content": None, "summary": [text("Thinking.", "summary_text")]} if reasoning == "summarized" else {}
+    summary = {"content": None, "summary": [text("Hm.", "summary_text")]} if reasoning == "summarized" else {}
     items = [item | summary if item["type"] == "reasoning" else item for item in items]
     items = [item for item in items if item["type"] != "reasoning" or reasoning != "dropped"]
     served.ask(Responses.path, codex([*items, said("user", "Go on.")]))

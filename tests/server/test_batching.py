@@ -1,4 +1,4 @@
-"""The server in front of a real engine: many clients at once, its metrics and its health."""
+"""The server in front of a real engine: many clients at once, and its metrics."""
 
 import json
 import resource
@@ -9,7 +9,6 @@ from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import pytest
-from ds4mlx.engine.scheduling.scheduler import Scheduler
 
 import ds4mlx
 from tests.server.conftest import Served
@@ -21,12 +20,11 @@ PATH = "/v1/completions"
 def served(small):
     with ExitStack() as stack:
         engine = stack.enter_context(ds4mlx.load(small))
-        engine.tokenizer.eos_id = -1
         yield Served(engine, stack)
 
 
 def body(number, max_tokens=4, **more):
-    return {"prompt": [20 + number], "seed": number, "max_tokens": max_tokens, **more}
+    return {"prompt": [20 + number], "seed": number, "max_tokens": max_tokens, "ignore_eos": True, **more}
 
 
 def test_clients_at_once_get_the_replies_that_they_get_alone_and_the_metrics_count_them(served):
@@ -71,20 +69,6 @@ def test_a_list_of_prompts_gets_the_replies_that_each_gets_alone(served):
     together = served.ask(PATH, body(0, prompt=prompts, n=2))[1]
     assert [choice["text"] for choice in together["choices"][::2]] == alone
     assert together["usage"]["prompt_tokens"] == 4
-
-
-def test_a_short_request_is_answered_while_a_long_one_runs(served):
-    long = served.open(PATH, body(0, 3000, stream=True)).getresponse()
-    assert long.readline()
-    assert served.ask(PATH, body(1))[0] == 200
-    assert served.engine.occupancy[0] == 1
-
-
-def test_health_fails_with_the_scheduler(served, monkeypatch):
-    assert served.ask("/health", None, method="GET")[0] == 200
-    monkeypatch.setattr(Scheduler, "_admit", lambda self: 1 / 0)
-    assert served.ask(PATH, body(0))[0] == 500
-    assert served.ask("/health", None, method="GET")[0] == 503
 
 
 @pytest.mark.slow

@@ -62,7 +62,17 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_it_is_strict(served
     odd = {"type": "array", "uniqueItems": True}
     status, reply = served.ask(Chat.path, HI | formatted(Chat, odd) | {"stream": True})
     assert status == 400 and "uniqueItems" in reply["error"]["message"]
+    served.engine.script = f"</think>[1, 2]{END}"
     assert served.ask(Chat.path, HI | formatted(Chat, odd, strict=False))[0] == 200
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_an_answer_that_breaks_the_part_which_was_not_enforced_is_an_error(served, api):
+    served.engine.script = f"</think>[1, 1]{END}"
+    body = HI | formatted(api, {"type": "array", "uniqueItems": True}, strict=False)
+    status, reply = served.ask(api.path, body)
+    assert status == 422 and "uniqueItems" in reply["error"]["message"]
+    assert served.events(api.path, body)[-1]["error"] == reply["error"]
 
 
 @pytest.mark.parametrize("api", APIS)
@@ -80,13 +90,56 @@ def test_the_servers_budget_yields_to_the_requests(serve):
 
 @pytest.mark.parametrize("api", APIS)
 def test_a_loop_ends_early_with_its_cause(served, api):
-    served.engine.script = "Again. " * 500 + END
+    served.engine.script = "</think>" + "Again. " * 500 + END
     reply = json.dumps(served.ask(api.path, HI)[1])
     assert f'"{api.cut}"' in reply and '"finish_detail": "loop"' in reply and reply.count("Again") < 500
 
 
-def test_completions_have_no_grammar_and_may_repeat_themselves(served):
+def test_completions_may_repeat_themselves(served):
     served.engine.script = "a" * 3000 + END
-    body = {"prompt": "a", "max_tokens": 4000, "think_budget": 1} | formatted(Chat, SCHEMA)
+    body = {"prompt": "a", "max_tokens": 4000, "think_budget": 1}
     assert served.ask("/v1/completions", body)[1]["choices"][0]["finish_reason"] == "stop"
     assert served.engine.calls[0]["grammar"] is None
+
+
+@pytest.mark.parametrize(
+    "option", [{"guided_choice": ["yes"]}, {"guided_regex": "y[e]s"}, {"grammar": 'root ::= "yes"'}], ids=str
+)
+@pytest.mark.parametrize("path", ["/v1/completions", Chat.path])
+def test_formats_are_enforced_in_completions_too(real, path, option):
+    (choice,) = real.ask(path, HI | {"prompt": "Well?", "think": False, "seed": 0} | option)[1]["choices"]
+    assert (choice.get("text") or choice["message"]["content"]) == "yes"
+
+
+@pytest.mark.parametrize("api", APIS)
+def test_a_small_limit_leaves_half_for_the_answer(real, api):
+    (letter,) = real.engine.tokenizer.encode("x")
+    answer = api(real.client(api)).say("Hi", logit_bias={str(letter): 100}, **{api.limit: 6})
+    assert (answer.reasoning, answer.text) == ("xx", "xxx")
+
+
+@pytest.mark.parametrize(
+    ("options", "budget"),
+    [
+        ({"max_tokens": 12}, 5),
+        ({"max_tokens": 1}, 0),
+        ({"n_predict": 10_000}, 10_000 - 2048 - 1),
+        ({}, None),
+        ({"max_tokens": 12, "reasoning_effort": "high"}, None),
+        ({"max_tokens": 12, "thinking": {"type": "adaptive"}}, None),
+        ({"max_tokens": 12, "reasoning_budget": -1}, None),
+        ({"max_tokens": 12, "think_budget": 11}, 11),
+    ],
+    ids=str,
+)
+def test_only_a_limit_with_no_word_on_thinking_sets_a_budget(serve, options, budget):
+    served = serve(context=16384)
+    served.ask(Chat.path, HI | options)
+    assert served.options.think_budget == budget
+
+
+@pytest.mark.parametrize("option", [{"ignore_eos": True}, {"min_tokens": 5}], ids=str)
+def test_a_benchmark_gets_the_length_that_it_asks_for(real, option):
+    body = {"prompt": "Hi", "max_tokens": 5, "logit_bias": {str(real.engine.tokenizer.eos_id): 100}}
+    lengths = [real.ask("/v1/completions", body | more)[1]["usage"]["completion_tokens"] for more in ({}, option)]
+    assert lengths == [1, 5]

@@ -41,11 +41,11 @@ def _model(served):
         if "22 degrees in Paris" in prompt:
             fields = parameter("city", "Paris"), parameter("degrees", "22", "false")
             text = calls(invoke("final_result", *fields)) if "final_result" in prompt else EXPECTED.model_dump_json()
-        text = f"Hm.</think>{text}{END}"
-        assert allows(served.engine.calls[-1]["grammar"], text)
-        return text
+        return f"Hm.</think>{text}{END}"
 
     served.engine.script = reply
+    yield
+    assert all(allows(call["grammar"], reply(call["prompt"])) for call in served.engine.calls)
 
 
 class GetWeather(BaseModel):

@@ -81,3 +81,26 @@ def test_no_pattern_lets_web_sites_in(name):
 def test_the_owners_secret_is_a_key_too(serve):
     served = serve(api_key="sesame", secret="owner")
     assert served.ask(Chat.path, HI, {"x-api-key": "owner"})[0] == 200
+
+
+def test_only_requests_with_one_key_share_prefixes_and_only_the_owners_share_with_its_commands(serve):
+    served = serve(secret="owner")
+    served.engine.submit(HI["messages"], {}).result()  # as a chat does
+
+    def is_cached(key, **options):
+        usage = served.ask(Chat.path, HI | options, {"authorization": f"Bearer {key}"})[1]["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    assert [is_cached(key) for key in ("", "a", "b", "owner")] == [False, False, False, True]
+    assert [is_cached(key) for key in ("", "a")] == [True, True]
+    assert [is_cached(key, cache_salt="x") for key in ("a", "owner", "a")] == [False, False, True]
+
+
+@pytest.mark.parametrize("path", ["/ds4mlx/generate", "/ds4mlx/count", "/ds4mlx/end_thinking"])
+def test_the_private_routes_take_only_the_owners_secret(serve, path):
+    served = serve(api_key="sesame", secret="owner")
+    body = {"prompt": "Hi", "options": {}}
+    assert [served.open(path, body, {"x-api-key": key}).getresponse().status for key in ("sesame", "owner")] == [
+        403,
+        200,
+    ]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from ds4mlx.server.body import has_more_text
+from ds4mlx.server.limits import has_more_text
 from tests.images.pictures import GOLDEN, HEIC, SPEC, A, B, claiming, data_url, noise, part, saved, user
 from tests.server.clients import Chat, Messages, Responses
 
@@ -40,7 +40,7 @@ def seeing(serve, v41_vision):
 
 
 def sent(server):
-    return [image.data for image in server.engine.calls[-1]["images"].values()]
+    return [image.data for image in server.engine.calls[-1]["request"].images.values()]
 
 
 @pytest.mark.parametrize("api", [Chat, Responses, Messages])
@@ -103,12 +103,12 @@ def test_no_request_makes_the_server_open_a_file(seeing, scheme):
 def test_large_requests_have_a_total_and_small_ones_pass_it(serve, v41_vision):
     large = json.dumps(request(Chat, user(A + bytes(1 << 20))) | {"stream": True})
     server = serve(v41_vision, total_body_limit=2 * len(large))
-    server.engine.prefilling = True
+    server.engine.executor.hold_prefill = True
     held = [server.open(Chat.path, large).getresponse() for _ in range(2)]
     refused = server.open(Chat.path, large).getresponse()
     assert (refused.status, refused.getheader("retry-after")) == (429, "5")
     assert server.ask("/tokenize", request(Chat, user(A)))[0] == 200
-    server.engine.prefilling = False
+    server.engine.executor.hold_prefill = False
     assert all(response.read().endswith(b"[DONE]\n\n") for response in held)
     assert server.open(Chat.path, large).getresponse().status == 200
 
@@ -116,7 +116,7 @@ def test_large_requests_have_a_total_and_small_ones_pass_it(serve, v41_vision):
 def test_low_detail_is_honoured(seeing):
     for api, picture in (Chat, part(A, detail="low")), (Responses, block(Responses, A) | {"detail": "low"}):
         seeing.ask(api.path, request(api, user(picture)))
-        assert [image.low_detail for image in seeing.engine.calls[-1]["images"].values()] == [True]
+        assert [image.low_detail for image in seeing.engine.calls[-1]["request"].images.values()] == [True]
 
 
 @pytest.mark.slow
@@ -126,10 +126,10 @@ def test_a_history_of_17_screenshots_and_56_mb_is_answered(seeing):
     assert seeing.ask(Chat.path, body)[0] == 200 and len(sent(seeing)) == 17
 
 
-def test_only_the_context_limits_the_number_of_images(seeing):
-    seeing.engine.context = 8192
+def test_only_the_context_limits_the_number_of_images(serve, v41_vision):
+    seeing = serve(v41_vision, context=8192)
     assert seeing.ask(Chat.path, request(Chat, *[user(A)] * 601))[0] == 200 and len(sent(seeing)) == 601
-    seeing.engine.context = 100
+    seeing = serve(v41_vision, context=100)
     status, reply = seeing.ask(Chat.path, request(Chat, *[user(A)] * 601))
     assert status == 400 and "prompt is too long: 6010 tokens" in reply["error"]["message"]
 

@@ -54,7 +54,7 @@ def test_the_bytes_of_the_entries_are_the_reply(served, ending):
 )
 def test_each_way_to_ask(served, path, options, alternatives):
     assert served.ask(path, HI | {"prompt": "Hi"} | options)[0] == 200
-    assert served.engine.calls[0]["sampler"].logprobs == alternatives
+    assert served.engine.calls[0]["options"].logprobs == alternatives
 
 
 def test_a_harness_gets_the_models_own_values_whatever_is_cached(real):

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from ds4mlx.outputs import Stats
+from ds4mlx.outputs import Stats, Status
 from ds4mlx.server.metrics import Metrics
 
 
@@ -17,7 +17,7 @@ def samples(text):
 
 
 def test_every_metric_has_its_own_value():
-    metrics = Metrics(SimpleNamespace(name='a "b"', occupancy=(3, 5, 0.25)))
+    metrics = Metrics(SimpleNamespace(name='a "b"', status=Status(4096, 8, running=3, waiting=5, cache_usage=0.25)))
     counts = {"drafted": 17, "accepted": 13, "expert_hits": 19, "expert_misses": 23}
     stats = Stats(prompt_tokens=100, cached_tokens=60, generated_tokens=8, decode_seconds=2, **counts)
     metrics.record_first_token(1.5)

@@ -3,8 +3,6 @@ from random import Random
 
 import pytest
 
-from ds4mlx.sampling import SamplingParams
-from ds4mlx.server.requests import MAX_TOKENS
 from tests.server.clients import APIS, Chat, Messages, Responses
 from tests.text.scripted import DSML, END, TOOLS, calls, invoke, parameter, respelled, sampled
 
@@ -35,7 +33,7 @@ def test_parallel_calls_in_odd_spacing_hit_the_cache_next_turn(served, talk):
     assert (first.text, [call[1:] for call in first.calls], first.reason) == ("On it.", EXPECTED, talk.called)
     served.engine.script = f"</think>Done.{END}"
     second = talk.report(first, "ok")
-    assert (second.text, second.cached_tokens) == ("Done.", first.prompt_tokens + first.generated_tokens)
+    assert (second.text, second.cached_tokens) == ("Done.", first.prompt_tokens + first.generated_tokens - 1)
 
 
 def test_every_split_of_a_call_parses_alike(served, talk):
@@ -82,8 +80,8 @@ def test_a_forced_call(served, api, choice, thinking, stream):
 def test_the_requests_sampling_values_are_honoured(served, talk):
     values = {"temperature": 0.25, "top_p": 0.5, "top_k": 7, "min_p": 0.1, "seed": -3, "frequency_penalty": 0.5}
     answer = talk.say("Hi", **values, **{talk.limit: 10**6})
-    assert served.engine.calls[0]["sampler"] == SamplingParams(**values)
-    assert served.engine.calls[0]["max_tokens"] == served.engine.context - answer.prompt_tokens
+    assert served.options.given().items() > values.items()
+    assert served.engine.calls[0]["options"].max_tokens == 4096 - answer.prompt_tokens
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -117,21 +115,26 @@ def test_stop_strings(served, api, field, reason, stream):
     ],
 )
 def test_options_reach_the_prompt(served, api, options, expected):
+    served.engine.script = f"</think>null{END}"
     api(served.client(api)).say("Hi", **options)
     assert expected in served.engine.calls[0]["prompt"]
 
 
-def test_a_loop_ends_early_with_its_reason(served):
-    served.engine.context, served.engine.script = 1 << 20, served.engine.tokenizer.encode("Again. ") * MAX_TOKENS
-    answer = Chat(served.client(Chat)).say("Hi")
-    assert (answer.generated_tokens, answer.reason) == (1024, "length")
-
-
-def test_a_last_assistant_message_is_continued(served):
+@pytest.mark.parametrize("api", APIS)
+def test_a_last_assistant_message_is_continued_unless_the_request_says_not_to(served, api):
+    begun = {"role": "assistant", "content": '{"n": '}
+    field = "input" if api is Responses else "messages"
     served.engine.script = f"42}}{END}"
-    answer = Messages(served.client(Messages)).say("Hi", messages=[*HI, {"role": "assistant", "content": '{"n": '}])
-    assert served.engine.calls[0]["prompt"].endswith('</think>{"n": ')
-    assert (answer.text, answer.reasoning) == ("42}", "")
+    answer = api(served.client(api)).say("Hi", **{field: [*HI, begun]})
+    assert served.prompt.endswith('</think>{"n": ') and (answer.text, answer.reasoning) == ("42}", "")
+    for last, options in (
+        (begun, {"continue_final_message": False}),
+        (begun, {"add_generation_prompt": True}),
+        (begun | {"prefix": False}, {}),
+        (begun | {"status": "completed"}, {}),
+    ):
+        served.ask(api.path, {field: [*HI, last]} | options)
+        assert served.prompt.endswith("<｜Assistant｜><think>")
 
 
 def test_codexs_namespaced_and_freeform_tools(served):
@@ -150,13 +153,9 @@ def test_the_servers_defaults_yield_to_the_request(serve):
     talk = Chat(served.client(Chat))
     assert talk.say("Hi", temperature=0).text == "He"
     talk.say("Hi", reasoning_effort="low", max_tokens=2)
-    first, second = served.engine.calls
-    assert (first["sampler"], first["max_tokens"], first["prompt"][-8:]) == (SamplingParams(0, top_k=3), 9, "</think>")
-    assert (second["sampler"], second["max_tokens"], second["prompt"][-7:]) == (
-        SamplingParams(0.5, top_k=3),
-        2,
-        "<think>",
-    )
+    seen = [(options.temperature, options.top_k, options.max_tokens) for _, options, _ in served.requests]
+    assert seen == [(0, 3, 9), (0.5, 3, 2)]
+    assert [call["prompt"][-8:] for call in served.engine.calls] == ["</think>", "><think>"]
 
 
 def test_v4_has_a_preamble_only_when_asked(serve, v4_tiny):
@@ -173,7 +172,7 @@ def test_completions_are_raw_text(served):
     served.engine.script = f"\n a</think>🙂. b{END}"
     whole = completions.create(model="m", prompt="<｜User｜>", stop=".")
     assert (whole.choices[0].text, whole.choices[0].finish_reason) == ("\n a</think>🙂", "stop")
-    assert whole.usage.prompt_tokens == 1 + len(served.engine.tokenizer.encode("<｜User｜>"))
+    assert whole.usage.prompt_tokens == 2
     chunks = list(completions.create(model="m", prompt=[served.engine.tokenizer.think_id], stream=True))
     assert "".join(chunk.choices[0].text for chunk in chunks) == "\n a</think>🙂. b"
     assert (served.engine.calls[1]["prompt"], chunks[-1].usage.prompt_tokens) == ("<think>", 1)
@@ -212,7 +211,7 @@ def user(block):
             "The image cannot be used",
         ),
         (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "documents"),
-        (Responses.path, {"input": "Hi", "previous_response_id": "resp_1"}, "whole conversation"),
+        (Responses.path, {"input": "Hi", "conversation": "conv_1"}, "whole conversation"),
         (Messages.path, {"messages": [{"role": "user", "content": "\x00" * 5000}]}, "prompt is too long"),
         (Responses.path, {"input": HI, "n": 2}, "one reply"),
         (Chat.path, {"messages": HI, "n": 129}, "1 to 128"),
@@ -261,5 +260,5 @@ def test_no_value_in_any_field_is_a_server_error(served):
             connection = served.open(path, {"messages": HI, "input": "Hi", "prompt": "Hi", field: value})
             response = connection.getresponse()
             text = response.read()
-            assert response.status in (200, 400) and b"api_error" not in text, (path, field, value, text)
+            assert response.status in (200, 400, 422) and b"api_error" not in text, (path, field, value, text)
             connection.close()

@@ -53,7 +53,7 @@ def test_ids_give_the_prompt_that_their_items_would(served, stream):
 
 def test_the_part_of_a_reply_that_a_client_saw_before_it_left_can_be_named(served):
     served.engine.script = "</think>" + "Once more. " * 300
-    served.engine.step_seconds = 0.01
+    served.engine.executor.step_seconds = 0.01
     connection = served.open(PATH, {"input": "Hi", "stream": True})
     with connection.getresponse() as response:
         delta = next(json.loads(line[6:]) for line in response if b'"response.output_text.delta"' in line)
@@ -146,7 +146,9 @@ def test_configuration_updates_equal_the_settings_that_they_leave(served):
 def test_the_shell_and_patch_tools_that_the_client_runs(served, stream):
     operation = {"type": "delete_file", "path": "a.txt"}
     patch = invoke("apply_patch", *(parameter(name, value) for name, value in operation.items()))
-    served.engine.script = f"</think>{calls(invoke('shell', parameter('commands', json.dumps(['ls']), 'false')), patch)}{END}"
+    served.engine.script = (
+        f"</think>{calls(invoke('shell', parameter('commands', json.dumps(['ls']), 'false')), patch)}{END}"
+    )
     output = respond(served, stream, input="Hi", tools=[{"type": "shell"}, {"type": "apply_patch"}])["output"]
     assert [item["type"] for item in output] == ["shell_call", "apply_patch_call"]
     assert (output[0]["action"]["commands"], output[1]["operation"]) == (["ls"], operation)

@@ -40,7 +40,7 @@ OBEYED = {
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), 3),
     **dict.fromkeys(("temperature", "top_p", "frequency_penalty", "presence_penalty"), 0.5),
     **dict.fromkeys(("seed", "n", "logprobs", "top_logprobs"), 2),
-    **dict.fromkeys(("stop", "stop_sequences"), ["l"]),
+    **dict.fromkeys(("stop", "stop_sequences"), "l"),
     "logit_bias": {"5": 1},
     "echo": True,
     "store": False,
@@ -80,7 +80,7 @@ HARMLESS = {
         user user_profile_id workspace_id metadata* safety_identifier service_tier speed inference_geo access_programs*
         billing_policy* storage_routing* fallback* betas server_timeout_minutes diagnostics* resumption.type
         stream_options.include_obfuscation""",
-    "It is a hint for speed": "cache_control* prompt_cache_key prompt_cache_retention prompt_cache_options.* prediction*",
+    "It is for speed": "cache_control* prompt_cache_key prompt_cache_retention prompt_cache_options.* prediction*",
     "It is a hint for which this model was not trained": """
         verbosity text.verbosity reasoning.mode reasoning.context reasoning.experimental* output_config.task_budget*""",
     "It lets the server drop input, and a prompt that is too long is refused": "truncation context_management* image*",

@@ -1,5 +1,7 @@
 """Every response validates against the official SDKs' own types, which their clients do not check."""
 
+import json
+import time
 from functools import cache
 
 import anthropic.types
@@ -55,7 +57,10 @@ def test_documents_and_events(served, api, case):
     served.engine.script, options = CASES[case]
     document, event = TYPES[api]
     validate(document, [served.ask(api.path, HI | options)[1]])
-    validate(event, served.events(api.path, HI | options))
+    events = served.events(api.path, HI | options | {"return_progress": True})
+    if api is Chat:  # the SDK has no type for a streamed call of a custom tool
+        events = [event for event in events if '"custom"' not in json.dumps(event)]
+    validate(event, events)
 
 
 def test_several_choices(served):
@@ -65,19 +70,19 @@ def test_several_choices(served):
     validate(openai.types.Completion, [served.ask("/v1/completions", {"prompt": ["a", "b"]})[1]])
 
 
-def test_a_full_context_is_not_called_max_tokens(served):
-    served.engine.context = served.ask("/v1/messages/count_tokens", HI)[1]["input_tokens"] + 2
+def test_a_full_context_is_not_called_max_tokens(served, serve):
+    served = serve(context=served.ask("/v1/messages/count_tokens", HI)[1]["input_tokens"] + 2)
     message = anthropic.types.Message.model_validate(served.ask(Messages.path, HI)[1])
     assert message.stop_reason == "model_context_window_exceeded"
 
 
 def test_keep_alives_and_a_failure(serve):
-    def fail(prompt):
-        served.engine.closed.wait(0.05)
+    def fail(kind, detail):
+        time.sleep(0.05)
         raise ResourceError("Out of memory.")
 
     served = serve(keep_alive=0.005)
-    served.engine.script = fail
+    served.engine.executor.fail = fail
     events = served.events(Responses.path, HI)
     validate(TYPES[Responses][1], events)
     assert len(events) > 3 and events[-1]["response"]["error"]["message"] == "Out of memory."
@@ -91,3 +96,12 @@ def test_models_counts_and_refusals(served):
     validate(anthropic.types.MessageTokensCount, [served.ask("/v1/messages/count_tokens", HI)[1]])
     validate(anthropic.types.ErrorResponse, [served.ask(Messages.path, {})[1]])
     validate(openai.types.ErrorObject, [served.ask(Chat.path, {})[1]["error"]])
+
+
+def test_a_custom_tools_call_is_the_same_streamed_or_not(served):
+    served.engine.script = f"</think>{calls(invoke('note', parameter('input', 'a')))}{END}"
+    (whole,) = served.ask(Chat.path, HI)[1]["choices"][0]["message"]["tool_calls"]
+    (streamed,) = (
+        c for event in served.events(Chat.path, HI) for c in event["choices"][0]["delta"].get("tool_calls", ())
+    )
+    assert whole | {"id": ""} == streamed | {"id": ""} and whole["custom"] == {"name": "note", "input": "a"}

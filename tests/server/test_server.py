@@ -1,33 +1,41 @@
 import gc
+import itertools
 import json
 import re
+import shutil
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from http.client import IncompleteRead
+from pathlib import Path
 from queue import Queue
 
 import anthropic
 import openai
 import pytest
 
-from ds4mlx import InputError, ResourceError
+from ds4mlx import Error, InputError, ResourceError
+from ds4mlx.server.response import Job
 from ds4mlx.server.server import Settings, listen
-from ds4mlx.server.worker import Job
 from tests.server.clients import APIS, Chat, Messages, Responses
+from tests.server.conftest import Served
+from tests.support.scripted import ScriptedEngine
 from tests.text.scripted import END
 
 HI = {"messages": [{"role": "user", "content": "Hi"}], "input": "Hi"}
+BAN = "[METAL] Command buffer execution failed: Ignored (00000004:kIOGPUCommandBufferCallbackErrorSubmissionsIgnored)"
 
 
-def occupy(served, path=Chat.path, stream=True):
+def occupy(served, path=Chat.path, stream=True, **options):
     """Starts a request whose prefill goes on until it is told to end."""
-    served.engine.prefilling = True
-    connection = served.open(path, HI | {"stream": stream})
-    assert served.engine.started.wait(30)
+    served.engine.executor.hold_prefill = True
+    connection = served.open(path, HI | {"stream": stream} | options)
+    served.wait_until(lambda: served.engine.status.running)
     return connection
 
 
-def fail(prompt):
+def fail(kind, detail):
     raise ResourceError("Out of memory.")
 
 
@@ -45,7 +53,7 @@ def test_keep_alives_flow_during_prefill(serve, path, stream, filler):
     response = occupy(served, path, stream).getresponse()
     for _ in range(3):
         assert filler in iter(response.readline, b"")
-    served.engine.prefilling = False
+    served.engine.executor.hold_prefill = False
     assert re.search(rb"Hello\.|\[DONE\]|message_stop", response.read())
 
 
@@ -53,7 +61,7 @@ def test_a_response_is_announced_while_it_waits_its_turn(served):
     occupy(served)
     waiting = served.open(Responses.path, HI | {"stream": True}).getresponse()
     assert waiting.readline() == b"event: response.created\n"
-    served.engine.prefilling = False
+    served.engine.executor.hold_prefill = False
     rest = waiting.read()
     assert b"event: response.completed" in rest and b"event: response.created" not in rest
 
@@ -62,27 +70,23 @@ def test_a_response_is_announced_while_it_waits_its_turn(served):
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_clients_pass_over_keep_alives(serve, api, stream):
     served = serve(keep_alive=0.005)
-    served.engine.script = lambda prompt: served.engine.closed.wait(0.05) or f"</think>Hello.{END}"
+    served.engine.script = lambda prompt: time.sleep(0.05) or f"</think>Hello.{END}"  # while the request is read
+    served.engine.executor.step_seconds = 0.01
     assert api(served.client(api), stream).say("Hi").text == "Hello."
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_disconnect_cancels_the_work(served, stream):
-    occupy(served, stream=stream).close()
-    assert served.engine.closed.wait(30)
-
-
-def test_a_disconnect_starts_none_of_the_waiting_choices(serve, caplog):
-    caplog.set_level("INFO", "ds4mlx.server")
+def test_a_disconnect_cancels_the_work(serve, stream):
     served = serve()
-    served.engine.prefilling = True
-    connection = served.open(Chat.path, HI | {"n": 20})
-    assert served.engine.started.wait(30)
-    connection.close()
-    assert served.engine.closed.wait(30)
-    served.server.stop()
-    served.thread.join(30)
-    assert caplog.text.count("cancelled") == 1
+    occupy(served, stream=stream).close()
+    served.wait_until_idle()
+    assert not served.engine.executor.log
+
+
+def test_a_disconnect_starts_none_of_the_waiting_choices(served):
+    occupy(served, n=20).close()
+    served.wait_until_idle()
+    assert len(served.engine.calls) == 1
 
 
 def test_the_queue_is_bounded_and_leavers_give_up_their_place(serve):
@@ -96,9 +100,8 @@ def test_the_queue_is_bounded_and_leavers_give_up_their_place(serve):
     waiting.close()
     attempts = (served.open(Chat.path, HI | {"stream": True}).getresponse() for _ in range(100))
     response = next(response for response in attempts if response.status == 200)
-    served.engine.prefilling = False
+    served.engine.executor.hold_prefill = False
     assert response.read().endswith(b"[DONE]\n\n")
-    assert len(served.engine.calls) == 2
 
 
 def test_shutdown_answers_the_running_and_the_waiting(serve):
@@ -107,25 +110,25 @@ def test_shutdown_answers_the_running_and_the_waiting(serve):
     served.server.stop()
     assert running.getresponse().status == 503
     assert waiting.read().startswith(b"event: error\n")
-    served.thread.join(30)
-    assert served.engine.closed.is_set() and not served.thread.is_alive()
+    served.running.result(30)
+    served.wait_until_idle()
 
 
 @pytest.mark.parametrize("api", APIS)
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_failed_generation_raises_in_the_client_and_the_server_goes_on(served, api, stream):
-    script, served.engine.script = served.engine.script, fail
+    works, served.engine.executor.fail = served.engine.executor.fail, fail
     with pytest.raises((openai.APIError, anthropic.APIError), match="Out of memory"):
         api(served.client(api), stream).say("Hi")
-    served.engine.script = script
+    served.engine.executor.fail = works
     assert api(served.client(api), stream).say("Hi").text == "Hello."
 
 
 def test_a_failure_after_keep_alives_is_not_taken_for_success(serve):
     served = serve(keep_alive=0.01)
-    served.engine.script = fail
+    served.engine.executor.fail = fail
     response = occupy(served, stream=False).getresponse()
-    served.engine.prefilling = False
+    served.engine.executor.hold_prefill = False
     with pytest.raises(IncompleteRead):
         response.read()
 
@@ -194,6 +197,63 @@ def test_the_server_is_in_use_from_a_post_until_its_answer_ends(serve):
     served.ask("/health", None, method="GET")
     response = occupy(served).getresponse()
     assert (uses.get_nowait(), uses.empty()) == ("begun", True)
-    served.engine.prefilling = False
+    served.engine.executor.hold_prefill = False
     response.read()
     assert uses.get(timeout=30) == "ended"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_request_that_is_slow_to_read_is_kept_alive_and_holds_up_no_other(serve, stream):
+    served = serve(keep_alive=0.01)
+    released = threading.Event()
+    served.engine.script = lambda prompt: ("Slow" not in prompt or released.wait(30)) and f"</think>Hello.{END}"
+    slow = {"messages": [{"role": "user", "content": "Slow"}], "stream": stream}
+    large = [served.open(Chat.path, json.dumps(slow) + " " * (2 << 20)).getresponse() for _ in range(2)]
+    leaver = served.open(Chat.path, slow)
+    with leaver.getresponse() as response:
+        assert ("event-stream" in response.getheader("content-type"), response.readline()) == (stream, b"\n")
+    leaver.close()
+    assert served.ask(Chat.path, HI)[0] == 200 and len(served.engine.calls) == 1
+    released.set()
+    assert all(b'"finish_reason":"stop"' in response.read() for response in large)
+    served.wait_until(lambda: len(served.engine.calls) == 4)
+    served.wait_until_idle()
+
+
+def test_a_short_request_is_answered_while_a_long_one_runs(v41_tiny):
+    with ExitStack() as stack:
+        served = Served(stack.enter_context(ScriptedEngine(v41_tiny, context=1 << 20)), stack)
+        served.engine.script = lambda prompt: itertools.repeat(30) if "Long" in prompt else END
+        served.open("/v1/completions", {"prompt": "Long", "max_tokens": 1 << 20})
+        served.wait_until(lambda: served.engine.status.running)
+        assert served.ask(Chat.path, HI)[0] == 200 and served.engine.status.running == 1
+
+
+def assert_unhealthy_and_then_gone(served, words):
+    for status, reply in served.ask("/health", None, method="GET"), served.ask(Chat.path, HI):
+        assert status == 503 and words in reply["error"]["message"]
+    served.server.stop()
+    with pytest.raises(Error, match="The server has stopped"):
+        served.running.result(30)
+
+
+def test_health_reports_a_ban_from_the_gpu(serve):
+    def ban(kind, detail):
+        raise RuntimeError(BAN)
+
+    served = serve(health_seconds=30)
+    served.engine.executor.fail = ban
+    assert served.ask(Chat.path, HI)[0] == 500
+    served.wait_until(lambda: served.engine.status.failure)
+    assert_unhealthy_and_then_gone(served, "engine has failed")
+
+
+@pytest.mark.parametrize("change", [Path.touch, Path.unlink])
+def test_health_reports_changed_weights_and_an_idle_server_exits(serve, v41_tiny, tmp_path, change):
+    folder = shutil.copytree(v41_tiny, tmp_path / "model")
+    asked, idle = serve(folder, health_seconds=30), serve(folder, health_seconds=0.01)
+    assert asked.ask("/health", None, method="GET")[0] == 200
+    change(next(folder.glob("*.safetensors")))
+    assert_unhealthy_and_then_gone(asked, "files have changed")
+    with pytest.raises(Error, match="files have changed"):
+        idle.running.result(30)

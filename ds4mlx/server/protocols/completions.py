@@ -12,7 +12,6 @@ from ds4mlx.server.protocols.choices import ChoiceWriter
 from ds4mlx.server.protocols.options import option, read_flag
 from ds4mlx.server.protocols.writer import ChoiceOptions, OutputBlock, ResponseOptions, token_spelling
 from ds4mlx.text.json_values import Json, as_text
-from ds4mlx.text.prompt import checked_ids
 from ds4mlx.text.tokenizer import Tokenizer
 
 _FILL_IN_THE_MIDDLE = "<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"
@@ -33,7 +32,7 @@ def raw_ids(tokenizer: Tokenizer, text: str, limit: int, add_begin: bool) -> lis
 
 
 def read_prompt_ids(tokenizer: Tokenizer, prompt: Any, body: Json, limit: int) -> list[int]:
-    """The ids of one of a request's prompts. With a suffix, both texts are a file's contents, and stay plain text."""
+    """The unchecked ids of one prompt. With a suffix, both texts are a file's contents, and stay plain text."""
     if suffix := option(body, "suffix"):
         if not isinstance(prompt, str) or not isinstance(suffix, str):
             raise InputError("With a suffix, both it and the prompt must be strings.")
@@ -47,7 +46,7 @@ def read_prompt_ids(tokenizer: Tokenizer, prompt: Any, body: Json, limit: int) -
     if isinstance(prompt, str):
         return raw_ids(tokenizer, prompt, limit, add_begin=read_flag(body, "add_special_tokens", True) or not prompt)
     if isinstance(prompt, list) and prompt and not isinstance(prompt[0], str | list):
-        return prompt if len(prompt) > limit else checked_ids(tokenizer, prompt)  # too long to be worth checking
+        return prompt
     raise InputError("prompt must be a string, a list of token ids, or a list of either.")
 
 

@@ -44,7 +44,9 @@ _REFUSED = {
     **dict.fromkeys(("audio", "moderation", "container", "web_search_options"), "Leave it out."),
     **dict.fromkeys(("conversation", "thread", "resumption.token"), "Send the whole conversation."),
     **dict.fromkeys(("functions", "mcp_servers"), "Use tools, and run them in the client."),
-    **dict.fromkeys(("allowed_token_ids", "bad_words", "structured_outputs.structural_tag"), "Use logit_bias or a grammar."),
+    **dict.fromkeys(
+        ("allowed_token_ids", "bad_words", "structured_outputs.structural_tag"), "Use logit_bias or a grammar."
+    ),
     **dict.fromkeys(("background", "background_options"), "Stream the response instead."),
     "prompt.id": "No prompt template is stored: send its text as instructions.",
     "compaction": "Ask for a summary in a message.",

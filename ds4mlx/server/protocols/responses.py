@@ -75,7 +75,9 @@ class ResponsesWriter(ResponseWriter):
 
     def block_delta_events(self, block: OutputBlock, text: str, logprobs: Sequence[TokenLogprob]) -> str:
         if block.kind == "reasoning":
-            return self._content_event("reasoning_text.delta", delta=text) + self._summary_event("text.delta", delta=text)
+            return self._content_event("reasoning_text.delta", delta=text) + self._summary_event(
+                "text.delta", delta=text
+            )
         if block.kind == "text":
             return self._content_event("output_text.delta", delta=text, logprobs=logprob_entries(logprobs))
         return self._item_event("function_call_arguments.delta", delta=text) if block.tool.kind == "function" else ""
@@ -139,7 +141,13 @@ class ResponsesWriter(ResponseWriter):
         content = [] if is_open else [_part(block)]
         if block.kind == "reasoning":
             summary = [_summary(block)] if self._has_summary and not is_open else []
-            return {"type": "reasoning", **item, "content": content, "summary": summary, "encrypted_content": item["id"]}
+            return {
+                "type": "reasoning",
+                **item,
+                "content": content,
+                "summary": summary,
+                "encrypted_content": item["id"],
+            }
         if block.kind == "text":
             phase = "commentary" if self.has_calls else "final_answer"
             return {"type": "message", **item, "role": "assistant", "phase": phase, "content": content}

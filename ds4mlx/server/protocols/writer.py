@@ -172,7 +172,7 @@ class ResponseWriter(ABC):
 
     def _finish(self, reply: Reply) -> str:
         if reply.finish_detail == "invalid_answer":
-            raise ApiError(422, f"The answer does not fit its schema. {reply.answer_error}", "invalid_answer")
+            raise ApiError(422, as_text(reply.answer_error), "invalid_answer")
         self.reply = reply
         if not self.options.stream:
             return ""

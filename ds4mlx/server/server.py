@@ -27,10 +27,8 @@ from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.identity import fingerprint
 from ds4mlx.engine.machine import raise_file_limit
-from ds4mlx.processes import DEFAULT_PORT
-from ds4mlx.server.errors import ApiError
-from ds4mlx.server.guard import OWNER, AllowList, Guard
 from ds4mlx.errors import CheckpointError, Error, InputError
+from ds4mlx.processes import DEFAULT_PORT
 from ds4mlx.server.errors import ApiError, report
 from ds4mlx.server.guard import AllowList, Guard
 from ds4mlx.server.limits import BodyBudget, receive_body

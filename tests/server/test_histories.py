@@ -83,7 +83,11 @@ ODD_HISTORIES = {
     "image from a tool": (Messages, [ASK, say("assistant", [USE]), say("user", [result([IMAGE])])], "[An image"),
     "PDF from a tool": (Messages, [ASK, say("assistant", [USE]), say("user", [result([PDF])])], "[A document"),
     "plain document": (Messages, [say("user", [PDF | {"source": {"type": "text", "data": "A rake."}}])], "A rake."),
-    "a failed tool": (Messages, [ASK, say("assistant", [USE]), say("user", [result("") | {"is_error": True}])], "rror"),
+    "a failed tool": (
+        Messages,
+        [ASK, say("assistant", [USE]), say("user", [result("") | {"is_error": True}])],
+        "failed",
+    ),
     "half an emoji": (Chat, [ASK, CALLING, say("tool", "A \ud83c", tool_call_id="c1")], "A \ufffd</tool_result>"),
     "half an emoji in a block": (Messages, [ASK, say("assistant", [USE]), say("user", [result("\ud83c")])], "\ufffd"),
     "call without a result": (Chat, [ASK, CALLING], NO_RESULT),

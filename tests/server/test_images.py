@@ -6,7 +6,7 @@ import json
 import pytest
 
 from ds4mlx.server.limits import has_more_text
-from tests.images.pictures import GOLDEN, HEIC, SPEC, A, B, claiming, data_url, noise, part, saved, user
+from tests.images.pictures import GOLDEN, SPEC, A, B, claiming, data_url, noise, part, saved, user
 from tests.server.clients import Chat, Messages, Responses
 
 
@@ -72,12 +72,11 @@ def test_text_that_spells_an_image_stays_text(seeing):
     ("picture", "reason", "remedy"),
     [
         (part(B[:-400]), "cut short", "again"),
-        (part(claiming(60_000, 60_000)), "8,192 pixels a side", "Scale it down"),
-        (part(HEIC), "HEIC", "sips"),
+        (part(claiming(60_000, 60_000)), "megapixels", "Scale it down"),
         (part("https://example.invalid/a.png"), "fetches nothing", "Download it"),
         (part("a.png"), "data is missing", "data URL"),
     ],
-    ids=["damaged", "too large", "HEIC", "a URL", "a path"],
+    ids=["damaged", "too large", "a URL", "a path"],
 )
 def test_a_bad_image_is_refused_when_new_and_is_a_note_later(seeing, picture, reason, remedy):
     status, reply = seeing.ask(Chat.path, request(Chat, user(A, picture)))

@@ -178,8 +178,8 @@ def test_the_penaltys_window(served, name):
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_request_may_only_fill_the_cache(served, path, option, stream):
     body = HI | {"prompt": "Hello there"}
-    timings = served.events(path, body | option) if stream else served.ask(path, body | option)[1:]
-    (filled,) = (document["timings"] for document in timings if "timings" in document)
+    documents = served.events(path, body | option) if stream else served.ask(path, body | option)[1:]
+    (filled,) = (document["timings"] for document in documents if "timings" in document)
     assert filled["predicted_n"] == 0
     assert served.ask(path, body)[1]["timings"]["cache_n"] == filled["prompt_n"] - 1
 

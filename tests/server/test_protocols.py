@@ -210,7 +210,7 @@ def user(block):
             {"input": user({"type": "input_image", "image_url": "data:image/png;base64,AAAA"})},
             "The image cannot be used",
         ),
-        (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "documents"),
+        (Responses.path, {"input": user({"type": "input_file", "file_data": "AAAA"})}, "document cannot be read"),
         (Responses.path, {"input": "Hi", "conversation": "conv_1"}, "whole conversation"),
         (Messages.path, {"messages": [{"role": "user", "content": "\x00" * 5000}]}, "prompt is too long"),
         (Responses.path, {"input": HI, "n": 2}, "one reply"),

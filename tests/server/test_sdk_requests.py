@@ -127,7 +127,7 @@ def test_each_field_is_obeyed_refused_or_harmless(served, path, kind):
         response = served.open(path, plain | (nested(name, OBEYED[name]) if name else {})).getresponse()
         text = response.read().decode()
         assert response.status == 200, (name, text)
-        return served.requests, re.sub(r"[0-9a-f]{32}|-?\d[\d.e+-]*", "", text)
+        return served.requests, re.sub(r"[0-9a-f]{32}|\d[\d.e+-]*", "", text)
 
     baseline = effect()
     assert effect() == baseline

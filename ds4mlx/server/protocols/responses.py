@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import count
 from typing import Any, Self
 
-from ds4mlx.outputs import Done, Event, Stats, TokenLogprob
+from ds4mlx.outputs import TokenLogprob
 from ds4mlx.server.protocols.options import option
 from ds4mlx.server.protocols.writer import (
     ChoiceOptions,
@@ -39,16 +39,11 @@ class ResponsesWriter(ResponseWriter):
         self._settings = _settings(options.body, choice.prompt)
         # Many clients show only summaries. The model writes none, so those that ask for one get the whole reasoning.
         self._has_summary = self._settings["reasoning"]["summary"] is not None
-        self._is_done = False
 
     def open(self) -> str:
         """The openai client takes no event before response.created."""
         waiting = self._response("in_progress")
         return self._event("created", response=waiting) + self._event("in_progress", response=waiting)
-
-    def write(self, event: Event, stats: Stats) -> str:
-        self._is_done = isinstance(event, Done)
-        return super().write(event, stats)
 
     def keep_alive_event(self) -> str:
         """Codex's idle timer ignores comments."""
@@ -102,7 +97,7 @@ class ResponsesWriter(ResponseWriter):
 
     def finish_events(self) -> str:
         response = self.document([self])
-        return self._event(response["status"], response=response)
+        return self._event(response["status"], response=response, **self.timings)
 
     def document(self, writers: Sequence[Self]) -> Json:
         stats = self.stats
@@ -122,7 +117,7 @@ class ResponsesWriter(ResponseWriter):
     def output(self) -> list[Json]:
         """The response's items. If the reply was cancelled or has failed, those so far but for an unfinished call."""
         blocks = self.blocks
-        if blocks and blocks[-1].kind == "call" and not self._is_done:
+        if blocks and blocks[-1].kind == "call" and not self.is_done:
             blocks = blocks[:-1]
         return [self._item(index, self._status(block)) for index, block in enumerate(blocks)]
 
@@ -132,7 +127,7 @@ class ResponsesWriter(ResponseWriter):
 
     def _status(self, block: OutputBlock) -> str:
         is_last_text = block is self.blocks[-1] and block.kind != "call"
-        return "incomplete" if self._is_done and is_last_text and self.is_cut_off else "completed"
+        return "incomplete" if self.is_done and is_last_text and self.is_cut_off else "completed"
 
     def _item(self, index: int, status: str) -> Json:
         block = self.blocks[index]

@@ -69,7 +69,7 @@ class ResponseWriter(ABC):
     """A writer of one reply, which turns its events into server-sent events or, at the end, into a document."""
 
     id_prefix: str
-    reply: Reply  # once it is done
+    reply: Reply  # once `is_done`
 
     def __init__(self, options: ResponseOptions, choice: ChoiceOptions) -> None:
         self.options = options
@@ -78,6 +78,7 @@ class ResponseWriter(ABC):
         self.stats = Stats()
         self.blocks: list[OutputBlock] = []
         self.has_calls = False
+        self.is_done = False
         self._started = False
 
     def open(self) -> str:
@@ -174,6 +175,7 @@ class ResponseWriter(ABC):
         if reply.finish_detail == "invalid_answer":
             raise ApiError(422, as_text(reply.answer_error), "invalid_answer")
         self.reply = reply
+        self.is_done = True
         if not self.options.stream:
             return ""
         events = ""

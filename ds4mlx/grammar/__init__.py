@@ -26,7 +26,7 @@ def reply_grammar(tokenizer: Tokenizer, prompt: Prompt, options: GenerationOptio
     # Imported here, so that llguidance is not loaded for a plain reply.
     from ds4mlx.grammar.answers import answer_matcher
 
-    matcher = answer_matcher(tokenizer, prompt, prompt.lenient)
+    matcher = answer_matcher(tokenizer, prompt)
     if prompt.continues and not thinking:
         # The caller has begun the answer. A beginning that does not fit, such as a code fence, only leads up to it.
         begun = list(takewhile(lambda token: token not in tokenizer.control_ids, reversed(prompt.ids)))[::-1]

@@ -28,9 +28,9 @@ from ds4mlx.text.tokenizer import Tokenizer
 _BLANK_LINE = r"/\n{1,2}/"
 
 
-def answer_matcher(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> Matcher:
+def answer_matcher(tokenizer: Tokenizer, prompt: Prompt) -> Matcher:
     """A matcher at the start of the answer, for a prompt that has tools or a format for it."""
-    lark = _answer_grammar(tokenizer, prompt, lenient)
+    lark = _answer_grammar(tokenizer, prompt)
     try:
         return Matcher(tokenizer, lark).copy()
     except InputError:  # each schema has compiled alone, but thousands of them pass llguidance's limits
@@ -39,14 +39,14 @@ def answer_matcher(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> Match
         )
         if loosened == prompt.tools:
             raise
-        matcher = Matcher(tokenizer, _answer_grammar(tokenizer, replace(prompt, tools=loosened), lenient))
+        matcher = Matcher(tokenizer, _answer_grammar(tokenizer, replace(prompt, tools=loosened)))
         refuse_or_log("The list of tools", Unenforceable("their schemas together are too large"), strict=False)
         return matcher.copy()
 
 
-def _answer_grammar(tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> str:
+def _answer_grammar(tokenizer: Tokenizer, prompt: Prompt) -> str:
     lark = Lark()
-    calls = CallRules(lark, tokenizer, prompt, lenient)
+    calls = CallRules(lark, tokenizer, prompt)
     if prompt.starts_in == "calls":
         return lark.text(calls.rest_of_block())
     if prompt.tool_choice == "required":  # text is not allowed first, as a model that has answered could never end

@@ -48,12 +48,12 @@ class _Values(NamedTuple):
 
 
 class CallRules:
-    """A writer of the rules for one prompt's calls. If `lenient`, they let an undeclared tool be called."""
+    """A writer of the rules for one prompt's calls."""
 
-    def __init__(self, lark: Lark, tokenizer: Tokenizer, prompt: Prompt, lenient: bool) -> None:
+    def __init__(self, lark: Lark, tokenizer: Tokenizer, prompt: Prompt) -> None:
         self._lark = lark
         self._prompt = prompt
-        self._any_tool = lenient and not prompt.only_declared_tools
+        self._any_tool = prompt.lenient and not prompt.only_declared_tools
         self._dsml = f"<[{tokenizer.dsml_id}]>"
         v41 = tokenizer.config.generation.prompt_encoding == "v41"
         self._gap = " " if v41 else ""  # between the DSML token and a tag's name
@@ -81,9 +81,12 @@ class CallRules:
 
     def _arguments(self, tool: Tool) -> str:
         """A call's parameters, and the "</" that follows them."""
-        try:
-            if tool.input_format:
+        if tool.input_format:
+            try:
                 return f"{self._formatted_input(tool.input_format)} {_END_OF_ARGUMENTS}"
+            except Unenforceable as error:
+                refuse_or_log(f"The grammar of the tool {tool.name!r}", error, tool.strict)
+        try:
             return self._declared_arguments(tool)
         except Unenforceable as error:
             refuse_or_log(f"The schema of the tool {tool.name!r}", error, tool.strict)

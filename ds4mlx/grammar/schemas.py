@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
@@ -78,10 +78,11 @@ class RootSchema:
         self.unresolved.add(reference)
         return {}
 
-    def merged(self, schema: Any) -> Json:
+    def merged(self, schema: Any, settled: Collection[int] = ()) -> Json:
         """The assertions of a schema, its `$ref` and its `allOf` as one object, which allows at least as much.
 
-        Keys and required keys add up. Of any other keyword that occurs twice, the first stays.
+        Keys and required keys add up. Of any other keyword that occurs twice, the first stays. A union is left out
+        if the id of its list of branches is in `settled`.
         """
         merged: Json = {}
         seen = set()
@@ -91,7 +92,7 @@ class RootSchema:
             if id(part) in seen:
                 continue
             seen.add(id(part))
-            keywords = assertions(as_object(part))
+            keywords = {name: value for name, value in assertions(as_object(part)).items() if id(value) not in settled}
             waiting += reversed(as_list(keywords.pop("allOf", None)))
             if "$ref" in keywords:
                 waiting.append(self.resolve(keywords.pop("$ref"), strict=False))
@@ -134,6 +135,7 @@ class _Copy:
         self._sources: list[Any] = []  # of the definitions
         self._numbers: dict[int, int] = {}  # of the definitions, by the id of their source
         self._links: list[dict[int, int]] = []  # for each definition, those that it refers to, and from what depth
+        self._settled: dict[int, set[int]] = {}  # by the id of a branch, those of the unions that have led to it
 
     def document(self, schema: Any) -> Json:
         self._sources.append(schema)
@@ -158,7 +160,7 @@ class _Copy:
         if self._form.merged and keywords.keys() & _COMBINATORS and keywords.keys() != {"$ref"}:
             if depth > 1:  # a definition is made once, so that merging a recursive schema ends
                 return {"$ref": self._reference(schema, depth)}
-            keywords = _distributed(self._root.merged(schema))
+            keywords = self._without_intersections(schema)
         converted = {}
         for keyword, value in self._form.rewrite(self._with_keys_settled(keywords)).items():
             if keyword == "$ref":
@@ -171,6 +173,20 @@ class _Copy:
                 value = {name: self._converted(item, depth + 1) for name, item in value.items()}
             converted[keyword] = value
         return converted
+
+    def _without_intersections(self, schema: Json) -> Json:
+        """A schema object merged, and with the keywords that stand beside a union moved into each of its branches."""
+        settled = self._settled.get(id(schema), set())
+        rest = self._root.merged(schema, settled)
+        unions = [rest.pop(keyword) for keyword in ("oneOf", "anyOf") if keyword in rest]
+        if not unions or not isinstance(unions[0], list):
+            return rest
+        if not rest:
+            return {"anyOf": unions[0]}
+        branches = [{"allOf": [rest, branch]} for branch in unions[0]]
+        for branch in branches:  # in OpenAPI's style of inheritance, each branch refers back to its union
+            self._settled[id(branch)] = settled | {id(unions[0])}
+        return {"anyOf": branches}
 
     def _reference(self, source: Any, depth: int) -> str:
         number = self._numbers.setdefault(id(source), len(self._sources))
@@ -280,15 +296,6 @@ def _unordered_shape(schema: Json) -> Json:
 def escaped(text: str) -> str:
     """A regular expression that matches just this text. Rust refuses some of the escapes that `re.escape` writes."""
     return _REGEX_SYNTAX.sub(r"\\\g<0>", text)
-
-
-def _distributed(schema: Json) -> Json:
-    """A union with the keywords that stand beside it moved into each of its branches."""
-    branches = schema.get("oneOf", schema.get("anyOf"))
-    rest = {keyword: value for keyword, value in schema.items() if keyword not in ("oneOf", "anyOf")}
-    if not isinstance(branches, list):
-        return rest
-    return {"anyOf": [{"allOf": [rest, branch]} for branch in branches] if rest else branches}
 
 
 def _longest_path(links: list[dict[int, int]]) -> int:

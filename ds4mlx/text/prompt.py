@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import json
+import re
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import accumulate, islice, takewhile
 from numbers import Integral
 from typing import Any, Literal
 
@@ -17,12 +20,19 @@ from ds4mlx.streams import PromptLike
 from ds4mlx.text.answers import AnswerFormat, schema_format
 from ds4mlx.text.attachments import open_attachments
 from ds4mlx.text.conversation import ROLES, Conversation, Message, read_chat_messages, with_paired_results
-from ds4mlx.text.forks import likely_forks
 from ds4mlx.text.json_values import as_object, as_text
 from ds4mlx.text.template import apply_chat_template
 from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.text.tool_call_cache import ToolCallCache
 from ds4mlx.text.tools import Tool, ToolChoice, choose_tools, read_tools, unique
+
+_FORKS = (
+    re.compile(rb"^<env>|^ *Today's date", re.MULTILINE),  # tomorrow, and in another folder
+    # The tool that starts subagents. They lack it, and in a plan mode it lists other agents.
+    re.compile(rb'^\{"name": "(?i:task|agent)"', re.MULTILINE),
+)
+_EARLIEST_FORK = 1024  # a shorter prefix is not worth the work of a snapshot
+_LATEST_FORK = 32_768
 
 
 @dataclass(frozen=True)
@@ -176,6 +186,22 @@ def checked_ids(tokenizer: Tokenizer, ids: Any) -> list[int]:
         if not isinstance(token, int | Integral) or isinstance(token, bool) or not 0 <= int(token) < tokenizer.size:
             raise InputError(f"Token ids are whole numbers from 0 to {tokenizer.size - 1}; item {place} is {token!r}.")
     return [int(token) for token in ids]
+
+
+def likely_forks(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+    """The places in the system prompt where an agent's other prompts are likely to depart from this one.
+
+    The prefix cache would learn such a place only from the second prompt, which by then has had to start from the
+    beginning. A snapshot that the first prompt leaves there spares it that.
+    """
+    system = list(islice(takewhile(lambda token: token != tokenizer.user_id, ids), _LATEST_FORK))
+    if not _EARLIEST_FORK <= len(system) < len(ids):
+        return []
+    pieces = list(map(tokenizer.token_bytes, system))
+    text = b"".join(pieces)
+    ends = list(accumulate(map(len, pieces)))
+    forks = (bisect_right(ends, found.start()) for pattern in _FORKS if (found := pattern.search(text)))
+    return [fork for fork in forks if fork >= _EARLIEST_FORK]
 
 
 def _as_messages(text: str, options: GenerationOptions) -> list[dict[str, Any]]:

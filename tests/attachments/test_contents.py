@@ -66,8 +66,8 @@ def test_a_pdf_gives_its_text_and_its_scanned_pages_as_images():
     ("data", "cause"),
     [
         (lambda: b"", "it is empty"),
-        (zipped, "not text, a PDF or an image"),
-        (lambda: "abc".encode("utf-16-le"), "not text, a PDF or an image"),
+        (zipped, "a PDF or an image"),
+        (lambda: "abc".encode("utf-16-le"), "a PDF or an image"),
         (lambda: "Привет, это тестовый файл для проверки.".encode("cp1251"), "not text in UTF-8"),
         (lambda: b"a" * (MAX_TEXT_BYTES + 1), "limit is 16.0 MB"),
         (lambda: A[:-40], "cut short"),

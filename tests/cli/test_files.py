@@ -97,7 +97,7 @@ def test_a_dragged_file_is_attached(folder, name, spell):
 @pytest.mark.parametrize(
     ("message", "notice"),
     [
-        ("Why is {}/tool slow?", "not text, a PDF or an image"),
+        ("Why is {}/tool slow?", "a PDF or an image"),
         ("Tidy up {}", "is a folder"),
         ("What is in {}/gone.png?", "no file"),
         ("Where does ~/a.py go?", "Only the path"),

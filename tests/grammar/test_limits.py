@@ -62,6 +62,19 @@ def test_llguidance_is_given_no_intersection_for_a_tool_that_is_not_strict(token
     assert bodies and not any("allOf" in body for body in bodies)
 
 
+def test_branches_that_inherit_from_their_union_are_merged_once(tokenizer):
+    def kind(name, field):
+        return {"allOf": [to("pet"), {"properties": {"kind": {"const": name}, field: INTEGER}}]}
+
+    pet = {"type": "object", "properties": {"age": INTEGER}, "oneOf": [to("cat"), to("dog")]}
+    definitions = {"$defs": {"pet": pet, "cat": kind("cat", "lives"), "dog": kind("dog", "tricks")}}
+    answer = ask_for(tokenizer, schema=to("pet") | definitions)
+    call = ask(tokenizer, tools=[tool("f", {"v": to("pet")}, **definitions)])
+    for value, fits in ('{"age": 1, "kind": "cat", "lives": 9}', True), ('{"age": 1, "kind": "cow"}', False):
+        assert can_write(tokenizer, answer, value + END) == fits
+        assert can_write(tokenizer, call, calls(invoke("f", parameter("v", value, "false"))) + END) == fits
+
+
 def test_a_requests_grammar_has_a_time_limit(tokenizer, monkeypatch):
     monkeypatch.setattr(lark, "MAX_SECONDS", -1)
     for prompt in ask(tokenizer, tools=[tool("f", {"v": INTEGER})]), ask_for(tokenizer, schema=INTEGER):

@@ -3,7 +3,7 @@
 import pytest
 
 import ds4mlx
-from ds4mlx.text.forks import likely_forks
+from ds4mlx.text.prompt import likely_forks
 from tests.support.scripted import encode_prompt
 
 RULES = "".join(f"Rule {number}. " for number in range(170))

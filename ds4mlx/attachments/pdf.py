@@ -14,6 +14,7 @@ MAX_SCANNED_PAGES = 64  # each takes up to 1,024 tokens
 
 _LONG_SIDE = 1600  # pixels, at which a page about fills the largest canvas
 _STAMP = 200  # characters: a scanned page may still have a page number or a line from the scanner as text
+_PATH, _IMAGE, _SHADING = 2, 3, 4  # PDFium's kinds of object
 _pdfium_lock = threading.Lock()  # PDFium is not thread-safe
 
 
@@ -53,12 +54,11 @@ def _read(document: Any) -> Pdf:
     is_blank = True
     for number, page in enumerate(document, 1):
         text = _text(page)
-        pictures = _picture_area(page)
-        is_drawn = not text and next(page.get_objects(), None) is not None
-        if is_drawn or (len(text) < _STAMP and pictures > 0.5):
+        has_graphics = next(page.get_objects([_PATH, _IMAGE, _SHADING]), None) is not None
+        if has_graphics and (not text or (len(text) < _STAMP and _picture_area(page) > 0.5)):
             scanned.append(number)
             text = f"[Image {len(scanned)} after this file shows the page.]"
-        elif pictures > 0.05:  # more than a logo
+        elif has_graphics:
             illustrated += 1
         if len(scanned) > MAX_SCANNED_PAGES:
             raise UnreadablePdf(f"it has more than {MAX_SCANNED_PAGES} scanned pages", "Give a part of it.")
@@ -67,7 +67,7 @@ def _read(document: Any) -> Pdf:
         page.close()
     if is_blank:
         raise UnreadablePdf("its pages are blank", "Name a file with something in it.")
-    left_out = [f"the pictures on {counted(illustrated, 'page')} with text"] if illustrated else []
+    left_out = [f"any pictures and drawings on {counted(illustrated, 'page')} with text"] if illustrated else []
     if document.get_formtype():
         left_out.append("what is typed into its form's fields")
     return Pdf(len(document), "\n\n".join(sections), [_rendered(document[number - 1]) for number in scanned], left_out)
@@ -80,9 +80,7 @@ def _text(page: Any) -> str:
 
 def _picture_area(page: Any) -> float:
     """The part of a page that bitmaps cover."""
-    from pypdfium2.raw import FPDF_PAGEOBJ_IMAGE
-
-    boxes = (picture.get_bounds() for picture in page.get_objects([FPDF_PAGEOBJ_IMAGE]))
+    boxes = (picture.get_bounds() for picture in page.get_objects([_IMAGE]))
     width, height = page.get_size()
     return float(sum((right - left) * (top - bottom) for left, bottom, right, top in boxes) / (width * height))
 

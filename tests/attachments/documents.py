@@ -6,13 +6,13 @@ import PIL.Image
 import pypdfium2
 
 
-def pdf(*pages, trailer=""):
+def pdf(*pages, trailer="", drawing=""):
     """A PDF with a line of text on each page. PDFium rebuilds the table of offsets that this leaves out."""
     font = "<</Font<</F<</Type/Font/Subtype/Type1/BaseFont/Helvetica>>>>>>"
     kids = " ".join(f"{3 + 2 * place} 0 R" for place in range(len(pages)))
     objects = ["<</Type/Catalog/Pages 2 0 R>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
     for text in pages:
-        content = f"BT /F 12 Tf 20 100 Td ({text}) Tj ET" if text else ""
+        content = f"BT /F 12 Tf 20 100 Td ({text}) Tj ET {drawing}" if text else ""
         objects.append(
             f"<</Type/Page/Parent 2 0 R/MediaBox[0 0 300 200]/Resources{font}/Contents {len(objects) + 2} 0 R>>"
         )

@@ -11,10 +11,10 @@ from ds4mlx.errors import CheckpointError
 from ds4mlx.generations import GENERATIONS, Generation
 
 MAX_DECODE_TOKENS = 8
-"""A decode step has 1 to this many tokens, and is batch-invariant. Anything longer is a prefill chunk."""
+"""A decode step has 1 to this many tokens, and is batch-invariant. A prefill chunk has any number."""
 
 MAX_SHORT_TOKENS = 255
-"""A prefill chunk of up to this many tokens can use its routed experts in any slots of a stack."""
+"""A prefill chunk of up to this many tokens gives each routed expert so few rows that it gets a narrow tile."""
 
 BLOCK = 32
 """Channels that share one scale in FP8 and FP4 weights."""

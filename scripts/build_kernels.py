@@ -50,7 +50,6 @@ def variants(config: Config) -> dict[str, str]:
 def _launches(call: Call) -> Iterator[Any]:
     """The call's lazy results, at each row count and in each layout that tuning may choose."""
     launch = call.op.launch
-    assert launch
     for rows in call.row_counts:
         args = call.op.select(call.args, mx.zeros(rows, mx.int32))
         if options := options_of(call.op, args):

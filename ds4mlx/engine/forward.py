@@ -63,7 +63,7 @@ def _prefill(runner: ModelRunner, sequence: Sequence, forward: Forward) -> Itera
     else:
         yield sequence.cache.length
         start, horizon = sequence.cache.length, sequence.cache.horizon
-    earliest = max(start + 1, horizon, MAX_DECODE_TOKENS)
+    earliest = max(start + 1, horizon)
     cuts = sorted({length for length in sequence.landmarks.lengths if earliest <= length < end})
     chunks = [chunk for a, b in pairwise([start, *cuts, end]) for chunk in _chunks(runner, a, b, horizon=b)]
     for layerwise in _layerwise_prefills(runner, sequence, chunks, pending):
@@ -110,7 +110,7 @@ def _outputs(
     for layerwise in _layerwise_prefills(runner, sequence, chunks, None):
         for _ in layerwise.run():
             yield layerwise.covered
-        parts += [output(state) for state in layerwise.states]
+        parts += layerwise.outputs(output)
         mx.eval(parts)
         _commit(sequence, layerwise)
     outputs = mx.concatenate(parts)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import chain, takewhile
 from typing import NamedTuple
@@ -15,6 +15,7 @@ from ds4mlx.images.processor import Images
 from ds4mlx.kv_cache.state import Cache, LayerCache, Snapshot
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.hyper import Streams
+from ds4mlx.models.block import ForwardState
 from ds4mlx.offload.model import PromptExperts
 
 
@@ -87,6 +88,11 @@ class LayerwisePrefill:
             self.following = None
         return count > 0
 
+    def outputs(self, output: Callable[[ForwardState], mx.array]) -> list[mx.array]:
+        """`output`, such as the logits, of each chunk once it has been through every layer."""
+        with self.runner.model.ops.prefill():
+            return [output(state) for state in self.states]
+
     def checksum(self) -> mx.array:
         """A lazy scalar that is finite only if each token's last activations were."""
         last = [_sum(state.streams, len(state.batch)) for state in self.states if len(state.batch)]
@@ -103,7 +109,8 @@ class LayerwisePrefill:
             for layer in range(len(self._after[-1]), self.runner.depth + 1):
                 for index, after in enumerate(self._after):
                     if len(after) <= layer:
-                        self._advance(layer, index, experts)
+                        with self.runner.model.ops.prefill():
+                            self._advance(layer, index, experts)
                         yield
 
     def commit(self) -> list[Snapshot]:

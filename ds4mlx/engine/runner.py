@@ -10,21 +10,20 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
-from ds4mlx.config import MAX_DECODE_TOKENS, Config
+from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.dspark.drafter import Draft, Drafter
 from ds4mlx.engine.image_encoder import ImageEncoder
 from ds4mlx.kv_cache.state import Cache, LayerCache
 from ds4mlx.layers.batch import Batch, Span
 from ds4mlx.layers.context import BuildContext
-from ds4mlx.metal.ops.grouped import MAX_GATHER_ROWS
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model, reach
 from ds4mlx.offload.model import StreamedModel
 
 
-def chunk_rows(config: Config, gpu: bool) -> int:
+def chunk_rows(gpu: bool) -> int:
     """The tokens in a prefill chunk. A GPU reads nearly every expert for each chunk, so its chunks are large."""
-    return min(4096 if gpu else 512, MAX_GATHER_ROWS // config.layers[0].experts_per_token)
+    return 4096 if gpu else 512
 
 
 class Segment(NamedTuple):
@@ -54,7 +53,7 @@ class ModelRunner:
         self.depth = len(config.layers)
         self.reach = reach(config)
         self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))
-        self.chunk = chunk or chunk_rows(config, mx.default_device() == mx.gpu)
+        self.chunk = chunk or chunk_rows(mx.default_device() == mx.gpu)
         self._layerwise = layerwise
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]
         self.streamed = StreamedModel(self.model) if ctx.streamed_experts else None

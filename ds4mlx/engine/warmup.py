@@ -73,8 +73,8 @@ def collect_calls(runner: ModelRunner, ops: Ops) -> list[Call]:
     with ops.collecting() as calls:
         for length in reversed(_context_lengths(runner.config)):  # the first call is kept, and full windows test more
             _step(runner, length, MAX_DECODE_TOKENS)
+            _prefill(runner, length)
         _draft(runner)
-        _prefill(runner, 0)
     return list(calls.values())
 
 
@@ -98,21 +98,22 @@ def _prepare(ops: Ops, tuner: Tuner, call: Call) -> None:
         args = call.heavy_tailed(rows)
         if op.name not in ops.dropped:
             tuner.tune(op, args)
-        mx.eval(getattr(ops, op.name)(*args))
-    if ops.exact and op.row_args and not op.prefill_rows and op.name not in ops.dropped:
+        mx.eval(ops.all[op](*args))
+    must_be_invariant = ops.exact or op.prefill_rows or op.both_phases
+    if must_be_invariant and op.row_args and op.name not in ops.dropped:
         _check_row_counts(ops, call)
 
 
 def _check_row_counts(ops: Ops, call: Call) -> None:
-    """Drop a step's kernel unless a row has the same bits at every row count, each of which is compiled separately."""
+    """Drop a kernel unless a row has the same bits at every row count, each of which is compiled separately."""
     op = call.op
-    assert op.launch
+    *fewer, most = call.row_counts
     run = partial(op.launch, Launcher(ops.choices))
-    args = call.heavy_tailed(MAX_DECODE_TOKENS)
+    args = call.heavy_tailed(most)
     if op.is_matmul:
-        args = order_sensitive_inputs(op, args)
+        args = order_sensitive_inputs(op, args, most)
     with suppress(Declined):
-        invariant = independent(op, run, args, run(*args), range(1, MAX_DECODE_TOKENS))
+        invariant = independent(op, run, args, run(*args), fewer)
         ops.judge(op, None if invariant else "a row's result depends on the number of rows", args)
 
 
@@ -144,10 +145,10 @@ def _draft(runner: ModelRunner) -> None:
             mx.eval(runner.draft(cache, noise))
 
 
-def _prefill(runner: ModelRunner, start: int) -> None:
-    sequence = Sequence(_blank_cache(runner, start))
-    sequence.tokens.extend([_TOKEN] * 2 * MAX_DECODE_TOKENS)
-    for _ in run_forward(runner, sequence, Forward(len(sequence.tokens))):
+def _prefill(runner: ModelRunner, end: int) -> None:
+    sequence = Sequence(_blank_cache(runner, end - MAX_DECODE_TOKENS))
+    sequence.tokens.extend([_TOKEN] * MAX_DECODE_TOKENS)
+    for _ in run_forward(runner, sequence, Forward(end)):
         pass
 
 

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.layers.module import Module, compiled_for_decode
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.quant.matrix import ExpertStack
@@ -34,12 +33,10 @@ class Experts(Module, ABC):
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
         """The shared expert's output plus the weighted outputs of the chosen experts that are `held`, as float32."""
 
-    def _apply(
-        self, x: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, stack: ExpertStack, absent: int = 0
-    ) -> mx.array:
-        """The same, given each choice's slot in `stack`. In prefill, `absent` says how many of the slots are -1."""
-        if len(x) > MAX_DECODE_TOKENS:
-            return self.ops.expert_sum(self.ops.expert_outputs(x, slots, stack, self.limit, absent), weights, shared)
+    def _apply(self, x: mx.array, slots: mx.array, weights: mx.array, shared: mx.array, stack: ExpertStack) -> mx.array:
+        """The same, given each choice's slot in `stack`."""
+        if self.ops.is_prefill(x):
+            return self.ops.expert_sum(self.ops.expert_outputs(x, slots, stack, self.limit), weights, shared)
         hidden = self.ops.expert_up(x, slots, stack, self.limit)
         return self.ops.expert_down(hidden, slots, weights, shared, stack.w2)
 
@@ -55,8 +52,5 @@ class ResidentExperts(Experts):
 
     @compiled_for_decode
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
-        if self._slot_of is None:
-            return self._apply(x, chosen, weights, shared, self.stack)
-        slots = self._slot_of[chosen]
-        absent = int((slots < 0).sum()) if len(x) > MAX_DECODE_TOKENS else 0
-        return self._apply(x, slots, weights, shared, self.stack, absent)
+        slots = chosen if self._slot_of is None else self._slot_of[chosen]
+        return self._apply(x, slots, weights, shared, self.stack)

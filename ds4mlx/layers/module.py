@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 import mlx.core as mx
 import mlx.nn as nn
 
-from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.dispatch import Ops
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -84,8 +83,9 @@ def _compiled(function: Callable[..., Any], ops: Ops) -> Callable[..., Any]:
 
     def call(*args: Any) -> Any:
         nonlocal count
-        if (tokens := len(args[0])) > MAX_DECODE_TOKENS or ops.collected is not None:
+        if ops.is_prefill(args[0]) or ops.collected is not None:
             return function(*args)
+        tokens = len(args[0])
         if tokens not in checked:  # a kernel's self-check evaluates, which it cannot do while it is traced
             function(*args)
             checked.add(tokens)

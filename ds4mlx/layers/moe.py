@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 import mlx.core as mx
 
-from ds4mlx.config import MAX_DECODE_TOKENS, LayerSpec
+from ds4mlx.config import LayerSpec
 from ds4mlx.layers.batch import Batch
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.layers.experts import Experts, ResidentExperts, Routing
@@ -69,7 +69,7 @@ class SharedExpert(Module):
     def __call__(self, x: mx.array) -> mx.array:
         """The output is float32 in a step. In prefill that would keep the product off an M5's tensor units."""
         hidden = self.ops.swiglu(x, self.w1.matrix, self.w3.matrix, self.limit)
-        dtype = mx.float32 if len(x) <= MAX_DECODE_TOKENS else working_dtype(x, x.dtype)
+        dtype = working_dtype(x, x.dtype) if self.ops.is_prefill(x) else mx.float32
         return self.ops.linear(hidden, self.w2.matrix, dtype)
 
 

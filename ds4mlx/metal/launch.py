@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -31,11 +32,27 @@ MOST_THREADS = 256
 """In a threadgroup. Metal allows 1024, but fewer to a kernel that uses many registers, and how few varies by chip."""
 
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"$', re.MULTILINE)
+_SYSTEM_INCLUDE = re.compile(r"^#include <.*>$", re.MULTILINE)
 _MOST_PLANS = 1024  # shapes follow the context's length, so a long run would otherwise collect plans without end
 
 
 def available() -> bool:
     return mx.metal.is_available()
+
+
+def has_tensor_units() -> bool:
+    """Whether the GPU is an M5 or later, under a macOS that lets kernels use its tensor units."""
+    return mx.metal.is_nax_available()
+
+
+def environment() -> dict[str, str]:
+    """The chip, the system and the version of MLX, any of which may change a kernel's speed or its bits."""
+    device = mx.device_info()
+    return {
+        "chip": f"{device.get('device_name')} ({device.get('architecture')})",
+        "os": os.uname().version,  # `platform.platform` would fork
+        "mlx": mx.__version__,  # type: ignore[attr-defined]
+    }
 
 
 class Launch(NamedTuple):
@@ -156,8 +173,10 @@ def assemble(launch: Launch) -> tuple[str, str]:
         return _INCLUDE.sub("", text)
 
     body = include(body)
-    lines = [_declare(name, value) for name, value in launch.constants.items()]
-    return "\n".join([*lines, *included.values(), ""]), body
+    helpers = "\n".join(included.values())
+    system = _SYSTEM_INCLUDE.findall(helpers)  # first, where our macros cannot change them
+    constants = [_declare(name, value) for name, value in launch.constants.items()]
+    return "\n".join([*system, *constants, _SYSTEM_INCLUDE.sub("", helpers), ""]), body
 
 
 @cache

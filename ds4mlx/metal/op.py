@@ -18,6 +18,9 @@ P = ParamSpec("P")
 R = TypeVar("R")
 Arguments = tuple[Any, ...]
 
+PREFILL_ROWS = tuple(range(1, MAX_DECODE_TOKENS + 2))
+"""The row counts for which a kernel may be compiled separately. The last stands for all larger ones."""
+
 _SHORT_ROW = 8  # fewer values than this can all be small by chance, so they give no scale
 _OUTLIERS = 32  # one value in this many is left out of a row's RMS
 _UNDERFLOW = 1e-30  # a GPU flushes denormals to zero
@@ -85,20 +88,21 @@ class Op(Generic[P, R]):
 
     reference: Callable[P, R]
     row_args: int
-    launch: Callable[Concatenate[Launcher, P], R] | None = None
+    launch: Callable[Concatenate[Launcher, P], R]
     examples: Callable[[Config, int, mx.Dtype], Iterable[Arguments]] | None = None  # (config, rows, dtype)
     agrees: Callable[[R, R, Arguments], bool] = close  # (kernel's result, reference's result, arguments)
-    most_rows: float = MAX_DECODE_TOKENS  # longer inputs go to MLX, which does large matmuls better
+    both_phases: bool = False  # prefill runs the same kernel as a decode step
     native: Callable[..., R] | None = None  # the same by MLX's products on all rows at once, unlike the reference
     prefill_rows: tuple[int, ...] = ()  # if only prefill calls it: a row count for each of its variants
     routed: bool = False  # its second argument is each row's slots in a stack of experts
     activations: tuple[int, ...] = (0,)  # the places of the arguments that a check may fill with any floats
     batch_invariant: bool = False  # the reference is so by itself, on a GPU too
+    suffix: str = ""  # of its name, if another operation has the same reference
     version: int = 1  # raise it when the kernel's bits change, so that stored state that it made is computed again
 
     @property
     def name(self) -> str:
-        return self.reference.__name__
+        return self.reference.__name__ + self.suffix
 
     @property
     def is_matmul(self) -> bool:

@@ -13,8 +13,8 @@ import mlx.core as mx
 from ds4mlx.config import MAX_DECODE_TOKENS
 from ds4mlx.metal.errors import gpu_failure
 from ds4mlx.metal.examples import RandomInputs
-from ds4mlx.metal.op import Arguments, Op, R, arrays
-from ds4mlx.metal.tiles import invariant
+from ds4mlx.metal.op import PREFILL_ROWS, Arguments, Op, R, arrays
+from ds4mlx.metal.tiles import ROW_TILE, in_equal_pieces, invariant, rows_of, whole_tiles
 from ds4mlx.quant.matrix import Matrix
 from ds4mlx.quant.rows import Rows, pack
 
@@ -39,12 +39,12 @@ class Call(NamedTuple):
 
     @property
     def row_counts(self) -> Sequence[int]:
-        """Each length of a step and, if the kernel takes prefill chunks too, one that stands for those."""
+        """A row count for each variant of the kernel."""
         if self.op.prefill_rows:
             return self.op.prefill_rows
-        if not self.op.row_args:
-            return range(1, 2)
-        return range(1, MAX_DECODE_TOKENS + 1 + (self.op.most_rows > MAX_DECODE_TOKENS))
+        if self.op.both_phases:
+            return PREFILL_ROWS
+        return range(1, MAX_DECODE_TOKENS + 1) if self.op.row_args else (1,)
 
     def heavy_tailed(self, rows: int) -> Arguments:
         """The same weights and indices for `rows` rows, with random activations and cache rows that have outliers."""
@@ -87,6 +87,25 @@ def batch_invariant_reference(op: Op[..., R]) -> Callable[..., R]:
     return reference
 
 
+def prefill_reference(op: Op[..., R]) -> Callable[..., R]:
+    """The reference, such that in prefill a row's bits do not depend on the other rows, however few they are.
+
+    On the CPU, references see to that themselves. On a GPU, rows are padded to whole tiles, so that no branch for a
+    step is taken, and a reference that is not batch-invariant by itself gets one tile at a time.
+    """
+    if mx.default_device() == mx.cpu or not op.row_args:
+        return op.reference
+
+    def reference(*args: Any) -> R:
+        def tile(*rows: mx.array | None) -> R:
+            return op.reference(*rows, *args[op.row_args :])
+
+        size = whole_tiles(len(args[0])) if op.batch_invariant else ROW_TILE
+        return in_equal_pieces(tile, size, *args[: op.row_args], lazy=False)
+
+    return reference
+
+
 def fault_of(op: Op[..., Any], result: Any, args: Arguments) -> str | None:
     """What is wrong with a kernel's lazy `result`, if anything."""
     if op.row_args and len(args[0]) > _CHECKED_ROWS:
@@ -117,10 +136,6 @@ def expected_result(op: Op[..., Any], args: Arguments, like: Any) -> Any:
 def evenly_spaced(rows: int, count: int) -> list[int]:
     """`count` row numbers, the first and the last among them."""
     return [i * (rows - 1) // (count - 1) for i in range(count)]
-
-
-def rows_of(result: Any, rows: mx.array) -> Any:
-    return result[rows] if isinstance(result, mx.array) else tuple(array[rows] for array in result)
 
 
 def independent(op: Op[..., Any], run: Callable[..., Any], args: Arguments, whole: Any, counts: Iterable[int]) -> bool:

@@ -81,7 +81,7 @@ class StreamedExperts(Experts):
             group = {key: ages[key] for key in ordered[first : first + cache.slots.count]}
             found = cache.fetch_for_prompt(prompt, self.expert_keys, group)
             slots = self._arrived(choices, found)
-            part = self.ops.expert_outputs(routing.x, mx.array(slots), self.stack, self.limit, int((slots < 0).sum()))
+            part = self.ops.expert_outputs(routing.x, mx.array(slots), self.stack, self.limit)
             total = part if total is None else total + part  # a choice is in one group, and zero in all others
             cache.slots.pin(found.values(), total)
         assert total is not None

@@ -87,7 +87,7 @@ def test_a_long_context_is_neither_sorted_nor_copied_and_late_layers_score_only_
 @pytest.mark.parametrize("tokens", [9, 255])
 def test_a_short_prompt_gathers_no_product(runner, tokens):
     traced = prefill(runner, 8192, 8192 + tokens)
-    assert not traced.named("GatherQMM") and len(traced.named("grouped_matmul")) == 2 * (runner.depth - 1)
+    assert not traced.named("GatherQMM") and len(traced.named("grouped_matmul")) == 2 * runner.depth
 
 
 def test_the_last_8k_of_a_128k_prompt(runner):

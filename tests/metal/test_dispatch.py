@@ -1,16 +1,14 @@
-"""Checks that are interrupted, checks during which Metal fails, and the checks of prefill's matmuls."""
+"""Checks that are interrupted, checks during which Metal fails, and checks on several ranks."""
 
 import mlx.core as mx
 import pytest
 
 from ds4mlx.layers.module import _compiled
-from ds4mlx.metal import dispatch, launch
+from ds4mlx.metal import dispatch
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.errors import gpu_failure
-from ds4mlx.metal.examples import RandomInputs, random_matrix, random_rows, random_slots
-from ds4mlx.metal.op import close
-from ds4mlx.metal.ops.grouped import expert_outputs
-from ds4mlx.quant.matrix import FP4, FP8, ExpertStack
+from ds4mlx.metal.examples import random_matrix, random_rows
+from ds4mlx.quant.matrix import FP8
 
 F32 = mx.float32
 
@@ -70,45 +68,3 @@ def test_a_fault_on_any_rank_drops_the_kernel_on_all(mac):
     ops = Ops(gather=gather)
     linear(ops)
     assert ops.dropped == {"linear": "wrong on rank 1"}
-
-
-@pytest.fixture
-def plain(monkeypatch):
-    """Plain ops as on a GPU, where MLX's matmuls are checked."""
-    monkeypatch.setattr(launch, "available", lambda: True)
-    return Ops("ops")
-
-
-def spoil(monkeypatch, name, least):
-    """MLX's product gives zeros for its last row, from `least` rows on."""
-    product = getattr(mx, name)
-
-    def spoilt(x, *args, **options):
-        y = product(x, *args, **options)
-        if len(x) >= least:
-            y[-1] = 0
-        return y
-
-    monkeypatch.setattr(mx, name, spoilt)
-
-
-def test_a_dense_matmul_that_is_wrong_at_some_sizes_gives_way(plain, monkeypatch, caplog):
-    expected = linear(Ops("metal"), 130)
-    spoil(monkeypatch, "quantized_matmul", 128)
-    linear(plain, 20)
-    assert not plain.dropped
-    for _ in range(2):
-        assert mx.allclose(linear(plain, 130), expected, atol=1e-5)
-    (notice,) = caplog.messages
-    assert list(plain.dropped) == ["linear in prefill"] and "slower" in notice
-
-
-@pytest.mark.parametrize("wrong", [False, True])
-def test_sorted_experts_are_checked_against_a_steps(plain, monkeypatch, wrong):
-    stack = ExpertStack(*(random_matrix(FP4, (16, 64, 64), seed) for seed in range(3)))
-    x, slots = RandomInputs().heavy_tailed(100, 64, dtype=mx.bfloat16), random_slots(100, 2, 17) - 1
-    expected = expert_outputs(x, slots, stack, 10.0)
-    if wrong:
-        spoil(monkeypatch, "gather_qmm", 100)
-    assert close(plain.expert_outputs(x, slots, stack, 10.0, int((slots < 0).sum())), expected, (x,))
-    assert list(plain.dropped) == (["expert_outputs in prefill"] if wrong else [])

@@ -13,7 +13,7 @@ import ds4mlx
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import allocate
 from ds4mlx.folders import cache_folder
-from ds4mlx.metal.ops.grouped import sorted_expert_outputs
+from ds4mlx.metal.ops.grouped import expert_outputs_by_mlx
 from ds4mlx.offload.disk_queue import Priority
 from ds4mlx.offload.slots import Slots
 from ds4mlx.quant.matrix import ExpertStack, Form, Format
@@ -224,5 +224,5 @@ def test_plain_ops_do_not_copy_an_expert_for_each_choice(shape):
     mx.eval(x, slots)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    mx.eval(sorted_expert_outputs(x, slots, ExpertStack(w, w, w), 10.0))
+    mx.eval(expert_outputs_by_mlx(x, slots, ExpertStack(w, w, w), 10.0))
     assert mx.get_peak_memory() - before < w.nbytes / 2

@@ -150,7 +150,7 @@ def full_plan(sizes: Footprint, budget: Budget) -> Plan:
     """The plan that gives up nothing, whether or not it fits: all is resident, with the longest context."""
     config = sizes.config
     drafter: Literal["resident", "none"] = "resident" if config.draft else "none"
-    return Plan(sizes, budget, config.max_position_embeddings, chunk_rows(config, budget.gpu), drafter)
+    return Plan(sizes, budget, config.max_position_embeddings, chunk_rows(budget.gpu), drafter)
 
 
 def make_plan(

@@ -84,7 +84,7 @@ class SessionFiles:
     @property
     def _made_by(self) -> str:
         """What decides a prefill's bits, besides the weights and the dtype."""
-        return f"{self._ops.in_use} on {self._ranks}"
+        return f"{self._ops.fingerprint} on {self._ranks}"
 
     def nbytes(self, state: SequenceState) -> int:
         """About what its file takes, at most."""

@@ -5,8 +5,8 @@
 //
 // A sum's order depends on neither TILES nor DEPTH, nor on the other rows of x.
 
+#include "chunks.h"
 #include "fragments.h"
-#include "weights.h"
 
 // `rows` has this lane's two rows of x in each tile, and `outputs` its rows of the matrix, counted through the stack.
 // Adds to `sums`, [tiles, DEPTH], the products of those rows.
@@ -15,16 +15,11 @@ METAL_FUNC void multiply_tiles(const device X* x, const device uint* codes, Scal
                                const thread uint* rows, const thread size_t* outputs, uint lane, thread float2* sums) {
   for (int block = 0; block < WIDTH; block += 128) {
     // Past the last column, x is zeros and the weights are any.
-    const int chunk = metal::min(block / 32 + fragment_column(lane) / 2, WIDTH / 32 - 1);
+    const int index = metal::min(block / 32 + fragment_column(lane) / 2, WIDTH / 32 - 1);
     const int run = block + 16 * fragment_row(lane);
-    uint packed[DEPTH * BITS];
-    float scale[DEPTH], bias[DEPTH];
+    Chunk<BITS> chunks[DEPTH];
     UNROLLED for (int d = 0; d < DEPTH; d++) {
-      load_words<BITS>(codes + (outputs[d] * (WIDTH / 32) + chunk) * BITS, packed + d * BITS);
-      const uint group = chunk / (GROUP / 32);
-      const size_t at = scale_index<ENCODING, GROUP>(outputs[d], group);
-      scale[d] = ENCODING == AFFINE ? float(scales[at]) : e8m0_scale<ENCODING>(uint(scales[at]), group, biases);
-      bias[d] = ENCODING == AFFINE ? float(biases[at]) : 0.0f;
+      load_chunk<ENCODING, BITS, GROUP>(codes, scales, biases, outputs[d], index, chunks[d]);
     }
 
     UNROLLED for (int piece = 0; piece < 2; piece++) {
@@ -38,10 +33,10 @@ METAL_FUNC void multiply_tiles(const device X* x, const device uint* codes, Scal
       }
       UNROLLED for (int d = 0; d < DEPTH; d++) {
         float weights[16];
-        decode<ENCODING, BITS>(packed + d * BITS, piece, scale[d], bias[d], weights);
-        decode<ENCODING, BITS>(packed + d * BITS, piece + 2, scale[d], bias[d], weights + 8);
+        decode_piece<ENCODING, BITS>(chunks[d], piece, weights);
+        decode_piece<ENCODING, BITS>(chunks[d], piece + 2, weights + 8);
         UNROLLED for (int i = 0; i < 8; i++) {
-          const float2 left = float2(weights[i], weights[8 + i]) * (ENCODING == AFFINE ? 1.0f : scale[d]);
+          const float2 left = float2(weights[i], weights[8 + i]);
           UNROLLED for (int t = 0; t < tiles; t++) {
             const float2 right = float2(inputs[16 * t + i], inputs[16 * t + 8 + i]);
             sums[t * DEPTH + d] = multiply_add(left, right, sums[t * DEPTH + d]);

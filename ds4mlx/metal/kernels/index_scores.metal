@@ -1,12 +1,12 @@
-// A SIMD group scores TILES x 8 keys (y) for one row (x). It decodes them once into registers, then takes the heads
+// A SIMD group scores KEYS keys (y) for one row (x). It decodes them once into registers, then takes the heads
 // eight at a time through matrix products. Rows vary fastest, so that those of a step find the keys in the cache.
 #include "formats.h"
 #include "fragments.h"
 
-constexpr int RUN = (WIDTH + 63) / 64 * 8;  // see fragments.h; channels past WIDTH are zeros
+constexpr int TILES = KEYS / 8, RUN = (WIDTH + 63) / 64 * 8;  // see fragments.h; channels past WIDTH are zeros
 const int down = fragment_row(thread_index_in_simdgroup), across = fragment_column(thread_index_in_simdgroup);
 const size_t row = threadgroup_position_in_grid.x;
-const int first_column = int(threadgroup_position_in_grid.y * (THREADS / 32) + simdgroup_index_in_threadgroup) * TILES * 8;
+const int first_column = int(threadgroup_position_in_grid.y * (THREADS / 32) + simdgroup_index_in_threadgroup) * KEYS;
 
 float key[TILES][2 * RUN], total[TILES];
 bool seen[TILES], any_seen = false;

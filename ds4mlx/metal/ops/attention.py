@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial, reduce
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.launch import MOST_THREADS, Constant, Launch, Launcher, Shape, spread
-from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.op import PREFILL_ROWS, Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants, rotate
 from ds4mlx.metal.tiles import invariant, tiled
 from ds4mlx.quant.rows import RowFormat, Rows, attention_formats, dots, unpack
@@ -94,8 +96,54 @@ def _product(x: mx.array, rows: mx.array, format: RowFormat, transpose: bool) ->
     return x @ (rows.swapaxes(1, 2) if transpose else rows)
 
 
-def _launch(
-    gpu: Launcher,
+def _launch(gpu: Launcher, q: mx.array, cos_sin: mx.array, *rest: Any) -> mx.array:
+    """A step needs many splits to fill the GPU: the release's 640 rows and 64 heads make 80 threadgroups."""
+    sizes, inputs, sink = _operands(q, cos_sin, *rest)
+    sums, softmaxes = gpu(_plan_splits, sizes)(inputs)
+    return gpu(_plan_merge, sizes)([sums, softmaxes, sink, cos_sin])[0]
+
+
+def _launch_whole(plan: Callable[[_Sizes], Launch | None], gpu: Launcher, *args: Any) -> mx.array:
+    """Prefill fills the GPU with positions, and each split would only add a float32 copy of the output."""
+    sizes, inputs, sink = _operands(*args)
+    return gpu(plan, sizes)([*inputs, sink])[0]
+
+
+class _Sizes(NamedTuple):
+    """All that a launch depends on."""
+
+    shape: Shape  # of q
+    dtype: mx.Dtype
+    rotary: int
+    window: RowFormat
+    table: RowFormat | None
+    splits: int  # of both lists, in a step
+    query_eps: float | None
+
+    @property
+    def heads(self) -> int:
+        return self.shape[1] // self.window.width
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        names = "q", "cos_sin", "window_indices", "window"
+        return (*names, "topk_indices", "table") if self.table else names
+
+    @property
+    def head_constants(self) -> dict[str, Constant]:
+        return {"T": self.dtype, "HEADS": self.heads, "WIDTH": self.window.width, "ROTARY": self.rotary}
+
+    @property
+    def constants(self) -> dict[str, Constant]:
+        constants = self.head_constants | format_constants("WINDOW", self.window) | {"SELECTS": bool(self.table)}
+        if self.table:
+            constants |= format_constants("TABLE", self.table)
+        if self.query_eps is not None:
+            constants["QUERY_EPS"] = self.query_eps
+        return constants
+
+
+def _operands(
     q: mx.array,
     cos_sin: mx.array,
     window_indices: mx.array,
@@ -104,73 +152,51 @@ def _launch(
     table: Rows | None,
     sink: mx.array,
     query_eps: float | None,
-) -> mx.array:
-    sizes = q.shape, q.dtype, cos_sin.shape[1], window.format
-    if table is None or topk_indices is None:
-        launch = gpu(_plan, *sizes, None, window_indices.shape[1], 0, query_eps)
-        inputs = [q, cos_sin, window_indices, window.data]
-    else:
-        launch = gpu(_plan, *sizes, table.format, window_indices.shape[1], topk_indices.shape[1], query_eps)
-        inputs = [q, cos_sin, window_indices, window.data, topk_indices, table.data]
-    if len(q) > MAX_DECODE_TOKENS:
-        return launch([*inputs, sink])[0]
-    sums, softmaxes = launch(inputs)
-    return gpu(_plan_merge, *sizes)([sums, softmaxes, sink, cos_sin])[0]
+) -> tuple[_Sizes, list[mx.array], mx.array]:
+    """A call's sizes, the arrays that `_Sizes.inputs` names, and its sink."""
+    inputs = [q, cos_sin, window_indices, window.data]
+    splits = math.ceil(window_indices.shape[1] / _SPLIT)
+    table_format = None
+    if table is not None and topk_indices is not None:
+        inputs += [topk_indices, table.data]
+        splits += math.ceil(topk_indices.shape[1] / _SPLIT)
+        table_format = table.format
+    return _Sizes(q.shape, q.dtype, cos_sin.shape[1], window.format, table_format, splits, query_eps), inputs, sink
 
 
-def _sizes(shape: Shape, dtype: mx.Dtype, rotary: int, width: int) -> dict[str, Constant]:
-    return {"T": dtype, "HEADS": shape[1] // width, "WIDTH": width, "ROTARY": rotary}
-
-
-def _plan(
-    shape: Shape,
-    dtype: mx.Dtype,
-    rotary: int,
-    window: RowFormat,
-    table: RowFormat | None,
-    window_indices: int,
-    topk_indices: int,
-    query_eps: float | None,
-) -> Launch | None:
-    rows = shape[0]
-    width = window.width
-    heads = shape[1] // window.width
+def _plan_splits(sizes: _Sizes, whole: bool = False) -> Launch | None:
+    rows = sizes.shape[0]
+    width = sizes.window.width
     threads = max(count for count in range(32, MOST_THREADS + 1, 32) if width % count == 0)
     if width > 4 * threads:  # the keys would not fit in registers
         return None
-    # A step needs many splits to fill the GPU: the release's 640 rows and 64 heads make 80 threadgroups.
-    # A prefill fills it with positions, and each split would only add a float32 copy of the output.
-    whole = rows > MAX_DECODE_TOKENS
-    splits = 1 if whole else math.ceil(window_indices / _SPLIT) + math.ceil(topk_indices / _SPLIT)
-    constants = _sizes(shape, dtype, rotary, width) | format_constants("WINDOW", window)
-    constants |= {"SELECTS": table is not None, "WHOLE": whole, "SPLIT": _SPLIT, "THREADS": threads}
-    if table:
-        constants |= format_constants("TABLE", table)
-    if query_eps is not None:
-        constants["QUERY_EPS"] = query_eps
+    constants = sizes.constants | {"WHOLE": whole, "SPLIT": _SPLIT, "THREADS": threads}
+    head_groups = math.ceil(sizes.heads / 8)
+    if whole:
+        out = {"out": (sizes.shape, sizes.dtype)}
+        return Launch("attend", (*sizes.inputs, "sink"), out, constants, (head_groups, 1, rows), threads)
     unfinished = {
-        "sums": ((rows, heads, splits, width), mx.float32),
-        "softmaxes": ((rows, heads, splits, 2), mx.float32),
+        "sums": ((rows, sizes.heads, sizes.splits, width), mx.float32),
+        "softmaxes": ((rows, sizes.heads, sizes.splits, 2), mx.float32),
     }
-    return Launch(
-        "attend",
-        inputs=("q", "cos_sin", "window_indices", "window")
-        + (("topk_indices", "table") if table else ())
-        + (("sink",) if whole else ()),
-        outputs={"out": (shape, dtype)} if whole else unfinished,
-        constants=constants,
-        threadgroups=(math.ceil(heads / 8), splits, rows),
-        threads=threads,
-    )
+    return Launch("attend", sizes.inputs, unfinished, constants, (head_groups, sizes.splits, rows), threads)
 
 
-def _plan_merge(shape: Shape, dtype: mx.Dtype, rotary: int, window: RowFormat) -> Launch:
-    rows = shape[0]
-    width = window.width
-    heads = shape[1] // window.width
-    inputs = ("sums", "softmaxes", "sink", "cos_sin")
-    constants = _sizes(shape, dtype, rotary, width)
-    return Launch("attend_merge", inputs, {"out": (shape, dtype)}, constants, *spread(width // 4, heads, rows))
+def _plan_tensor(sizes: _Sizes) -> Launch | None:
+    width = sizes.window.width
+    channels = math.gcd(width, 64)  # of each SIMD group
+    threads = 32 * width // channels
+    if sizes.dtype != mx.bfloat16 or threads > MOST_THREADS:
+        return None
+    out = {"out": (sizes.shape, sizes.dtype)}
+    grid = math.ceil(sizes.heads / 16), sizes.shape[0], 1
+    return Launch("tensor_attend", (*sizes.inputs, "sink"), out, sizes.constants | {"SLICE": channels}, grid, threads)
+
+
+def _plan_merge(sizes: _Sizes) -> Launch:
+    inputs = "sums", "softmaxes", "sink", "cos_sin"
+    threads = spread(sizes.window.width // 4, sizes.heads, sizes.shape[0])
+    return Launch("attend_merge", inputs, {"out": (sizes.shape, sizes.dtype)}, sizes.head_constants, *threads)
 
 
 def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]:
@@ -193,11 +219,11 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield q, cos_sin, window_indices, slots, window, draw.rows(block, window_format), sink, query_eps
 
 
-ATTEND = Op(
-    attend,
-    row_args=4,
-    launch=_launch,
-    examples=_examples,
-    most_rows=math.inf,
-    batch_invariant=True,
+ATTEND = Op(attend, row_args=4, launch=_launch, examples=_examples, batch_invariant=True)
+PREFILL_ATTEND = replace(
+    ATTEND,
+    launch=partial(_launch_whole, partial(_plan_splits, whole=True)),
+    prefill_rows=PREFILL_ROWS,
+    suffix=" in prefill",
 )
+TENSOR_ATTEND = replace(PREFILL_ATTEND, launch=partial(_launch_whole, _plan_tensor), suffix=" on tensor units")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -58,6 +57,6 @@ ENGRAM_GATE = Op(
     row_args=2,
     launch=_launch,
     examples=_examples,
-    most_rows=math.inf,
+    both_phases=True,
     activations=(0, 1),
 )

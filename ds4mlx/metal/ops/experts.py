@@ -47,16 +47,16 @@ def unweighted_down(hidden: mx.array, slots: mx.array, w2: Matrix) -> mx.array:
     return mx.where(slots[..., None] >= 0, outputs, 0)
 
 
-def gathered(x: mx.array, w: Matrix, slots: mx.array, ordered: bool = False) -> mx.array:
-    """MLX's product of each x [..., 1, in] with the matrix in its slot. `ordered` says that the slots ascend."""
+def gathered(x: mx.array, w: Matrix, slots: mx.array) -> mx.array:
+    """MLX's product of each x [..., rows, in] with the matrix in its slot."""
     x = x.astype(working_dtype(x, x.dtype))
     if copies_matrices(x, w, slots):
         w = w[slots.flatten()]
         slots = mx.arange(slots.size).reshape(slots.shape)
     w = w.unpacked()
     if w.format == DENSE:
-        return mx.gather_mm(x, w.arrays[0].swapaxes(1, 2), rhs_indices=slots, sorted_indices=ordered)
-    return mx.gather_qmm(x, w.arrays[0], **w.packing, rhs_indices=slots, sorted_indices=ordered)
+        return mx.gather_mm(x, w.arrays[0].swapaxes(1, 2), rhs_indices=slots)
+    return mx.gather_qmm(x, w.arrays[0], **w.packing, rhs_indices=slots)
 
 
 def copies_matrices(x: mx.array, w: Matrix, slots: mx.array) -> bool:

@@ -16,6 +16,7 @@ from ds4mlx.config import MAX_DECODE_TOKENS, Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.launch import Constant, Launch, Launcher, Shape, spread, threads_for
 from ds4mlx.metal.op import Arguments, Op, close
+from ds4mlx.metal.ops.matmul import dense_product
 from ds4mlx.metal.ops.matvec import linear
 from ds4mlx.quant.matrix import DENSE, Matrix
 
@@ -51,7 +52,7 @@ def hc_input(
     n = streams.shape[1]
     eps = mixer.eps
     flat = mx.fast.rms_norm(streams.flatten(1).astype(mx.float32), None, mixer.norm_eps)
-    z = linear(flat, Matrix(DENSE, mixer.fn), mx.float32)
+    z = _projected(flat, mixer.fn)
     scale = mixer.scale[mx.array([0] * n + [1] * n + [2] * n * n)]
     z_pre, z_post, z_comb = (z * scale + mixer.base).split((n, 2 * n), axis=1)
     new_pre = mx.sigmoid(z_pre) + eps
@@ -69,6 +70,14 @@ def hc_write(streams: mx.array, y: mx.array, post: mx.array, comb: mx.array) -> 
 def hc_read(streams: mx.array, pre: mx.array) -> mx.array:
     """The streams' weighted sum, [rows, dim], in their dtype."""
     return _mixed(pre[:, None], streams, mx.array(0.0)).squeeze(1)
+
+
+def _projected(flat: mx.array, fn: mx.array) -> mx.array:
+    """`flat` times the mixer's matrix, with bits that do not depend on the other rows."""
+    if mx.default_device() == mx.cpu:
+        return (flat[:, None] @ fn.T[None]).squeeze(1)
+    product = linear if len(flat) <= MAX_DECODE_TOKENS else dense_product
+    return product(flat, Matrix(DENSE, fn), mx.float32)
 
 
 # A CPU pays for each operation, so there the two functions below use matmuls. On a GPU they use elementwise
@@ -267,7 +276,7 @@ HC_INPUT = Op(
     launch=_launch_input,
     examples=_input_examples,
     agrees=_input_agrees,
-    most_rows=math.inf,
+    both_phases=True,
     activations=(0, 1),
     batch_invariant=True,
     version=2,
@@ -277,7 +286,7 @@ HC_WRITE = Op(
     row_args=4,
     launch=_launch_write,
     examples=_write_examples,
-    most_rows=math.inf,
+    both_phases=True,
     activations=(0, 1),
     batch_invariant=True,
     version=2,
@@ -287,7 +296,7 @@ HC_READ = Op(
     row_args=2,
     launch=_launch_read,
     examples=_read_examples,
-    most_rows=math.inf,
+    both_phases=True,
     batch_invariant=True,
     version=2,
 )

@@ -6,14 +6,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import mlx.core as mx
 
 from ds4mlx.config import Config
 from ds4mlx.metal.examples import RandomInputs
 from ds4mlx.metal.launch import Launch, Launcher, Shape, spread
-from ds4mlx.metal.op import Arguments, Op
+from ds4mlx.metal.op import PREFILL_ROWS, Arguments, Op
 from ds4mlx.metal.ops.packing import format_constants
 from ds4mlx.metal.tiles import tiled
 from ds4mlx.quant.rows import RowFormat, Rows, dots, q4p, unpack
@@ -58,6 +60,7 @@ def block_scores(scores: mx.array, visible: mx.array, block_size: int) -> mx.arr
 
 
 def _launch_scores(
+    plan: Callable[[Shape, RowFormat, int, int], Launch | None],
     gpu: Launcher,
     queries: mx.array,
     weights: mx.array,
@@ -69,8 +72,8 @@ def _launch_scores(
 ) -> mx.array:
     inputs = [queries, weights, visible, keys.data, count]
     if blocks is None:
-        return gpu(_plan_scores, weights.shape, keys.format, count, 0)(inputs)[0]
-    return gpu(_plan_scores, weights.shape, keys.format, count, block_size)([*inputs, blocks])[0]
+        return gpu(plan, weights.shape, keys.format, count, 0)(inputs)[0]
+    return gpu(plan, weights.shape, keys.format, count, block_size)([*inputs, blocks])[0]
 
 
 def _launch_blocks(gpu: Launcher, scores: mx.array, visible: mx.array, block_size: int) -> mx.array:
@@ -78,18 +81,27 @@ def _launch_blocks(gpu: Launcher, scores: mx.array, visible: mx.array, block_siz
 
 
 def _plan_scores(shape: Shape, format: RowFormat, count: int, block_size: int) -> Launch | None:
+    tiles = min(256 // format.width, 2)  # keys get 64 of a lane's registers
+    return _scoring("index_scores", 8 * tiles, shape, format, count, block_size) if tiles else None
+
+
+def _plan_tensor_scores(shape: Shape, format: RowFormat, count: int, block_size: int) -> Launch | None:
+    if format.width > 128:  # the queries would not fit in registers
+        return None
+    return _scoring("tensor_index_scores", 256, shape, format, count, block_size)
+
+
+def _scoring(source: str, keys: int, shape: Shape, format: RowFormat, count: int, block_size: int) -> Launch:
+    """A launch in which each SIMD group scores `keys` keys for one row."""
     rows, heads = shape
     groups = 4
-    tiles = min(256 // format.width, 2)  # keys get 64 of a lane's registers
-    if not tiles:
-        return None
-    sizes = {"HEADS": heads, "WIDTH": format.width, "BLOCK_SIZE": block_size, "TILES": tiles, "THREADS": 32 * groups}
+    sizes = {"HEADS": heads, "WIDTH": format.width, "BLOCK_SIZE": block_size, "KEYS": keys, "THREADS": 32 * groups}
     return Launch(
-        "index_scores",
+        source,
         inputs=("queries", "weights", "visible", "keys", "count") + (("blocks",) if block_size else ()),
         outputs={"scores": ((rows, count), mx.float32)},
         constants=format_constants("KEY", format) | sizes,
-        threadgroups=(rows, math.ceil(count / (groups * tiles * 8)), 1),
+        threadgroups=(rows, math.ceil(count / (groups * keys)), 1),
         threads=32 * groups,
     )
 
@@ -124,16 +136,22 @@ def _block_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argu
 INDEX_SCORES = Op(
     index_scores,
     row_args=4,
-    launch=_launch_scores,
+    launch=partial(_launch_scores, _plan_scores),
     examples=_score_examples,
-    most_rows=math.inf,
+    both_phases=True,
     activations=(1,),
+)
+TENSOR_INDEX_SCORES = replace(
+    INDEX_SCORES,
+    launch=partial(_launch_scores, _plan_tensor_scores),
+    prefill_rows=PREFILL_ROWS,
+    suffix=" on tensor units",
 )
 BLOCK_SCORES = Op(
     block_scores,
     row_args=2,
     launch=_launch_blocks,
     examples=_block_examples,
-    most_rows=math.inf,
+    both_phases=True,
     batch_invariant=True,
 )

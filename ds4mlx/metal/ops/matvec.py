@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import mlx.core as mx
 
@@ -22,8 +22,8 @@ def linear(x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
     joined as [rows, groups * out].
     """
     if 1 < len(x) <= MAX_DECODE_TOKENS:
-        return by_row(lambda row: _native_linear(row, w, dtype), x)
-    return _native_linear(x, w, dtype)
+        return by_row(lambda row: native_linear(row, w, dtype), x)
+    return native_linear(x, w, dtype)
 
 
 def linear_pair(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
@@ -47,7 +47,8 @@ def working_dtype(x: mx.array, dtype: mx.Dtype) -> mx.Dtype:
     return mx.float32 if dtype == mx.float32 or mx.default_device() == mx.cpu else x.dtype
 
 
-def _native_linear(x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
+def native_linear(x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
+    """`linear` by one product of MLX's, in which a row's bits may depend on the number of rows."""
     x = x.astype(working_dtype(x, dtype))
     if len(w.shape) == 2:
         return _product(x, w).astype(dtype)
@@ -56,16 +57,10 @@ def _native_linear(x: mx.array, w: Matrix, dtype: mx.Dtype) -> mx.array:
 
 
 def _native_pair(x: mx.array, a: Matrix, b: Matrix, dtype: mx.Dtype) -> tuple[mx.array, mx.array]:
-    return _native_linear(x, a, dtype), _native_linear(x, b, dtype)
+    return native_linear(x, a, dtype), native_linear(x, b, dtype)
 
 
-def _native_swiglu(
-    x: mx.array,
-    w1: Matrix,
-    w3: Matrix,
-    limit: float,
-    activate: Callable[[mx.array, mx.array, float], mx.array] = activate,
-) -> mx.array:
+def _native_swiglu(x: mx.array, w1: Matrix, w3: Matrix, limit: float) -> mx.array:
     return activate(*_native_pair(x, w1, w3, working_dtype(x, x.dtype)), limit).astype(x.dtype)
 
 
@@ -165,7 +160,7 @@ def _activate_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[A
     yield gate, up, config.swiglu_limit
 
 
-LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=_native_linear, version=2)
+LINEAR = Op(linear, row_args=1, launch=_launch_linear, examples=_linear_examples, native=native_linear, version=2)
 LINEAR_PAIR = Op(linear_pair, row_args=1, launch=_launch_pair, examples=_pair_examples, native=_native_pair, version=2)
 SWIGLU = Op(swiglu, row_args=1, launch=_launch_swiglu, examples=_swiglu_examples, native=_native_swiglu, version=2)
 ACTIVATE = Op(

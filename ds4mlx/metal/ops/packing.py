@@ -106,6 +106,6 @@ PACK_ROWS = Op(
     launch=_launch,
     examples=_examples,
     agrees=_agrees,
-    most_rows=math.inf,
+    both_phases=True,
     batch_invariant=True,
 )

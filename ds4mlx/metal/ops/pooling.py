@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -76,4 +75,4 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
             yield members, values, gates, ape, draw.normal(width, dtype=dtype, mean=1, spread=0.2), config.rms_norm_eps
 
 
-POOL = Op(pool, row_args=1, launch=_launch, examples=_examples, most_rows=math.inf, activations=(1, 2), version=2)
+POOL = Op(pool, row_args=1, launch=_launch, examples=_examples, both_phases=True, activations=(1, 2), version=2)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -75,4 +74,4 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield draw.normal(rows, experts, spread=3), *choice, k, config.routed_scaling_factor
 
 
-ROUTE = Op(route, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, most_rows=math.inf)
+ROUTE = Op(route, row_args=2, launch=_launch, examples=_examples, agrees=_agrees, both_phases=True)

@@ -85,6 +85,6 @@ TOP_K = Op(
     row_args=2,
     launch=_launch,
     examples=_examples,
-    most_rows=math.inf,
+    both_phases=True,
     batch_invariant=True,
 )

@@ -6,7 +6,6 @@ import hashlib
 import json
 import logging
 import math
-import os
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -17,7 +16,7 @@ import mlx.core as mx
 
 from ds4mlx.files import atomic_write
 from ds4mlx.folders import cache_folder
-from ds4mlx.metal.launch import Declined, Launcher, LaunchOptions
+from ds4mlx.metal.launch import Declined, Launcher, LaunchOptions, environment
 from ds4mlx.metal.op import Arguments, Op, same_bits
 from ds4mlx.metal.selfcheck import FAILURES, reason
 from ds4mlx.metal.tuning.timing import race
@@ -68,7 +67,7 @@ class Tuner:
 
 def options_of(op: Op[..., Any], args: Arguments) -> LaunchOptions | None:
     """The layouts among which a call can choose, or None if it has no choice."""
-    if op.launch is None or not op.is_matmul:
+    if not op.is_matmul:
         return None
     launcher = Launcher()
     try:
@@ -81,7 +80,6 @@ def options_of(op: Op[..., Any], args: Arguments) -> LaunchOptions | None:
 
 def benchmark(op: Op[..., Any], options: LaunchOptions, args: Arguments) -> dict[str, float]:
     """The seconds of each layout that runs and gives the default's bits: the geometric mean over the workloads."""
-    assert op.launch
     runs = {layout: partial(op.launch, Launcher({options.job: layout})) for layout in options.launches}
     trials = workloads(op, args, options.nbytes)
     probe = trials[0][0] if op.prefill_rows else order_sensitive_inputs(op, args, len(args[0]))
@@ -145,14 +143,8 @@ class Records:
 
 def setting() -> dict[str, str]:
     """All that a timing depends on, besides the job."""
-    device = mx.device_info()
     source = hashlib.sha256()
     for file in sorted(Path(__file__).parents[1].rglob("*")):
         if file.name.endswith((".metal", ".h", ".py")):
             source.update(file.read_bytes())
-    return {
-        "chip": f"{device.get('device_name')} ({device.get('architecture')})",
-        "os": os.uname().version,  # `platform.platform` would fork
-        "mlx": mx.__version__,  # type: ignore[attr-defined]
-        "source": source.hexdigest()[:16],
-    }
+    return environment() | {"source": source.hexdigest()[:16]}

@@ -88,7 +88,6 @@ def examine(sizes: str) -> Iterator[Finding]:
 
 
 def _examine(op: Op[..., Any], args: Arguments, finding: Finding) -> None:
-    assert op.launch
     run = partial(op.launch, Launcher())
     row = op.select(args, slice(1))
     try:

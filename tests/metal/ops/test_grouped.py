@@ -1,4 +1,4 @@
-"""Routed experts in prefill: the grouped matmul, MLX's sorted products, and the choice between them."""
+"""Routed experts in prefill: the grouped matmul, and MLX's products in its place."""
 
 import mlx.core as mx
 import numpy as np
@@ -12,8 +12,8 @@ from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.grouped import (
     EXPERT_OUTPUTS,
     expert_outputs,
+    expert_outputs_by_mlx,
     group_by_slot,
-    sorted_expert_outputs,
 )
 from ds4mlx.metal.tuning import tuner
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Format
@@ -106,16 +106,17 @@ def test_tuning_chooses_a_long_prompts_tile(simulator, monkeypatch, tmp_path):
 
 def test_dense_experts_go_to_mlx(gpu):
     x, slots, *rest = args = arguments(9, format=DENSE)
-    assert close(Ops("metal").expert_outputs(*args, int((slots < 0).sum())), expert_outputs(x, slots, *rest), args)
+    assert close(Ops("metal").expert_outputs(*args), expert_outputs(x, slots, *rest), args)
 
 
 @pytest.mark.parametrize("absent", [0, 1, 4], ids=["none absent", "some", "all"])
-def test_sorted_products_have_bounded_rows_and_skip_what_is_absent(monkeypatch, absent):
+def test_mlx_multiplies_bounded_rows_and_skips_what_is_absent(monkeypatch, absent):
     x, _, stack, limit = arguments(11)
     slots = mx.maximum(random_slots(11, 2, 4) - absent, -1)
     expected = expert_outputs(x, slots, stack, limit)
-    gathered, product, missing = [], mx.gather_qmm, (slots < 0).sum().item()
+    gathered, product = [], mx.gather_qmm
     monkeypatch.setattr(mx, "gather_qmm", lambda x, *a, **k: gathered.append(len(x)) or product(x, *a, **k))
-    monkeypatch.setattr("ds4mlx.metal.ops.grouped.MAX_GATHER_ROWS", 8)
-    assert mx.allclose(sorted_expert_outputs(x, slots, stack, limit, missing), expected, atol=1e-6)
-    assert max(gathered, default=0) <= 8 and sum(gathered) == 3 * (slots.size - missing)
+    monkeypatch.setattr(mx, "default_device", lambda: mx.Device(mx.cpu))  # where a group is one choice
+    monkeypatch.setattr("ds4mlx.metal.ops.grouped._MOST_ROWS", 8)
+    assert mx.allclose(expert_outputs_by_mlx(x, slots, stack, limit), expected, atol=1e-6)
+    assert max(gathered, default=0) <= 8 and sum(gathered) == 3 * (slots >= 0).sum()

@@ -43,6 +43,7 @@ class VirtualMac:
         memory: As Apple writes it, or in bytes.
         working_set: The bytes that the GPU may use, if not macOS's default for this much memory.
         version: Of macOS.
+        m5: The chip is an M5, with tensor units, in place of an M4 Max or an M3 Ultra.
         dry: Kernels and MLX's products give zeros at no cost, for runs at the released sizes. Self-checks would
             fail, so load with `kernels="metal"`.
         checked: Check each load and store of a kernel, which is several times slower.
@@ -54,10 +55,11 @@ class VirtualMac:
         *,
         working_set: int | None = None,
         version: str = "26.2",
+        m5: bool = False,
         dry: bool = False,
         checked: bool = False,
     ) -> None:
-        self.device = Device.with_memory(memory, working_set)
+        self.device = Device.with_memory(memory, working_set, m5)
         self.simulator = Simulator(orders=[Order.SHUFFLED], checked=checked, lazy=True, dry=dry)
         self._version = version
         self._dry = dry

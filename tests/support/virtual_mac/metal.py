@@ -14,6 +14,7 @@ from tests.support.mslsim.extensions import extension
 
 from .device import Device
 from .dry import dry_run
+from .products import Products
 
 _MEMORY_FUNCTIONS = (
     *("get_active_memory", "get_cache_memory", "get_peak_memory", "get_memory_limit"),
@@ -23,7 +24,6 @@ _TAKE_A_DEVICE = (
     *("default_stream", "new_stream", "new_thread_local_stream", "new_thread_unsafe_stream"),
     *("stream", "synchronize", "set_default_device", "is_available", "device_count"),
 )
-_SUMMED_IN_THE_INPUT_DTYPE = "quantized_matmul", "gather_qmm", "gather_mm"  # by the CPU back end
 
 
 def backend() -> ModuleType:
@@ -40,7 +40,9 @@ def metal(device: Device, dry: bool) -> Iterator[None]:
         def patch(owner: Any, name: str, value: Any) -> None:
             patches.enter_context(mock.patch.object(owner, name, value))
 
+        products = Products(device)
         patch(mx.metal, "is_available", lambda: True)
+        patch(mx.metal, "is_nax_available", lambda: products.has_tensor_units)
         patch(mx, "default_device", lambda: mx.Device(mx.gpu))
         patch(mx, "device_info", lambda d=None: asdict(device))
         for name in _MEMORY_FUNCTIONS:
@@ -50,8 +52,9 @@ def metal(device: Device, dry: bool) -> Iterator[None]:
         if dry:
             patches.enter_context(dry_run())
         else:
-            for name in _SUMMED_IN_THE_INPUT_DTYPE:
-                patch(mx, name, _summed_in_float32(getattr(mx, name)))
+            for name in products.NAMES:
+                patch(mx, name, getattr(products, name))
+            patch(mx.array, "__matmul__", lambda a, b: products.matmul(a, b))
 
         backend().compile_without_fusing()  # the CPU back end would run g++ for each fused operation
         patches.callback(mx.enable_compile)
@@ -66,11 +69,3 @@ def _on_the_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         return mx.Device(mx.cpu) if isinstance(value, mx.Device | mx.DeviceType) else value
 
     return lambda *args, **kwargs: function(*map(moved, args), **{key: moved(kwargs[key]) for key in kwargs})
-
-
-def _summed_in_float32(product: Callable[..., mx.array]) -> Callable[..., mx.array]:
-    def call(x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
-        dtype = product(x, *args, **kwargs).dtype
-        return product(x.astype(mx.float32), *args, **kwargs).astype(dtype)
-
-    return call

@@ -16,10 +16,14 @@ from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor
 from ds4mlx.config import BLOCK, Config
 from ds4mlx.errors import CheckpointError
+from ds4mlx.quant import packed_scales
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, Format
 
-FORMAT_VERSION = 1
-"""Of converted models, which state it in their config as {"ds4mlx": {"format": 1}}."""
+FORMAT_VERSION = 2
+"""Of converted models, which state it in their config as {"ds4mlx": {"format": 2}}. Format 1 has no packed scales."""
+
+PACKED_SCALES = "packed_scales"
+SCALE_EXCEPTIONS = "scale_exceptions"
 
 _FLOATS = ("BF16", "F16", "F32")
 _ADVICE = "ds4mlx reads DeepSeek's releases, its own conversions, and those of mlx-lm, mlx-vlm, oMLX and Rapid-MLX"
@@ -93,6 +97,7 @@ class Catalog:
         routed = (matrix for layer in self.experts.values() for expert in layer for matrix in expert)
         for matrix in (*self.matrices.values(), *self.tables.values(), *routed):
             yield from matrix.parts
+        yield from (matrix.exceptions for layer in self.experts.values() for matrix in layer[0] if matrix.exceptions)
 
     @property
     def expert_shards(self) -> set[Shard]:
@@ -119,10 +124,10 @@ def _match_vision(manifest: Manifest, files: Files) -> dict[str, Tensor]:
 
 def _check_version(document: dict[str, Any], files: Files) -> None:
     stamp = document.get("ds4mlx", {"format": FORMAT_VERSION})
-    if (version := stamp.get("format") if isinstance(stamp, dict) else None) != FORMAT_VERSION:
+    if (version := stamp.get("format") if isinstance(stamp, dict) else None) not in range(1, FORMAT_VERSION + 1):
         raise CheckpointError(
-            f"{files.where(CONFIG)} is of a model converted to format {version!r}, and this ds4mlx reads format "
-            f"{FORMAT_VERSION}. Upgrade ds4mlx, or convert the model again."
+            f"{files.where(CONFIG)} is of a model converted to format {version!r}, and this ds4mlx reads formats "
+            f"up to {FORMAT_VERSION}. Upgrade ds4mlx, or convert the model again."
         )
 
 
@@ -182,7 +187,12 @@ class _Matcher:
     def experts(self, entry: Entry) -> list[StoredExpert]:
         stacks = []
         for projection, shape in zip(PROJECTIONS, projection_shapes(entry), strict=True):
-            stacks.append([self.matrix(f"{entry.name}.{e}.{projection}", shape) for e in range(entry.shape[0])])
+            names = [f"{entry.name}.{e}.{projection}" for e in range(entry.shape[0])]
+            if f"{names[0]}.{PACKED_SCALES}" in self._left:
+                exceptions = self._exceptions(f"{entry.name}.{projection}.{SCALE_EXCEPTIONS}")
+                stacks.append([self._packed(name, shape, exceptions) for name in names])
+            else:
+                stacks.append([self.matrix(name, shape) for name in names])
             if len({(matrix.format, matrix.parts[-1].dtype) for matrix in stacks[-1]}) > 1:
                 raise _MismatchError(
                     f"{self._files.origin} packs the {projection} of {entry.name} in several ways", f"{_ADVICE}."
@@ -196,6 +206,21 @@ class _Matcher:
                 f"{self._where(self._left[surplus[0]])} holds {surplus[0]!r}, one of "
                 f"{len(surplus):,} tensors for which {CONFIG} has no place. Use the one that came with them."
             )
+
+    def _packed(self, name: str, shape: tuple[int, ...], exceptions: Tensor) -> StoredMatrix:
+        rows, columns = shape
+        weight = self._take(f"{name}.weight")
+        words = self._take(f"{name}.{PACKED_SCALES}")
+        is_fp4 = weight.dtype in ("I8", "U32") and weight.shape[:1] == (rows,) and 2 * weight.nbytes == rows * columns
+        if not is_fp4 or (words.dtype, words.shape) != ("U32", (rows, packed_scales.blocks_in(columns // FP4.group))):
+            raise self._misfit(name, (weight, words), shape)
+        return StoredMatrix(FP4, rows, columns, (weight, words), exceptions=exceptions)
+
+    def _exceptions(self, name: str) -> Tensor:
+        tensor = self._take(name)
+        if tensor.dtype != "U8" or tensor.shape[1:] != (packed_scales.BLOCK,) or not tensor.nbytes:
+            raise self._misfit(name, (tensor,), (1, packed_scales.BLOCK))
+        return tensor
 
     def _where(self, tensor: Tensor) -> str:
         return self._files.where(self._files.name_of(tensor.shard))

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ds4mlx.checkpoint.shard import Read, Shard
-from ds4mlx.quant import packed_scales
 from ds4mlx.quant.matrix import DENSE, Form, Format, Matrix
 
 Bytes = NDArray[np.uint8]
@@ -57,6 +56,7 @@ class StoredMatrix(NamedTuple):
     columns: int
     parts: tuple[Tensor, ...]
     tile: tuple[int, int] = (1, 1)  # each stored scale serves this many rows, and this many groups of a row
+    exceptions: Tensor | None = None  # of packed scales: the table that a layer's experts share
 
     @property
     def form(self) -> Form:
@@ -93,7 +93,7 @@ def layout(form: Form) -> list[tuple[tuple[int, int], mx.Dtype]]:
     format, rows, columns, dtype, _ = form
     if format == DENSE:
         return [((rows, columns), dtype)]
-    scales = (rows, packed_scales.blocks_in(form.groups) if form.packed else form.groups)
+    scales = (rows, form.blocks if form.packed else form.groups)
     scaling = [(scales, dtype)] * (2 if format.mode == "affine" else 1)
     return [((rows, columns * format.bits // 32), mx.uint32), *scaling]
 

@@ -14,6 +14,7 @@ from ds4mlx.checkpoint.rows import RowReader
 from ds4mlx.checkpoint.shard import Read, read_all
 from ds4mlx.checkpoint.stored import DTYPES, Bytes, StoredMatrix, Tensor, allocate, bytes_of
 from ds4mlx.quant.matrix import FP8, SCALE_TILE, ExpertStack, Form, Matrix
+from ds4mlx.quant.packed_scales import exception_table
 
 ALL = slice(None)
 
@@ -81,10 +82,20 @@ class Weights:
             for matrix, targets in zip(expert, views, strict=True)
             for read in matrix.reads([target[slot] for target in targets])
         )
-        return stack
+        return stack.with_exceptions(self.scale_exceptions(name))
+
+    def scale_exceptions(self, name: str) -> list[mx.array | None]:
+        """For each projection of a layer's routed experts, its table of exceptions if its scales are packed."""
+        first = self.checkpoint.experts[self.prefix + name][0]
+        return [self._exception_table(matrix.exceptions) if matrix.exceptions else None for matrix in first]
 
     def rows(self, name: str) -> RowReader:
         return RowReader(self.checkpoint.tables[self.prefix + name], self.checkpoint.threads)
+
+    def _exception_table(self, tensor: Tensor) -> mx.array:
+        exceptions = np.empty(tensor.shape, np.uint8)
+        self._read([tensor.into(exceptions)])
+        return exception_table(exceptions)
 
     def _read_block(self, stored: StoredMatrix, index: int, down: range, across: range, target: Bytes) -> None:
         tall, wide = stored.tile if index else (1, 1)

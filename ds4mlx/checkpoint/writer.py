@@ -37,10 +37,11 @@ class Declared(NamedTuple):
 class Header:
     """Places tensors in the order given, from a page boundary.
 
-    It leaves room for metadata, so it can be written last and say what was learnt from the data.
+    It leaves room for metadata, so it can be written last and say what was learnt from the data. That room also takes
+    the longer numbers of a header whose last tensors grew, which is given the `data_start` of the first.
     """
 
-    def __init__(self, tensors: Iterable[Declared]) -> None:
+    def __init__(self, tensors: Iterable[Declared], data_start: int | None = None) -> None:
         self._entries = {}
         starts = {}
         end = 0
@@ -49,13 +50,13 @@ class Header:
             end = end + tensor.nbytes
             span = [starts[tensor.name], end]
             self._entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": span}
-        self._data_start = -(-(8 + len(self._json({})) + _METADATA_ROOM) // _PAGE) * _PAGE
-        self.offsets = {name: self._data_start + start for name, start in starts.items()}
-        self.file_size = self._data_start + end
+        self.data_start = data_start or -(-(8 + len(self._json({})) + _METADATA_ROOM) // _PAGE) * _PAGE
+        self.offsets = {name: self.data_start + start for name, start in starts.items()}
+        self.file_size = self.data_start + end
 
     def encode(self, metadata: Mapping[str, str]) -> bytes:
         text = self._json(metadata)
-        room = self._data_start - 8
+        room = self.data_start - 8
         assert len(text) <= room
         return room.to_bytes(8, "little") + text.ljust(room)
 

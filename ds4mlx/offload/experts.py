@@ -28,6 +28,7 @@ class StreamedExperts(Experts):
         self.caches = caches
         self.name = f"{ctx.weights.prefix}experts"
         self.expert_keys = caches.usage.layers[self.name]
+        self._scale_exceptions = ctx.weights.scale_exceptions("experts")
 
     @property
     def cache(self) -> ExpertCache:
@@ -36,7 +37,7 @@ class StreamedExperts(Experts):
 
     @property
     def stack(self) -> ExpertStack:
-        return self.cache.slots.stack
+        return self.cache.slots.stack.with_exceptions(self._scale_exceptions)
 
     def __call__(self, x: mx.array, chosen: mx.array, weights: mx.array, shared: mx.array) -> mx.array:
         choices = to_numpy(chosen)

@@ -88,8 +88,10 @@ class Matrix:
         mx.eval(stack.step_arrays)
         return stack
 
-    def with_exceptions(self, table: mx.array) -> Matrix:
-        """The same stack, whose packed scales refer to this table."""
+    def with_exceptions(self, table: mx.array | None) -> Matrix:
+        """The same stack, whose packed scales refer to this table. Other scales have none."""
+        if table is None:
+            return self
         stack = Matrix(self.format, *self.arrays, exceptions=table)
         stack.step_arrays = *self.step_arrays[: len(self.arrays)], table
         return stack
@@ -137,6 +139,11 @@ class Form(NamedTuple):
         """The scales of one row."""
         return self.columns // self.format.group
 
+    @property
+    def blocks(self) -> int:
+        """The words of one row's scales, once they are packed."""
+        return packed_scales.blocks_in(self.groups)
+
 
 class ExpertStack(NamedTuple):
     """Routed experts, stacked along the first axis: gate (w1), down (w2) and up (w3) projections."""
@@ -145,8 +152,6 @@ class ExpertStack(NamedTuple):
     w2: Matrix
     w3: Matrix
 
-    def with_exceptions(self, tables: Sequence[mx.array]) -> ExpertStack:
-        """The same experts with a layer's tables of exceptions: one for each projection, or none unless packed."""
-        if not tables:
-            return self
-        return ExpertStack(*(matrix.with_exceptions(table) for matrix, table in zip(self, tables, strict=True)))
+    def with_exceptions(self, tables: Sequence[mx.array | None]) -> ExpertStack:
+        """The same experts with a layer's tables of exceptions: one for each projection whose scales are packed."""
+        return ExpertStack(*map(Matrix.with_exceptions, self, tables))

@@ -28,18 +28,24 @@ def blocks_in(scales: int) -> int:
     return -(-scales // BLOCK)
 
 
+def expected_exceptions(blocks: int) -> int:
+    """For sizing a conversion before its scales are read: at most one block in 64 of V4.1-Flash's is an exception."""
+    return -(-blocks // 64)
+
+
 def pack(scales: NDArray[np.uint8], first_index: int = 0) -> tuple[NDArray[np.uint32], NDArray[np.uint8]]:
     """The words [rows, blocks] of scales [rows, groups], and their exceptions [count, 24], from `first_index` on."""
     rows, groups = scales.shape
-    blocks = np.pad(scales, [(0, 0), (0, -groups % BLOCK)], mode="edge").reshape(rows, -1, BLOCK)
-    bases = blocks.min(axis=-1, keepdims=True)
-    offsets = blocks - bases
-    words = np.concatenate([np.packbits(offsets, axis=-1, bitorder="little"), bases], axis=-1).view("<u4")[..., 0]
-    is_exception = (offsets.max(axis=-1) > 1) | (bases[..., 0] == _EXCEPTION)
+    blocks = np.pad(scales, [(0, 0), (0, -groups % BLOCK)], mode="edge").reshape(-1, BLOCK)
+    by_place = np.ascontiguousarray(blocks.T)  # NumPy reduces long rows several times as fast as short ones
+    bases = by_place.min(axis=0)
+    bits = np.packbits(blocks != bases[:, None], bitorder="little").reshape(-1, 3)
+    words = np.column_stack([bits, bases]).view("<u4")[:, 0]
+    is_exception = (by_place.max(axis=0) - bases > 1) | (bases == _EXCEPTION)
     exceptions = blocks[is_exception]
     assert first_index + len(exceptions) <= MAX_EXCEPTIONS
     words[is_exception] = (_EXCEPTION << BLOCK) + first_index + np.arange(len(exceptions))
-    return words, exceptions
+    return words.reshape(rows, -1), exceptions
 
 
 def exception_table(exceptions: NDArray[np.uint8]) -> mx.array:

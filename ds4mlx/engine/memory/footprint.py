@@ -21,6 +21,7 @@ from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.sequence import SNAPSHOT_BYTES
 from ds4mlx.layers.context import BuildContext
 from ds4mlx.metal.dispatch import Ops
+from ds4mlx.quant import packed_scales
 from ds4mlx.quant.matrix import Form
 
 # Measured: Python and its libraries; the tokenizer, for each token; the catalog, for each routed expert.
@@ -58,6 +59,7 @@ class Footprint:
     ranks: int
     per_token: float  # of the cache
     snapshot: int
+    scale_exceptions: int = 0  # of packed scales, which are in memory even if the experts are not
 
     @classmethod
     def of(
@@ -84,9 +86,13 @@ class Footprint:
             return Stack(dense, sum(n * sum(each) for n, each in layers), sum(n for n, _ in layers), largest)
 
         tables = sum(form_bytes(form(schema[name], table)) for name, table in catalog.tables.items())
-        return cls(
-            config, stack(False), stack(True), sizes["embed"], tables, catalog.file_bytes, ranks, *_state(config)
+        exceptions = sum(
+            _exception_bytes(matrix, form(schema[name], matrix), len(layer))
+            for name, layer in catalog.experts.items()
+            for matrix in layer[0]
         )
+        files = catalog.file_bytes
+        return cls(config, stack(False), stack(True), sizes["embed"], tables, files, ranks, *_state(config), exceptions)
 
     @classmethod
     def of_released(cls, config: Config) -> Footprint:
@@ -105,7 +111,8 @@ class Footprint:
 
     @property
     def runtime(self) -> int:
-        return _PYTHON + _PER_TOKEN * self.config.vocab_size + _PER_EXPERT * self.backbone.count * self.ranks
+        catalog = _PER_EXPERT * self.backbone.count * self.ranks
+        return _PYTHON + _PER_TOKEN * self.config.vocab_size + catalog + self.scale_exceptions
 
     @property
     def tower(self) -> int:
@@ -119,6 +126,15 @@ class Footprint:
     def state(self, tokens: int, snapshots: int) -> int:
         """A KV cache with room for this many tokens, and this many snapshots or as many as are kept."""
         return int(self.per_token * tokens) + self.snapshot + min(SNAPSHOT_BYTES, self.snapshot * snapshots)
+
+
+def _exception_bytes(stored: StoredMatrix, form: Form, experts: int) -> int:
+    """The table of one projection of a layer, if its scales are packed. It is an estimate if they have yet to be."""
+    if not form.packed:
+        return 0
+    if stored.exceptions:
+        return stored.exceptions.nbytes
+    return packed_scales.BLOCK * packed_scales.expected_exceptions(experts * form.rows * form.blocks)
 
 
 @cache

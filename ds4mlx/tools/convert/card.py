@@ -46,7 +46,7 @@ def mlx_lm_files(catalog: Catalog) -> dict[str, str]:
 
 
 def model_index(shards: Sequence[OutputShard]) -> dict[str, Any]:
-    tensors = [(tensor, shard.name) for shard in shards for piece in shard.pieces for tensor in piece.targets]
+    tensors = [(tensor, shard.name) for shard in shards for tensor in shard.tensors]
     return {
         "metadata": {"total_size": sum(tensor.nbytes for tensor, _ in tensors)},
         "weight_map": {tensor.name: name for tensor, name in tensors},
@@ -71,7 +71,7 @@ def model_card(
     hub_id, _, commit = stamp["source"].rpartition("@")
     family = catalog.config.generation.name
     rows = (
-        f"| {PARTS[part]} | {before:,} | {after:,} | {f'{errors[part]:.3g}' if part in errors else 'none: copied'} |"
+        f"| {PARTS[part]} | {before:,} | {after:,} | {f'{errors[part]:.3g}' if part in errors else 'none'} |"
         for part, (before, after) in sizes.items()
     )
     facts = [

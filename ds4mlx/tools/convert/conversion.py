@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -95,6 +95,9 @@ def convert(
     else:
         chosen = _fitted(catalog, fit, engram_bits, dense_bits, output.stamp)
     text = calibration_text if min(chosen.expert_bits) < RELEASED_BITS else None
+    if output.stamp and output.stamp.get("format") == 1:  # it ends in the format in which it was begun
+        _check_unpacked(catalog, source, output)
+        chosen = replace(chosen, packs_scales=False)
     stamp = _stamp(identity, chosen, text)
     output.check(stamp)
     stamp = output.stamp or stamp | {"fit": None if fit is None else Budget.of_mac(fit).physical}
@@ -114,15 +117,24 @@ def convert(
                 measure = partial(importance, folder, text, progress, memory=memory, expert_slots=expert_slots)
                 calibration = Calibration(output.scratch, measure)
             job.run(calibration)
-            _describe(output, catalog, stamp, shards)
+            _describe(output, catalog, stamp, [output.as_written(shard) for shard in shards])
     errors = {} if dry_run else measured_errors(output, shards)
-    return Conversion(output.path, chosen, sizes(shards), errors, len(shards), len(job.shards), needed, free)
+    parts = sizes([output.as_written(shard) for shard in shards])
+    return Conversion(output.path, chosen, parts, errors, len(shards), len(job.shards), needed, free)
 
 
 def _check_calibration(text: str, source: PathLike, folder: Path | None) -> None:
     check_text(text, "calibration text")
     if folder is None:
         raise InputError(f"Calibration runs the whole model, so download it first: `ds4mlx pull {source}`.")
+
+
+def _check_unpacked(catalog: Catalog, source: PathLike, output: Output) -> None:
+    if any(matrix.form.packed for layer in catalog.experts.values() for matrix in layer[0]):
+        raise InputError(
+            f"{output.path} holds a conversion that was not begun from {source}. "
+            "Repeat the command that began it, delete it, or name another folder."
+        )
 
 
 def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: list[OutputShard]) -> None:
@@ -168,7 +180,7 @@ def _open_hub(model: hub.HubModel, output: Output) -> tuple[Catalog, str]:
 def _stamp(source: str, recipe: Recipe, text: str | None) -> dict[str, Any]:
     """All that the output's bytes depend on."""
     return {
-        "format": FORMAT_VERSION,
+        "format": FORMAT_VERSION if recipe.packs_scales else 1,
         "source": source,
         "recipe": recipe.name,
         "expert_bits": list(recipe.expert_bits),

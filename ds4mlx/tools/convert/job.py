@@ -25,9 +25,7 @@ from ds4mlx.hub.transfer import PartialFile, fetch_file
 from ds4mlx.tools.convert.calibration import Calibration
 from ds4mlx.tools.convert.layout import OutputShard
 from ds4mlx.tools.convert.output import Output
-from ds4mlx.tools.convert.shard_writer import READ_AHEAD, ShardWriter
-
-_ERRORS = "squared_errors"  # in a shard's metadata, so that a resumed run still knows them
+from ds4mlx.tools.convert.shard_writer import ERRORS, READ_AHEAD, ShardWriter
 
 
 class ConversionJob:
@@ -137,8 +135,7 @@ class ConversionJob:
             if shard.verbatim:
                 writer.copy(shard.verbatim, write)
             else:
-                errors = writer.fill(shard, write)
-                write(0, shard.header.encode({_ERRORS: json.dumps(errors)}))
+                writer.fill(shard, write)
         return staged
 
     def _keep_vision_tensors(self, source: Shard) -> None:
@@ -172,7 +169,7 @@ def measured_errors(output: Output, shards: Sequence[OutputShard]) -> dict[str, 
         if any(piece.format for piece in shard.pieces):
             with safe_open(output.path / shard.name, "numpy") as file:
                 metadata = file.metadata()
-            for part, (square, energy) in json.loads(metadata[_ERRORS]).items():
+            for part, (square, energy) in json.loads(metadata[ERRORS]).items():
                 squares[part] += square
                 energies[part] += energy
     return {part: squares[part] / (energies[part] or 1) for part in squares}

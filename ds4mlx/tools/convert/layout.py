@@ -1,26 +1,28 @@
 """The shards of a conversion and what goes where in each, worked out from the source's headers alone.
 
 There is a shard for each layer, as in the release. Its routed experts come first, from a page boundary, each in one run
-of bytes: w1, w2 and w3, every one followed by its scales. What images need has a shard of its own, so that it can be
-added to a conversion that lacks it.
+of bytes: w1, w2 and w3, every one followed by its scales. The exceptions of packed scales come last, as only the scales
+themselves tell how many there are. What images need has a shard of its own, so that it can be added to a conversion
+that lacks it.
 """
 
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import mlx.core as mx
 
-from ds4mlx.checkpoint.catalog import Catalog
+from ds4mlx.checkpoint.catalog import PACKED_SCALES, SCALE_EXCEPTIONS, Catalog
 from ds4mlx.checkpoint.files import VISION_SHARD
 from ds4mlx.checkpoint.schema import PROJECTIONS, Entry
 from ds4mlx.checkpoint.shard import Shard
-from ds4mlx.checkpoint.stored import StoredMatrix, Tensor, layout
+from ds4mlx.checkpoint.stored import StoredExpert, StoredMatrix, Tensor, layout
 from ds4mlx.checkpoint.writer import Declared, Header
+from ds4mlx.quant import packed_scales
 from ds4mlx.quant.matrix import Form, Format
 from ds4mlx.tools.convert.recipe import Recipe
 
@@ -35,7 +37,10 @@ _DTYPE_NAMES = {mx.uint32: "U32", mx.uint8: "U8", mx.bfloat16: "BF16"}
 
 
 class Piece(NamedTuple):
-    """Tensors that are copied one for one, or a matrix that is quantized to `format`."""
+    """Tensors that are copied one for one, a matrix that is quantized to `format`, or one whose scales are packed.
+
+    A table of exceptions that the packing fills has no sources, and an estimated size until it is written.
+    """
 
     part: str  # a key of PARTS
     sources: tuple[Tensor, ...]
@@ -43,6 +48,7 @@ class Piece(NamedTuple):
     matrix: StoredMatrix | None = None
     format: Format | None = None
     importance: tuple[str, int] | None = None  # a calibration's key, and the expert
+    table: str | None = None  # the tensor that takes its exceptions, if its scales are to be packed
 
     @property
     def source_bytes(self) -> int:
@@ -61,9 +67,13 @@ class OutputShard:
     pieces: list[Piece]
     verbatim: Shard | None = None  # a file of the source that will do as it is
 
+    @property
+    def tensors(self) -> list[Declared]:
+        return [tensor for piece in self.pieces for tensor in piece.targets]
+
     @cached_property
     def header(self) -> Header:
-        return Header(tensor for piece in self.pieces for tensor in piece.targets)
+        return Header(self.tensors)
 
     @cached_property
     def sources(self) -> list[Shard]:
@@ -74,8 +84,19 @@ class OutputShard:
                 taken[tensor.shard] += tensor.nbytes
         return [shard for shard in taken if self.name != VISION_SHARD or 2 * taken[shard] > shard.size]
 
+    @cached_property
+    def tables(self) -> list[str]:
+        """The tables of exceptions that packing its scales fills."""
+        return [piece.targets[0].name for piece in self.pieces if not piece.sources]
+
+    def with_tables(self, counts: Mapping[str, int]) -> OutputShard:
+        """The shard as it was written, given the number of exceptions in each of its `tables`."""
+        pieces = [p if p.sources else _table(p.part, p.targets[0].name, counts[p.targets[0].name]) for p in self.pieces]
+        return OutputShard(self.name, pieces)
+
     @property
     def size(self) -> int:
+        """An estimate, if it has `tables`."""
         return self.verbatim.size if self.verbatim else self.header.file_size
 
     @property
@@ -90,8 +111,7 @@ def lay_out(catalog: Catalog, recipe: Recipe) -> list[OutputShard]:
         groups[_group(entry.name)].extend(pieces(catalog, entry, recipe))
     vision = [_array("vision", name, tensor) for name, tensor in catalog.vision.items()]
     for group in *groups.values(), vision:
-        # Tensors may not have gaps between them, so it is their order that keeps them aligned.
-        group.sort(key=lambda piece: (".experts." not in piece.targets[0].name) * (1 + _misalignment(piece)))
+        group.sort(key=_place)
     # mlx-lm opens every model*.safetensors, and must not open these.
     tables = {f"engram-{name.split('.')[1]}.safetensors": g for name, g in groups.items() if name.endswith(".engram")}
     others = [group for name, group in groups.items() if not name.endswith(".engram")]
@@ -108,11 +128,7 @@ def pieces(catalog: Catalog, entry: Entry, recipe: Recipe) -> Iterator[Piece]:
     if entry.kind == "array":
         yield _array(part, name, catalog.arrays[name])
     elif entry.kind == "experts":
-        forms = [recipe.form(entry, matrix) for matrix in catalog.experts[name][0]]
-        for index, expert in enumerate(catalog.experts[name]):
-            for projection, matrix, form in zip(PROJECTIONS, expert, forms, strict=True):
-                inputs = f"{name}.{'w2' if projection == 'w2' else 'w1'}"  # w3 has w1's
-                yield _matrix(part, f"{name}.{index}.{projection}", matrix, form, (inputs, index))
+        yield from _experts(part, entry, catalog.experts[name], recipe)
     else:
         matrix = (catalog.tables if entry.kind == "rows" else catalog.matrices)[name]
         yield _matrix(part, name, matrix, recipe.form(entry, matrix))
@@ -131,6 +147,37 @@ def sizes(shards: list[OutputShard]) -> dict[str, tuple[int, int]]:
 
 def _array(part: str, name: str, tensor: Tensor) -> Piece:
     return Piece(part, (tensor,), (Declared(name, tensor.dtype, tensor.shape),))
+
+
+def _experts(part: str, entry: Entry, layer: list[StoredExpert], recipe: Recipe) -> Iterator[Piece]:
+    forms = [recipe.form(entry, matrix) for matrix in layer[0]]
+    tables = [f"{entry.name}.{projection}.{SCALE_EXCEPTIONS}" for projection in PROJECTIONS]
+    for index, expert in enumerate(layer):
+        for projection, matrix, form, table in zip(PROJECTIONS, expert, forms, tables, strict=True):
+            name = f"{entry.name}.{index}.{projection}"
+            if form.packed:
+                yield _packed(part, name, matrix, form, table)
+            else:
+                inputs = f"{entry.name}.{'w2' if projection == 'w2' else 'w1'}"  # w3 has w1's
+                yield _matrix(part, name, matrix, form, (inputs, index))
+    for matrix, form, table in zip(layer[0], forms, tables, strict=True):
+        if form.packed and matrix.exceptions:
+            yield _array(part, table, matrix.exceptions)
+        elif form.packed:
+            yield _table(part, table, packed_scales.expected_exceptions(len(layer) * form.rows * form.blocks))
+
+
+def _packed(part: str, name: str, matrix: StoredMatrix, form: Form, table: str) -> Piece:
+    weight = matrix.parts[0]
+    targets = (
+        Declared(f"{name}.weight", weight.dtype, weight.shape),
+        Declared(f"{name}.{PACKED_SCALES}", "U32", (form.rows, form.blocks)),
+    )
+    return Piece(part, matrix.parts, targets, table=None if matrix.form.packed else table)
+
+
+def _table(part: str, name: str, count: int) -> Piece:
+    return Piece(part, (), (Declared(name, "U8", (count, packed_scales.BLOCK)),))
 
 
 def _matrix(part: str, name: str, matrix: StoredMatrix, form: Form, importance: tuple[str, int] | None = None) -> Piece:
@@ -159,13 +206,19 @@ def _group(name: str) -> str:
     return ".".join(words[: 3 if words[2] == "engram" else 2])
 
 
-def _misalignment(piece: Piece) -> float:
-    """Less for a piece whose size is a multiple of a higher power of two."""
-    return 1 / (piece.nbytes & -piece.nbytes)
+def _place(piece: Piece) -> tuple[int, int]:
+    """The key that orders a shard. Tensors may not have gaps between them, so their order must keep them aligned."""
+    name = piece.targets[0].name
+    if name.endswith(SCALE_EXCEPTIONS):
+        return 2, 0
+    if ".experts." in name:
+        return 0, 0
+    alignment = piece.nbytes & -piece.nbytes
+    return 1, -alignment
 
 
 def _verbatim(catalog: Catalog, group: list[Piece]) -> Shard | None:
-    if any(piece.format for piece in group):
+    if any(piece.format or piece.table for piece in group):
         return None
     wanted = {t.name: source for piece in group for t, source in zip(piece.targets, piece.sources, strict=True)}
     shard = group[0].sources[0].shard

@@ -62,7 +62,18 @@ class Output:
 
     def has(self, shard: OutputShard) -> bool:
         path = self.path / shard.name
-        return shard.name not in self._damaged and path.is_file() and path.stat().st_size == shard.size
+        if shard.name in self._damaged or not path.is_file():
+            return False
+        if shard.tables:  # its size is not known beforehand, but its hash has been checked
+            return shard.name in self.digests
+        return path.stat().st_size == shard.size
+
+    def as_written(self, shard: OutputShard) -> OutputShard:
+        """The shard with the true sizes of its tables, if it has any and is here."""
+        if not (shard.tables and self.has(shard)):
+            return shard
+        tensors = Folder(self.path).tensors(shard.name)
+        return shard.with_tables({name: tensors[name].shape[0] for name in shard.tables})
 
     @contextmanager
     def filling(self, config: Mapping[str, Any]) -> Iterator[None]:

@@ -12,6 +12,7 @@ from ds4mlx.checkpoint.stored import StoredMatrix
 from ds4mlx.config import Config
 from ds4mlx.errors import InputError
 from ds4mlx.quant.matrix import FP4, FP8, Form, Format
+from ds4mlx.quant.packed_scales import MAX_EXCEPTIONS
 
 RELEASED_BITS = 4
 EXPERT_BITS = {"native": RELEASED_BITS, "q8": RELEASED_BITS, "q3": 3, "q2": 2}
@@ -27,6 +28,7 @@ class Recipe:
     expert_bits: tuple[int, ...]  # for each layer of the backbone
     engram_bits: int
     dense_bits: int | None = None  # of the backbone's FP8 matrices and the head, if they are to be smaller
+    packs_scales: bool = True  # of FP4 experts, without loss; False only to finish a conversion of format 1
 
     @classmethod
     def named(cls, name: str, config: Config, engram_bits: int = 8, dense_bits: int | None = None) -> Recipe:
@@ -36,8 +38,15 @@ class Recipe:
         """What `stored` becomes. Nothing is ever widened, so a source that is small enough is copied."""
         wanted = self._wanted(entry, stored.columns)
         if wanted is None or wanted.bits >= (stored.format.bits or 16):
-            return stored.form
+            return self._kept(entry, stored.form)
         return Form(wanted, stored.rows, stored.columns, mx.bfloat16 if wanted.mode == "affine" else mx.uint8)
+
+    def _kept(self, entry: Entry, form: Form) -> Form:
+        """The form of a matrix whose values stay as they are."""
+        if not (self.packs_scales and entry.kind == "experts" and form.format == FP4):
+            return form
+        fits_a_table = entry.shape[0] * form.rows * form.blocks <= MAX_EXCEPTIONS
+        return form._replace(dtype=mx.uint32) if fits_a_table else form
 
     def _wanted(self, entry: Entry, columns: int) -> Format | None:
         group = 32 if columns % 64 else 64

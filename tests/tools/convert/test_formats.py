@@ -1,4 +1,4 @@
-"""What earlier releases converted still opens."""
+"""What any release converted still opens."""
 
 import mlx.core as mx
 import pytest
@@ -7,9 +7,10 @@ import ds4mlx
 from tests.goldens import DATA, worst
 
 
-def test_version_1():
-    saved = mx.load(str(DATA / "formats" / "converted-1-logits.safetensors"))
-    with ds4mlx.load(DATA / "formats" / "converted-1", dtype="float32", kernels="ops") as engine:
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_conversion_gives_its_logits(version):
+    saved = mx.load(str(DATA / "formats" / f"converted-{version}-logits.safetensors"))
+    with ds4mlx.load(DATA / "formats" / f"converted-{version}", dtype="float32", kernels="ops") as engine:
         assert worst(engine.session().logits(saved["ids"].tolist()), saved["logits"]) <= 1e-3
 
 

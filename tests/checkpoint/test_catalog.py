@@ -90,8 +90,8 @@ def test_the_original_v4s_one_token_predictor_is_ignored(v4_tiny, tmp_path):
 
 def test_a_later_format_asks_for_an_upgrade(scratch_copy):
     with edited_json(scratch_copy / "config.json") as config:
-        config["ds4mlx"] = {"format": 2}
-    with pytest.raises(CheckpointError, match=r"format 2.*Upgrade"):
+        config["ds4mlx"] = {"format": 3}
+    with pytest.raises(CheckpointError, match=r"format 3.*Upgrade"):
         Checkpoint(scratch_copy)
 
 

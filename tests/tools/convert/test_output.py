@@ -174,7 +174,8 @@ def test_space_is_checked_first_and_a_dry_run_writes_nothing(small, tmp_path, mo
     assert not list(tmp_path.iterdir())
     monkeypatch.undo()
     convert(small, out, "q3")
-    assert needed == sum(path.stat().st_size for path in out.glob("*.safetensors") if path.name != ENGRAM)
+    written = sum(path.stat().st_size for path in out.glob("*.safetensors") if path.name != ENGRAM)
+    assert needed == pytest.approx(written, rel=1e-3)  # the exceptions of packed scales are estimated
 
 
 @pytest.mark.parametrize("engram_bits", [8, 4])

@@ -73,7 +73,9 @@ def test_the_bits_are_the_releases_on_the_kernels(planted, conversion, gpu):
 @pytest.mark.usefixtures("warms_up")
 def test_a_mac_checks_and_tunes_the_kernels_in_a_cache_that_layers_share(mac, small, tmp_path, monkeypatch):
     monkeypatch.setattr("ds4mlx.metal.tuning.trials._MOST_TRIALS", 1)
-    monkeypatch.setattr("ds4mlx.metal.tuning.tuner.LEAST_BYTES", 2 * 64 * 64)  # only a few jobs, the experts' among them
+    monkeypatch.setattr(
+        "ds4mlx.metal.tuning.tuner.LEAST_BYTES", 2 * 64 * 64
+    )  # only a few jobs, the experts' among them
     with ds4mlx.load(ds4mlx.convert(small, tmp_path).out, expert_slots=3) as engine:
         ops = engine._executor.runner.model.ops
         assert not ops.dropped and any("packed mxfp4" in job for job in ops.choices)

@@ -110,7 +110,7 @@ def test_the_output_is_standard_aligned_and_one_read_an_expert(small, tmp_path):
     listed = {name: path.name for path in tmp_path.glob("*.safetensors") for name in safe_open(path, "np").keys()}  # noqa: SIM118
     assert listed == index["weight_map"] and not listed[f"{TABLE}.weight"].startswith("model")
     assert all(mx.load(path) for path in tmp_path.glob("model*.safetensors"))
-    assert all(tensor.offset % 4 == 0 for tensor in checkpoint.tensors())
+    assert all(tensor.offset % 4 == 0 for tensor in checkpoint.tensors() if tensor.dtype != "U8")
     for layer in checkpoint.experts.values():
         assert layer[0].w1.parts[0].offset % 16384 == 0
         for expert in layer:

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from ds4mlx.errors import InputError
 from ds4mlx.files import as_path
 from ds4mlx.processes import Process
-from ds4mlx.server.model_names import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX
+from ds4mlx.server import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX
 
 _TIMEOUT_MS = 6 * 3600 * 1000  # the longest reply takes two hours with streamed experts
 _IDLE_TIMEOUT_MS = 30 * 60 * 1000

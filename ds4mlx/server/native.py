@@ -40,9 +40,13 @@ class NativeRequest:
     @classmethod
     def from_bytes(cls, body: bytes) -> NativeRequest:
         try:
-            return _REQUEST.validate_python(json.loads(body))
+            request = _REQUEST.validate_python(json.loads(body))
         except ValueError as error:
             raise InputError("The body must be a JSON object with a prompt and options.") from error
+        # The owner's key is also handed to agents, for which the server must open no file.
+        if request.options.keys() & {"images", "files"}:
+            raise InputError("images and files go with a prompt that is a string. In messages, use ds4mlx.file_parts.")
+        return request
 
 
 _REQUEST = TypeAdapter(NativeRequest)
@@ -56,7 +60,9 @@ class EventWriter:
 
     def write(self, event: Event, stats: Stats) -> str:
         kind = type(event).__name__
-        return f"data: {_message_type(kind)(type=kind, event=event, stats=stats).model_dump_json()}\n\n"
+        message = _message_type(kind)(type=kind, event=event, stats=stats)
+        # pydantic's own encoder refuses half a character, which a parsed answer can hold.
+        return f"data: {json.dumps(message.model_dump(), default=bytes.hex)}\n\n"
 
     def close(self, writers: Sequence[object]) -> str:
         return ""
@@ -76,6 +82,5 @@ def read_event(document: dict[str, Any]) -> tuple[Event, Stats]:
 
 @cache
 def _message_type(kind: str) -> type[BaseModel]:
-    """The model of the messages for one kind of event. A token's bytes may be no text, and a logprob infinite."""
-    config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants")
-    return create_model(kind, __config__=config, type=str, event=_EVENTS[kind], stats=Stats)
+    """The model of the messages for one kind of event."""
+    return create_model(kind, __config__=ConfigDict(val_json_bytes="hex"), type=str, event=_EVENTS[kind], stats=Stats)

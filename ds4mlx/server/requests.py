@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.options import GenerationOptions
+from ds4mlx.outputs import Event, Stats
+from ds4mlx.server import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX
 from ds4mlx.server.guard import OWNER
-from ds4mlx.server.model_names import AUTO_THINK_SUFFIX, NO_THINK_SUFFIX
 from ds4mlx.server.native import EventWriter, NativeRequest
 from ds4mlx.server.protocols import chat, completions, messages, options, responses, responses_input
-from ds4mlx.server.protocols.writer import ChoiceOptions, ResponseOptions, ResponseWriter
+from ds4mlx.server.protocols.writer import ChoiceOptions, ResponseOptions
 from ds4mlx.server.store import JsonCache, ResponseStore
 from ds4mlx.streams import ReplyStream
 from ds4mlx.text.conversation import Conversation, Message
@@ -51,17 +52,31 @@ MESSAGES = Api("max_tokens", zero_limit_prefills=True)
 RESPONSES = Api("max_output_tokens")
 
 
+class Writer(Protocol):
+    """What turns one reply into text for a client: an API's ResponseWriter, or the private route's EventWriter."""
+
+    def open(self) -> str: ...
+
+    def write(self, event: Event, stats: Stats) -> str: ...
+
+    def close(self, writers: Sequence[Any]) -> str: ...
+
+    def keep_alive_event(self) -> str: ...
+
+    def failure_event(self, error: Json) -> str: ...
+
+
 @dataclass(frozen=True)
 class Choice:
     """One of the replies that a request asks for. `submit` starts it, and may take long."""
 
     submit: Callable[[], ReplyStream]
-    writer: Any  # a ResponseWriter, or on the private route an EventWriter
+    writer: Writer
     id: str = ""  # by which the owner may end its thinking
 
 
 @dataclass(frozen=True)
-class GenerationRequest:
+class ApiRequest:
     """A request that has been read and tokenized."""
 
     choices: list[Choice]
@@ -69,7 +84,7 @@ class GenerationRequest:
     on_end: Callable[[], None] = lambda: None  # called when its replies have ended, finished or not
 
     @property
-    def writer(self) -> ResponseWriter | EventWriter:
+    def writer(self) -> Writer:
         """The first choice's, which opens and closes the response."""
         return self.choices[0].writer
 
@@ -90,18 +105,18 @@ class RequestReader:
         self._store = ResponseStore()
         self._session_tools = JsonCache(_SESSION_TOOLS_BYTES)
 
-    def chat_completion(self, caller: str, data: bytes) -> GenerationRequest:
+    def chat_completion(self, caller: str, data: bytes) -> ApiRequest:
         body = _read_body(data)
         prompt = self._encode(self._conversation(body, *chat.read_history(body)))
         logprobs = options.read_chat_logprobs(body)
         return self._generation(CHAT, caller, body, [(prompt, chat.ChatWriter)], logprobs=logprobs)
 
-    def message(self, caller: str, data: bytes) -> GenerationRequest:
+    def message(self, caller: str, data: bytes) -> ApiRequest:
         body = _read_body(data)
         prompt = self._encode(self._conversation(body, *messages.read_history(body)))
         return self._generation(MESSAGES, caller, body, [(prompt, messages.MessagesWriter)])
 
-    def response(self, caller: str, data: bytes) -> GenerationRequest:
+    def response(self, caller: str, data: bytes) -> ApiRequest:
         given = _read_body(data)
         body = responses_input.with_configuration_updates(given | {"input": self._store.resolve(caller, given)})
         conversation = self._conversation(body, *responses_input.read_history(body))
@@ -110,11 +125,11 @@ class RequestReader:
         request = self._generation(RESPONSES, caller, body, [(prompt, responses.ResponsesWriter)], logprobs=logprobs)
         if not responses.is_stored(body):
             return request
-        writer = request.choices[0].writer
+        writer = cast(responses.ResponsesWriter, request.writer)
         self._store.keep_input(caller, writer.id, given)
         return replace(request, on_end=lambda: self._store.keep_output(caller, writer.id, writer.output()))
 
-    def completion(self, caller: str, data: bytes) -> GenerationRequest:
+    def completion(self, caller: str, data: bytes) -> ApiRequest:
         body = _read_body(data)
         texts = completions.read_prompts(body)
         if len(texts) * options.read_choice_count(body) > options.MAX_CHOICES:
@@ -135,11 +150,11 @@ class RequestReader:
         scores = {"logprobs": logprobs, "prompt_logprobs": logprobs if echoes else None}
         return self._generation(COMPLETIONS, caller, body, prompts, **scores)
 
-    def native(self, caller: str, data: bytes) -> GenerationRequest:
+    def native(self, caller: str, data: bytes) -> ApiRequest:
         """A request on the private route, to which the server's defaults do not apply."""
         request = NativeRequest.from_bytes(data)
         submit = partial(self._engine.submit, request.prompt, request.options)
-        return GenerationRequest([Choice(submit, EventWriter(), request.id)], stream=True)
+        return ApiRequest([Choice(submit, EventWriter(), request.id)], stream=True)
 
     def count_native_tokens(self, caller: str, data: bytes) -> Json:
         request = NativeRequest.from_bytes(data)
@@ -234,16 +249,15 @@ class RequestReader:
         api: Api,
         caller: str,
         body: Json,
-        prompts: list[tuple[Prompt, Callable[[ResponseOptions, ChoiceOptions], ResponseWriter]]],
+        prompts: Sequence[tuple[Prompt, Callable[[ResponseOptions, ChoiceOptions], Writer]]],
         **logprobs: int | None,
-    ) -> GenerationRequest:
+    ) -> ApiRequest:
         """The request's `n` choices for each of its prompts. Each prompt comes with what makes its writers."""
         n = options.read_choice_count(body)
         if n > 1 and not api.has_choices:
             raise InputError("This API has room for one reply, so n must be 1. Use Chat Completions for more.")
         given = options.read_generation_options(body, api.limit_name)
-        defaults = {"max_tokens": api.default_limit, **self._defaults}
-        shared = GenerationOptions.of(defaults | given | logprobs | {"cache_salt": _cache_salt(caller, body)})
+        shared = GenerationOptions.of(self._defaults | given | logprobs | {"cache_salt": _cache_salt(caller, body)})
         names_thinking = "think_budget" in given or options.read_think(body, self._default_think) is not None
         stream = options.read_flag(body, "stream")
         response = ResponseOptions(
@@ -261,14 +275,15 @@ class RequestReader:
         choices: list[Choice] = []
         for prompt, make_writer in prompts:
             room = self._context - len(prompt.ids)
-            own = replace(shared, max_tokens=min(shared.max_tokens, room))
+            limit = min(shared.max_tokens or api.default_limit, room)
+            budget = shared.think_budget
             if "max_tokens" in given and not names_thinking and prompt.starts_in == "reasoning":
-                own = _with_room_for_an_answer(own)
+                budget = _budget_with_room_for_an_answer(limit, budget)
             for repeat in range(n):
-                seeded = replace(own, seed=_choice_seed(own.seed, repeat))
+                own = replace(shared, max_tokens=limit, think_budget=budget, seed=_choice_seed(shared.seed, repeat))
                 writer = make_writer(response, ChoiceOptions(prompt, room, len(choices), shares_prompt=repeat > 0))
-                choices.append(Choice(partial(submit, prompt, seeded), writer))
-        return GenerationRequest(choices, stream)
+                choices.append(Choice(partial(submit, prompt, own), writer))
+        return ApiRequest(choices, stream)
 
     def _check_length(self, ids: list[int]) -> None:
         if len(ids) >= self._context:
@@ -312,16 +327,13 @@ def _cache_salt(caller: str, body: Json) -> str | None:
     return hashlib.sha256(f"{caller} {salt}".encode()).hexdigest()
 
 
-def _with_room_for_an_answer(given: GenerationOptions) -> GenerationOptions:
-    """The options with a think budget that leaves half of `max_tokens`, up to a point, for the answer.
+def _budget_with_room_for_an_answer(limit: int, default: int | None) -> int:
+    """The think budget that leaves half of a reply's `limit`, up to a point, for the answer.
 
     A client that sets a limit and does not know that the model thinks would otherwise get only a cut thought.
     """
-    answer = min(given.max_tokens // 2, _ANSWER_TOKENS)
-    budget = given.max_tokens - answer - 1  # one token closes the thought
-    if given.think_budget is not None:
-        budget = min(budget, given.think_budget)
-    return replace(given, think_budget=budget)
+    budget = limit - min(limit // 2, _ANSWER_TOKENS) - 1  # one token closes the thought
+    return budget if default is None else min(budget, default)
 
 
 def _choice_seed(seed: int | None, repeat: int) -> int | None:

@@ -21,7 +21,7 @@ from ds4mlx.server.errors import ApiError, report
 from ds4mlx.server.limits import SMALL_BODY
 from ds4mlx.server.metrics import Metrics
 from ds4mlx.server.protocols.writer import error_event
-from ds4mlx.server.requests import Choice, GenerationRequest
+from ds4mlx.server.requests import ApiRequest, Choice
 from ds4mlx.streams import ReplyStream
 
 log = logging.getLogger("ds4mlx.server")
@@ -46,9 +46,9 @@ class Dispatcher:
         self._small_readers = DaemonThreadPool(_READER_THREADS, "ds4mlx-reader")
         self._large_reader = DaemonThreadPool(1, "ds4mlx-reader")  # a parsed body can take twenty times its bytes
 
-    def run_blocking(self, body: bytes, work: Callable[[], T]) -> Future[T]:
+    def run_blocking(self, body_size: int, work: Callable[[], T]) -> Future[T]:
         """Parse, tokenize or compile for a request. Large bodies take turns, and small ones pass them."""
-        return (self._large_reader if len(body) > SMALL_BODY else self._small_readers).submit(work)
+        return (self._large_reader if body_size > SMALL_BODY else self._small_readers).submit(work)
 
     def start(self, job: Job) -> asyncio.Task[None]:
         """Run a job, or refuse it if the queue is full or the server is closing."""
@@ -71,9 +71,9 @@ class Dispatcher:
 class Job:
     """One request on its way through the engine. It puts the response's text in `output`, piece by piece."""
 
-    def __init__(self, dispatcher: Dispatcher, path: str, body: bytes, read: Callable[[bytes], GenerationRequest]):
+    def __init__(self, dispatcher: Dispatcher, path: str, body: bytes, read: Callable[[bytes], ApiRequest]) -> None:
         self.output: asyncio.Queue[str | None] = asyncio.Queue()  # None follows the last piece
-        self.request: GenerationRequest | None = None  # once the engine has accepted it
+        self.request: ApiRequest | None = None  # once the engine has accepted it
         self._dispatcher = dispatcher
         self._path = path
         self._body = body
@@ -86,19 +86,21 @@ class Job:
         return self.request.stream if self.request else bool(_ASKS_FOR_STREAM.search(self._body))
 
     async def run(self) -> None:
-        reading = self._dispatcher.run_blocking(self._body, partial(self._read, self._body))
-        request = await asyncio.wrap_future(reading)
+        """Read the body, and then submit and relay each choice. Cancelling this cancels them all."""
+        run_blocking = partial(self._dispatcher.run_blocking, len(self._body))
+        request = await asyncio.wrap_future(run_blocking(partial(self._read, self._body)))
         places = asyncio.Semaphore(self._dispatcher.max_sequences)  # so that 128 choices do not fill the engine's queue
         with ExitStack() as cleanup:
             try:
                 async with asyncio.TaskGroup() as group:
                     for choice in request.choices:
                         await places.acquire()
-                        submitting = self._dispatcher.run_blocking(self._body, choice.submit)
+                        submitting = run_blocking(choice.submit)
                         # If the client leaves meanwhile, the stream is cancelled as soon as it exists.
                         cleanup.callback(submitting.add_done_callback, _cancel_stream)
                         stream = await asyncio.wrap_future(submitting)
                         self.request = request
+                        self._body = b""  # it may be 128 MiB, and a reply may take an hour
                         if request.stream:  # even an empty text starts the response
                             self.output.put_nowait(choice.writer.open())
                         group.create_task(self._relay(choice, stream)).add_done_callback(lambda _: places.release())

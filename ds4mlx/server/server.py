@@ -29,14 +29,14 @@ from ds4mlx.checkpoint.identity import fingerprint
 from ds4mlx.engine.machine import raise_file_limit
 from ds4mlx.errors import CheckpointError, Error, InputError
 from ds4mlx.processes import DEFAULT_PORT
+from ds4mlx.server import NO_THINK_SUFFIX
 from ds4mlx.server.errors import ApiError, report
 from ds4mlx.server.guard import AllowList, Guard
 from ds4mlx.server.limits import BodyBudget, receive_body
 from ds4mlx.server.metrics import Metrics
-from ds4mlx.server.model_names import NO_THINK_SUFFIX
 from ds4mlx.server.native import COUNT_PATH, END_THINKING_PATH, GENERATE_PATH
 from ds4mlx.server.protocols.options import read_body
-from ds4mlx.server.requests import GenerationRequest, RequestReader
+from ds4mlx.server.requests import ApiRequest, RequestReader
 from ds4mlx.server.response import Dispatcher, GenerationResponse, Job
 from ds4mlx.text.json_values import Json, as_text
 
@@ -197,7 +197,7 @@ class Server:
             ("POST", "/detokenize", partial(self._answer, reader.detokenize)),
             ("GET", "/health", self._health),
             ("GET", "/metrics", self._metrics),
-            # The private routes take every option of the library, paths too, so the guard admits only the owner.
+            # The private routes take every option of the library, so the guard admits only the owner to them.
             ("POST", GENERATE_PATH, partial(self._generate, reader.native)),
             ("POST", COUNT_PATH, partial(self._answer, reader.count_native_tokens)),
             ("POST", END_THINKING_PATH, self._end_thinking),
@@ -217,14 +217,14 @@ class Server:
     async def _body(self, request: Request) -> bytes:
         return await receive_body(request, self._settings.body_limit, self._settings.text_limit)
 
-    async def _generate(self, read: Callable[[str, bytes], GenerationRequest], request: Request) -> Response:
+    async def _generate(self, read: Callable[[str, bytes], ApiRequest], request: Request) -> Response:
         body = await self._body(request)
         job = Job(self._dispatcher, request.scope["path"], body, partial(read, request.state.caller))
         return GenerationResponse(self._dispatcher, job, self._settings.keep_alive)
 
     async def _answer(self, read: Callable[[str, bytes], Json], request: Request) -> Response:
         body = await self._body(request)
-        reading = self._dispatcher.run_blocking(body, partial(read, request.state.caller, body))
+        reading = self._dispatcher.run_blocking(len(body), partial(read, request.state.caller, body))
         return JSONResponse(await asyncio.wrap_future(reading))
 
     async def _end_thinking(self, request: Request) -> Response:

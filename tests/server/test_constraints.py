@@ -79,6 +79,9 @@ def test_an_answer_that_breaks_the_part_which_was_not_enforced_is_an_error(serve
 def test_a_schemas_descriptions_reach_the_model(served, api):
     served.ask(api.path, HI | formatted(api, SCHEMA | {"description": "In French."}))
     assert "In French." in served.prompt
+    wrapped = {"type": "json_schema", "json_schema": {"description": "In Dutch.", "schema": SCHEMA}}
+    served.ask(api.path, HI | {"response_format": wrapped})
+    assert "In Dutch." in served.prompt
 
 
 def test_the_servers_budget_yields_to_the_requests(serve):

@@ -4,8 +4,9 @@ A new release of an SDK that adds a field fails this, until the field is put in 
 """
 
 import re
+from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import get_args
+from typing import Literal, Union, get_args, get_origin
 
 import anthropic.types.beta.message_create_params
 import anthropic.types.message_create_params
@@ -13,6 +14,8 @@ import openai.types.chat.completion_create_params
 import openai.types.completion_create_params
 import openai.types.responses.response_create_params
 import pytest
+from anthropic.types.beta import BetaContentBlockParam
+from openai.types.responses import ResponseInputItemParam
 from typing_extensions import get_type_hints, is_typeddict
 
 from tests.text.scripted import END
@@ -72,13 +75,13 @@ REFUSED = {
     "previous_response_id": "resp_1",
     "prompt.id": "pmpt_1",
     "resumption.token": "a",
-    "thread": {"type": "create"},
+    "thread.previous_message_id": "msg_1",
     "web_search_options": {"search_context_size": "low"},
 }
 HARMLESS = {
     "It is about accounts, billing or routing at the provider": """
         user user_profile_id workspace_id metadata* safety_identifier service_tier speed inference_geo access_programs*
-        billing_policy* storage_routing* fallback* betas server_timeout_minutes diagnostics* resumption.type
+        billing_policy* storage_routing* fallback* betas server_timeout_minutes diagnostics* resumption.type thread.type
         stream_options.include_obfuscation""",
     "It is for speed": "cache_control* prompt_cache_key prompt_cache_retention prompt_cache_options.* prediction*",
     "It is a hint for which this model was not trained": """
@@ -87,6 +90,12 @@ HARMLESS = {
     "It lets the server hide or check reasoning, which is always sent": "thinking.display thinking.block_binding*",
     "It only qualifies a field that is refused, or hosted tools": "function_call* max_tool_calls prompt.*",
 }
+HARMLESS_IN_ONE_API = {
+    (CHAT, "store"),
+    (COMPLETIONS, "model"),
+}  # for a dashboard; a raw prompt has no thinking to switch
+# The bookkeeping of tools that the provider ran, and of its limits
+HARMLESS_ITEMS = {"mcp_list_tools", "mcp_approval_request", "mcp_approval_response", "reasoning_deadline"}
 
 
 def fields_of(kind, path, prefix=""):
@@ -135,7 +144,51 @@ def test_each_field_is_obeyed_refused_or_harmless(served, path, kind):
         if name in REFUSED:
             status, reply = served.ask(path, plain | nested(name, REFUSED[name]))
             assert status == 400 and name in reply["error"]["message"], name
-        elif name in OBEYED and (path, name) != (CHAT, "store"):  # there it only fills the provider's dashboard
+        elif (path, name) in HARMLESS_IN_ONE_API:
+            continue
+        elif name in OBEYED:
             assert effect(name) != baseline, name
         else:
-            assert name == "store" or any(fnmatchcase(name, pattern) for pattern in patterns), name
+            assert any(fnmatchcase(name, pattern) for pattern in patterns), name
+
+
+def example(annotation):
+    """A value of a type, with every field filled in and the first member of each union."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if is_typeddict(annotation):
+        return {name: example(each) for name, each in get_type_hints(annotation).items()}
+    if origin is Literal:
+        return arguments[0]
+    if origin is Union:
+        return example(arguments[0])
+    if origin in (list, Iterable, Sequence):
+        return [example(arguments[0])]
+    return {int: 1, float: 1.0, bool: False, str: "word"}.get(annotation, {"a": "word"})
+
+
+@pytest.mark.parametrize("kind", get_args(ResponseInputItemParam), ids=lambda kind: kind.__name__)
+def test_each_kind_of_responses_item_reaches_the_model_or_is_refused_or_harmless(served, kind):
+    item = example(kind)
+    plain = {"input": [*BYE, *BYE], "tools": [{"type": "function", "name": "read"}]}
+    served.ask(RESPONSES, plain)
+    baseline = served.prompt
+    status, reply = served.ask(RESPONSES, plain | {"input": [*BYE, item, *BYE]})
+    if status == 400:
+        assert item["type"] in reply["error"]["message"]
+    else:
+        assert status == 200 and (served.prompt == baseline) == (item["type"] in HARMLESS_ITEMS)
+
+
+@pytest.mark.parametrize(
+    "kind", [*filter(is_typeddict, get_args(BetaContentBlockParam))], ids=lambda kind: kind.__name__
+)
+def test_each_kind_of_anthropic_block_reaches_the_model(served, kind):
+    block = example(kind)
+    words = [{"type": "text", "text": "Hi"}]
+    prompts = []
+    for content in words, [*words, block]:
+        role = "assistant" if block["type"].endswith(("tool_use", "thinking")) else "user"
+        messages = [*BYE, {"role": role, "content": content}, {"role": "assistant", "content": "Yes."}, *BYE]
+        assert served.ask(MESSAGES, {"messages": messages, "tools": [{"name": "read"}]})[0] == 200
+        prompts.append(served.prompt)
+    assert (prompts[0] == prompts[1]) == (block["type"] == "redacted_thinking")  # which only its maker can read

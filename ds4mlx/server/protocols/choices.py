@@ -47,8 +47,11 @@ class ChoiceWriter(ResponseWriter):
         return events + server_event("[DONE]")
 
     def document(self, writers: Sequence[Self]) -> Json:
-        choices = [writer._entry(writer.whole_fields() | writer._ending()) for writer in writers]
+        choices = [writer.whole_choice() for writer in writers]
         return self._envelope(self.document_kind, choices) | _usage(writers) | self.timings
+
+    def whole_choice(self) -> Json:
+        return self._entry(self.whole_fields() | self._ending())
 
     @abstractmethod
     def last_fields(self) -> Json:

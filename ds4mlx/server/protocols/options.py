@@ -42,7 +42,7 @@ _NOT_READ_BY_NAME = {
 # Fields whose promise ds4mlx cannot keep, each with a remedy.
 _REFUSED = {
     **dict.fromkeys(("audio", "moderation", "container", "web_search_options"), "Leave it out."),
-    **dict.fromkeys(("conversation", "thread", "resumption.token"), "Send the whole conversation."),
+    **dict.fromkeys(("conversation", "thread.previous_message_id", "resumption.token"), "Send the whole conversation."),
     **dict.fromkeys(("functions", "mcp_servers"), "Use tools, and run them in the client."),
     **dict.fromkeys(
         ("allowed_token_ids", "bad_words", "structured_outputs.structural_tag"), "Use logit_bias or a grammar."
@@ -249,6 +249,8 @@ def read_answer_format(body: Json) -> AnswerFormat | None:
     if isinstance(schema, str) and is_json(schema):
         schema = json.loads(schema)
     if isinstance(schema, dict):
+        if description := details.get("description"):  # the model is shown only the schema
+            schema = schema | {"description": schema.get("description") or description}
         return schema_format(schema, strict)
     wants_json = kind in ("json_object", "json_schema", "json") or schema == "json"
     if wants_json or option(body, "structured_outputs.json_object"):

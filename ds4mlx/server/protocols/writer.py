@@ -16,8 +16,6 @@ from ds4mlx.text.json_values import Json, as_object, as_text
 from ds4mlx.text.prompt import Prompt
 from ds4mlx.text.tools import Tool
 
-KEEP_ALIVE_COMMENT = ": keep-alive\n\n"
-
 
 @dataclass(frozen=True)
 class ResponseOptions:
@@ -115,7 +113,7 @@ class ResponseWriter(ABC):
 
     def keep_alive_event(self) -> str:
         """What a stream says whenever it has been silent."""
-        return KEEP_ALIVE_COMMENT
+        return ": keep-alive\n\n"
 
     def failure_event(self, error: Json) -> str:
         """What ends a stream that has failed. `error` is the body that a refusal would have had."""

@@ -205,7 +205,7 @@ def test_a_side_request_or_a_retry_does_not_cost_a_conversation_its_reply(small,
             on_disk = restarted._executor.prefix_cache.lookup(np.array([*whole, 9]), CacheScope(), False)
             assert on_disk == len(whole) - 1
         ds4mlx.generate(engine, prompt, max_tokens=1, seed=1)
-        assert stats(engine, [*whole, 9]).cached_tokens == len(whole) - 1
+        assert ds4mlx.generate(engine, [*whole, 9], max_tokens=1).stats.cached_tokens == len(whole) - 1
 
 
 def test_a_tool_calls_sampled_ids_outlive_the_process(tmp_path):

@@ -59,13 +59,13 @@ def _prefill(runner: ModelRunner, sequence: Sequence, forward: Forward) -> Itera
     sequence.landmarks = Landmarks(forward.turn_start, end, tuple(forward.forks))
     if pending := sequence.pending_prefill:
         yield pending.covered
-        start, horizon = pending.end, pending.chunks[-1].horizon or 0
+        start, min_prompt_length = pending.end, pending.chunks[-1].whole_at or 0
     else:
         yield sequence.cache.length
-        start, horizon = sequence.cache.length, sequence.cache.horizon
-    earliest = max(start + 1, horizon)
+        start, min_prompt_length = sequence.cache.length, sequence.cache.min_prompt_length
+    earliest = max(start + 1, min_prompt_length)
     cuts = sorted({length for length in sequence.landmarks.lengths if earliest <= length < end})
-    chunks = [chunk for a, b in pairwise([start, *cuts, end]) for chunk in _chunks(runner, a, b, horizon=b)]
+    chunks = [chunk for a, b in pairwise([start, *cuts, end]) for chunk in _chunks(runner, a, b, whole_at=b)]
     for layerwise in _layerwise_prefills(runner, sequence, chunks, pending):
         sequence.pending_prefill = layerwise
         for _ in layerwise.run():
@@ -106,7 +106,7 @@ def _outputs(
 ) -> Generator[int, None, mx.array]:
     """Take the tokens from the cache's length to `end` through every layer, and join each chunk's `output`."""
     parts = []
-    chunks = _chunks(runner, sequence.cache.length, end, horizon=None)
+    chunks = _chunks(runner, sequence.cache.length, end, whole_at=None)
     for layerwise in _layerwise_prefills(runner, sequence, chunks, None):
         for _ in layerwise.run():
             yield layerwise.covered
@@ -120,9 +120,9 @@ def _outputs(
     return outputs
 
 
-def _chunks(runner: ModelRunner, start: int, end: int, horizon: int | None) -> list[Chunk]:
+def _chunks(runner: ModelRunner, start: int, end: int, whole_at: int | None) -> list[Chunk]:
     size = runner.chunk
-    return [Chunk(first, min(first + size, end), horizon) for first in range(start, end, size)]
+    return [Chunk(first, min(first + size, end), whole_at) for first in range(start, end, size)]
 
 
 def _layerwise_prefills(

@@ -24,11 +24,11 @@ class Chunk(NamedTuple):
 
     start: int
     end: int
-    horizon: int | None  # the next length at which the state must be whole; None keeps every token in every layer
+    whole_at: int | None  # the next length at which the state must be whole; None keeps every token in every layer
 
     def kept(self, reach: float) -> int:
-        """How many of its tokens a layer must output, if it must output the `reach` before the horizon."""
-        first = -math.inf if self.horizon is None else self.horizon - reach
+        """How many of its tokens a layer must output, if it must output the `reach` before `whole_at`."""
+        first = -math.inf if self.whole_at is None else self.whole_at - reach
         return int(max(0, self.end - max(self.start, first)))
 
 
@@ -83,7 +83,7 @@ class LayerwisePrefill:
         """Keep the chunks within the first `length` tokens that serve a prefill to `end`. False if there are none."""
         count = self._usable(length, end)
         if count:
-            self.chunks = [chunk._replace(horizon=self._horizon(chunk)) for chunk in self.chunks[:count]]
+            self.chunks = [chunk._replace(whole_at=self._min_prompt_length(chunk)) for chunk in self.chunks[:count]]
             del self.states[count:], self._after[count:], self._dropped[count:]
             self.following = None
         return count > 0
@@ -116,7 +116,7 @@ class LayerwisePrefill:
     def commit(self) -> list[Snapshot]:
         """Bring the cache to the last chunk's end. Returns the state at the end of each chunk."""
         snapshots = [
-            Snapshot.of(after, chunk.end, self._horizon(chunk))
+            Snapshot.of(after, chunk.end, self._min_prompt_length(chunk))
             for after, chunk in zip(self._after, self.chunks, strict=True)
         ]
         self.cache.restore(snapshots[-1])
@@ -131,12 +131,15 @@ class LayerwisePrefill:
                 mx.eval(state.streams)
             self._embedded += 1
 
-    def _horizon(self, chunk: Chunk) -> int:
+    def _min_prompt_length(self, chunk: Chunk) -> int:
         """The shortest prompt that the state at a chunk's end can serve."""
-        return chunk.end if chunk.horizon is None else min(chunk.horizon, chunk.end + self.runner.tail)
+        return chunk.end if chunk.whole_at is None else min(chunk.whole_at, chunk.end + self.runner.tail)
 
     def _usable(self, length: int, end: float) -> int:
-        return len(list(takewhile(lambda chunk: chunk.end <= length and self._horizon(chunk) <= end, self.chunks)))
+        def serves(chunk: Chunk) -> bool:
+            return chunk.end <= length and self._min_prompt_length(chunk) <= end
+
+        return len(list(takewhile(serves, self.chunks)))
 
     def _kept(self, chunks: list[Chunk]) -> list[list[int]]:
         """For each layer, how many of each chunk's tokens go through it."""

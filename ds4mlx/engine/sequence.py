@@ -138,7 +138,7 @@ class Sequence:
 
     def describe(self, snapshots: list[Snapshot], min_length: int) -> StateInfo:
         """The description of a state that has these of the sequence's snapshots."""
-        marks = tuple((snapshot.length, snapshot.horizon) for snapshot in snapshots)
+        marks = tuple((snapshot.length, snapshot.min_prompt_length) for snapshot in snapshots)
         return StateInfo(np.array(self.tokens, np.int32), marks, min_length, self.landmarks, self.decoded_from)
 
     def shared_tables(self) -> tuple[mx.array, ...]:
@@ -219,10 +219,10 @@ class Sequence:
     def _resumable(self, length: int, end: float) -> int:
         if self._can_move(length, end):
             return min(length, self.cache.length)
-        return max((s.length for s in self.snapshots if s.length <= length and s.horizon <= end), default=0)
+        return max((s.length for s in self.snapshots if s.length <= length and s.min_prompt_length <= end), default=0)
 
     def _can_move(self, length: int, end: float) -> bool:
         """Whether the cache as it stands serves `length`, with no snapshot."""
         if length >= self.cache.length:
-            return self.cache.horizon <= end
+            return self.cache.min_prompt_length <= end
         return length >= self.cache.min_length

@@ -38,7 +38,7 @@ class StateInfo:
     """The description of a state: enough to tell which prompts it serves, without its arrays."""
 
     tokens: Tokens
-    marks: tuple[tuple[int, int], ...] = ()  # each snapshot's length and horizon
+    marks: tuple[tuple[int, int], ...] = ()  # each snapshot's length and min_prompt_length
     min_length: int = 0  # the last snapshot can be moved back this far
     landmarks: Landmarks = field(default_factory=Landmarks)
     decoded_from: int | None = None  # the first position whose rows came from a decode step, or depend on such rows
@@ -51,7 +51,10 @@ class StateInfo:
             shared = min(shared, self.decoded_from)
         if self.marks and self.min_length <= shared < self.marks[-1][0]:
             return shared
-        return max((length for length, horizon in self.marks if length <= shared and horizon <= end), default=0)
+        return max(
+            (length for length, min_prompt_length in self.marks if length <= shared and min_prompt_length <= end),
+            default=0,
+        )
 
     def departure(self, ids: Tokens) -> int:
         """How many tokens `ids` give up. If they hold all of the last prompt, none: its reply is theirs to replace."""
@@ -90,7 +93,7 @@ def thinned(snapshots: Sequence[Snapshot], most: int, protected: Collection[int 
     Those are the last, those at the `protected` lengths, and the first whole one, where the system prompt ends.
     """
     kept = list(snapshots)
-    first = next((snapshot.length for snapshot in kept if snapshot.horizon == snapshot.length), 0)
+    first = next((snapshot.length for snapshot in kept if snapshot.min_prompt_length == snapshot.length), 0)
     while len(kept) > most:
         # Going back a little is commoner than going back far, so gaps may grow with their distance from the end.
         lengths = [0, *(snapshot.length for snapshot in kept)]

@@ -47,12 +47,12 @@ class Snapshot:
     """A copy of the ring buffers at one length. With the compressed rows up to there, that is the whole state."""
 
     length: int
-    horizon: int  # as in Cache
+    min_prompt_length: int  # as in Cache
     rings: tuple[mx.array, ...]
 
     @classmethod
-    def of(cls, layers: Iterable[LayerCache], length: int, horizon: int) -> Snapshot:
-        return cls(length, horizon, tuple(copy.copy(ring.data) for layer in layers for ring in layer.rings))
+    def of(cls, layers: Iterable[LayerCache], length: int, min_prompt_length: int) -> Snapshot:
+        return cls(length, min_prompt_length, tuple(copy.copy(ring.data) for layer in layers for ring in layer.rings))
 
     @cached_property
     def nbytes(self) -> int:
@@ -63,14 +63,14 @@ class Cache:
     """One sequence's KV cache: the state after the first `length` of `tokens`. Later tokens have yet to be run.
 
     Prefill leaves out the windows that the end of its prompt does not need. So in mid-prompt the state is partial:
-    it serves only runs that go on to `horizon` or further. Once `horizon` is `length`, it is whole.
+    it serves only runs that go on to `min_prompt_length` or further. Once `min_prompt_length` is `length`, it is whole.
     """
 
     def __init__(self, layers: list[LayerCache], context: int) -> None:
         self.layers = layers  # the backbone's, then the drafter's
         self.context = context
         self.tokens: list[int] = []
-        self.length = self.horizon = 0
+        self.length = self.min_prompt_length = 0
         self.min_length = 0  # the length can be moved back this far with nothing lost
         self.capacity = 0
         self.rings = [ring for layer in layers for ring in layer.rings]
@@ -105,28 +105,28 @@ class Cache:
 
     def begin_step(self, rows: int) -> None:
         """Call before a step writes `rows` positions past the length."""
-        assert self.horizon == self.length
+        assert self.min_prompt_length == self.length
         self.reserve(self.length + rows)
         self.min_length = max(self.min_length, self.length + rows - SPARE_ROWS)
 
     def set_length(self, length: int) -> None:
         """Keep rows that a step has written, or give up rows down to `min_length`."""
         assert length >= self.min_length
-        self.length = self.horizon = length
+        self.length = self.min_prompt_length = length
 
     def snapshot(self) -> Snapshot:
-        return Snapshot.of(self.layers, self.length, self.horizon)
+        return Snapshot.of(self.layers, self.length, self.min_prompt_length)
 
     def restore(self, snapshot: Snapshot) -> None:
         self.clear()  # so that an interrupt cannot leave one length with another's rings
         for ring, data in zip(self.rings, snapshot.rings, strict=True):
             ring.data = copy.copy(data)
         self.length = snapshot.length
-        self.horizon = snapshot.horizon
+        self.min_prompt_length = snapshot.min_prompt_length
         self.min_length = snapshot.length
 
     def clear(self) -> None:
-        self.length = self.horizon = self.min_length = 0
+        self.length = self.min_prompt_length = self.min_length = 0
 
     def reset(self) -> None:
         """Clear it, and let go of every array. The new ones are lazy, so this works even when memory has run out."""

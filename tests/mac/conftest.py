@@ -9,7 +9,7 @@ def load(mac):
 
     def load(*args, **options):
         engines.append(ds4mlx.load(*args, **options))
-        dropped.append(engines[-1].runner.model.ops.dropped)
+        dropped.append(engines[-1]._executor.runner.model.ops.dropped)
         return engines[-1]
 
     engines = []

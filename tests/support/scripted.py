@@ -133,7 +133,7 @@ class ScriptedExecutor(Executor):
             for _ in range(self.layers):
                 self._work("prefill", chunk)
                 yield cache.length
-            cache.length = cache.horizon = cache.min_length = chunk.stop
+            cache.length = cache.min_prompt_length = cache.min_length = chunk.stop
             sequence.take_snapshot()
         if forward.output:
             scores = np.zeros((len(sequence.tokens) - 1, 1 + forward.alternatives, 2), np.float32)

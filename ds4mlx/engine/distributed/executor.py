@@ -176,10 +176,12 @@ def align(ranks: Ranks, sequence: Sequence, forward: Forward) -> None:
     mx.eval(cache.arrays)
     digest = hash(tuple(zlib.crc32(np.asarray(ring.data).data) for ring in cache.rings if cache.length))
     progress = pending and [pending.covered, pending.end]
-    states = ranks.gather([cache.length, cache.horizon, cache.min_length, sequence.decoded_from, digest, progress])
+    states = ranks.gather(
+        [cache.length, cache.min_prompt_length, cache.min_length, sequence.decoded_from, digest, progress]
+    )
     if all(state == states[0] for state in states):
         return
-    length, horizon, min_length, decoded_from = states[0][:4]
+    length, min_prompt_length, min_length, decoded_from = states[0][:4]
     sequence.pending_prefill = None
 
     def sent(rows: int, like: mx.array) -> mx.array:
@@ -189,5 +191,5 @@ def align(ranks: Ranks, sequence: Sequence, forward: Forward) -> None:
     tables = tuple(sent(length // table.ratio, table.data) for table in cache.tables)
     if ranks.rank:
         info = StateInfo(np.array(sequence.tokens, np.int32), min_length=min_length, decoded_from=decoded_from)
-        snapshots = (Snapshot(length, horizon, rings),) if length else ()
+        snapshots = (Snapshot(length, min_prompt_length, rings),) if length else ()
         sequence.load_state(SequenceState(info, snapshots, tables, sequence.images))

@@ -3,8 +3,8 @@
 Beside the conversation, which is the messages and the caller's notes, the state is these strings:
 
     outline         JSON: the model's identity, the kernels and the machine that made the state, each snapshot's length
-                    and horizon, `min_length` as "floor", the landmarks, `decoded_from` and, with images, the tower's
-                    identity and where each stands
+                    and `min_prompt_length` as "marks", `min_length` as "floor", the landmarks, `decoded_from` and,
+                    with images, the tower's identity and where each stands
     tokens          int32, negative at the positions of images
     image.N         the file of the image at position N
     table.N         that table's packed rows
@@ -142,7 +142,7 @@ class SessionFiles:
             "model": self.identity,
             "kernels": self._ops.in_use,
             "vocabulary": self.vocabulary,
-            "marks": [(snapshot.length, snapshot.horizon) for snapshot in snapshots],
+            "marks": [(snapshot.length, snapshot.min_prompt_length) for snapshot in snapshots],
             "floor": info.min_length,
             "landmarks": info.landmarks.lengths,
             "decoded_from": info.decoded_from,
@@ -187,8 +187,8 @@ class SessionFiles:
 
     def _state(self, file: pages.Pages, info: StateInfo) -> SequenceState:
         snapshots = [
-            Snapshot(length, horizon, tuple(self._split(file.read(f"snapshot.{index}"))))
-            for index, (length, horizon) in enumerate(info.marks)
+            Snapshot(length, min_prompt_length, tuple(self._split(file.read(f"snapshot.{index}"))))
+            for index, (length, min_prompt_length) in enumerate(info.marks)
         ]
         tables = []
         for index, (ratio, width) in enumerate(self._tables if snapshots else ()):

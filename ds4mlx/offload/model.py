@@ -108,12 +108,12 @@ class StreamedModel:
             mx.async_eval(routing.shared)
         else:
             table = experts.cache.table(experts.expert_keys)
-            output = experts.in_slots(routing, mx.array(table)[routing.chosen])
+            output = experts.in_slots(routing, mx.take(mx.array(table), routing.chosen))
             ahead = self._continue(layer, state.copy(), output, caches)
             experts.cache.slots.pin(table[table >= 0].tolist(), output, *ahead.results)
         choices = to_numpy(routing.chosen)
         found = experts.fetch(choices)
-        if ahead and table[choices].min() >= 0:
+        if ahead and -1 not in table.take(choices.ravel()).tolist():
             self._guess(layer + 1, prediction)
             return ahead
         if ahead:  # it lacked only the missing experts' share, so it predicts better than the early router
@@ -140,9 +140,13 @@ class StreamedModel:
         return _Prediction(*router(x, *router.inputs(batch)))
 
     def _guess(self, layer: int, prediction: _Prediction | None) -> None:
-        if prediction:
-            experts = self._experts[layer]
-            experts.cache.guess(experts.expert_keys, experts.keys_of(prediction.likeliest_first()), _STEP_GUESSES)
+        """Start to read the likeliest of the predicted experts that are not in memory."""
+        if prediction is None:
+            return
+        experts = self._experts[layer]
+        cache = experts.cache
+        if any(key not in cache for key in experts.keys_of(to_numpy(prediction.chosen).ravel().tolist())):
+            cache.guess(experts.expert_keys, experts.keys_of(prediction.likeliest_first()), _STEP_GUESSES)
 
     def _prefill(
         self,

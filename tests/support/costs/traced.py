@@ -55,10 +55,10 @@ def step_graph(runner: ModelRunner, length: int, rows: int = 1, sequences: int =
 
 
 @contextmanager
-def made_up_routing(caches: ExpertCacheManager, missing: int = 0) -> Iterator[None]:
+def made_up_routing(caches: ExpertCacheManager, missing: int = 0, guessing: bool = False) -> Iterator[None]:
     """Streamed layers read their routers' results, which a trace does not have. Every token takes the first experts.
 
-    These are in memory in all but the first `missing` layers.
+    These are in memory in all but the first `missing` layers. With misses, or if `guessing`, the early routers run.
     """
 
     @lru_cache
@@ -73,7 +73,7 @@ def made_up_routing(caches: ExpertCacheManager, missing: int = 0) -> Iterator[No
     for name, keys in list(usage.layers.items())[missing:]:
         for slot in caches.of[name].fetch(keys, keys[:MAX_DECODE_TOKENS]).values():
             caches.of[name].slots.wait(slot)
-    usage.hits_since_miss = 0 if missing else 10**6
+    usage.hits_since_miss = -(10**6) if missing or guessing else 10**6
     with mock.patch("ds4mlx.offload.model.to_numpy", to_numpy), mock.patch("ds4mlx.offload.experts.to_numpy", to_numpy):
         yield
     for each in caches.all:

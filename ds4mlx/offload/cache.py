@@ -9,7 +9,9 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import NamedTuple
 
+import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
@@ -47,6 +49,13 @@ class ActivePrompt:
         return self.tokens > SHORT_PROMPT
 
 
+class SlotTable(NamedTuple):
+    """The slots of those of a layer's experts that are in memory, for the host and for the GPU."""
+
+    slots: dict[int, int]  # by the expert's place in the layer
+    array: mx.array  # int32 [experts], with -1 for the others
+
+
 class Usage:
     """A model's routed experts and the record of their use, which all of its caches share.
 
@@ -59,6 +68,7 @@ class Usage:
         for name, layer in layers.items():
             self.layers[name] = range(len(self.experts), len(self.experts) + len(layer))
             self.experts += layer
+        self.layer_of = [keys for keys in self.layers.values() for _ in keys]
         self.now = 0.0
         self.prompts: list[ActivePrompt] = []  # replaced and never changed, as any thread may end a prompt
         self.uses = [0] * len(self.experts)  # like the hits and misses, in decode steps only
@@ -87,7 +97,7 @@ class ExpertCache:
         self.usage = usage
         self.slots = slots
         self._slot_of: dict[int, int] = {}
-        self._table = np.full(len(usage.experts), -1, np.int32)  # the same as an array
+        self._tables: dict[range, SlotTable] = {}  # by layer, until one of its slots changes
         self._key_in = np.full(slots.count, -1)
         self._last_used: Times = np.full(slots.count, _FREE)
         self._guesses: set[int] = set()  # the keys that are read on a guess, until their layer's router has chosen
@@ -97,12 +107,15 @@ class ExpertCache:
         """Whether the expert has a slot, which may still be filling."""
         return key in self._slot_of
 
-    def table(self, layer: range) -> NDArray[np.int32]:
-        """The slot of each of a layer's experts, or -1 for one that is not whole in memory."""
-        table = self._table[layer.start : layer.stop].copy()
-        for slot, transfer in self.slots.filling.items():
-            if not transfer.complete and layer.start <= self._key_in[slot] < layer.stop:
-                table[self._key_in[slot] - layer.start] = -1
+    def table(self, layer: range) -> SlotTable:
+        """Where a layer's experts lie now, as far as they are whole."""
+        if table := self._tables.get(layer):
+            return table
+        cached = {key - layer.start: self._slot_of[key] for key in layer if key in self._slot_of}
+        whole = {expert: slot for expert, slot in cached.items() if self.slots.is_whole(slot)}
+        table = SlotTable(whole, mx.array([whole.get(expert, -1) for expert in range(len(layer))]))
+        if len(whole) == len(cached):
+            self._tables[layer] = table
         return table
 
     def fetch(self, layer: range, keys: Collection[int]) -> dict[int, int]:
@@ -174,11 +187,9 @@ class ExpertCache:
         """Leave no read under way, and forget what a failure or an interrupt has spoilt."""
         spoilt = set(self.slots.cancel_all())
         self._slot_of = {key: slot for key, slot in self._slot_of.items() if slot not in spoilt}
-        keys, slots = list(self._slot_of), list(self._slot_of.values())
-        self._table[:] = -1
-        self._table[keys] = slots
+        self._tables.clear()
         self._key_in[:] = -1
-        self._key_in[slots] = keys
+        self._key_in[list(self._slot_of.values())] = list(self._slot_of)
         self._last_used[self._key_in < 0] = _FREE
         self._guesses.clear()
         self.slots.reset()
@@ -253,15 +264,16 @@ class ExpertCache:
             self._assign(slot, key, _UNUSED)
 
     def _assign(self, slot: int, key: int, last_used: float) -> None:
+        self._tables.pop(self.usage.layer_of[key], None)
         self._last_used[slot] = last_used
         self._key_in[slot] = key
-        self._table[key] = slot
         self._slot_of[key] = slot
 
     def _forget(self, slot: int) -> None:
         key = int(self._key_in[slot])
-        if self._slot_of.pop(key, None) is not None:
-            self._table[key] = -1
+        if key >= 0:
+            self._tables.pop(self.usage.layer_of[key], None)
+        self._slot_of.pop(key, None)
         self._guesses.discard(key)
         self._key_in[slot] = -1
         self._last_used[slot] = _FREE

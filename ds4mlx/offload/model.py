@@ -108,12 +108,12 @@ class StreamedModel:
             mx.async_eval(routing.shared)
         else:
             table = experts.cache.table(experts.expert_keys)
-            output = experts.in_slots(routing, mx.take(mx.array(table), routing.chosen))
+            output = experts.in_slots(routing, mx.take(table.array, routing.chosen))
             ahead = self._continue(layer, state.copy(), output, caches)
-            experts.cache.slots.pin(table[table >= 0].tolist(), output, *ahead.results)
+            experts.cache.slots.pin(table.slots.values(), output, *ahead.results)
         choices = to_numpy(routing.chosen)
         found = experts.fetch(choices)
-        if ahead and -1 not in table.take(choices.ravel()).tolist():
+        if ahead and table.slots.keys() >= set(choices.ravel().tolist()):
             self._guess(layer + 1, prediction)
             return ahead
         if ahead:  # it lacked only the missing experts' share, so it predicts better than the early router

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from ds4mlx.quant.matrix import ExpertStack, Form
 class _Pin(NamedTuple):
     """Queued work, and the slots that it may read."""
 
-    slots: list[int]
+    slots: Collection[int]
     work: mx.array
 
 
@@ -87,12 +87,12 @@ class Slots:
             self._loader.wait(transfer)
         return [slot for slot, transfer in self.filling.items() if not transfer.complete]
 
-    def pin(self, slots: Iterable[int], work: mx.array, *later: mx.array) -> None:
+    def pin(self, slots: Collection[int], work: mx.array, *later: mx.array) -> None:
         """Queue `work`, which reads these slots, and `later` with it. Then wait for the work that was pinned before.
 
         A write to one of the slots first waits for `work`.
         """
-        self._pins.append(_Pin(list(slots), work))
+        self._pins.append(_Pin(slots, work))
         mx.async_eval(work, *later)
         self._unpin(keep=1)
 

@@ -29,7 +29,7 @@ def random_call(draw, caches):
     elif move < 0.45:
         assert holds(cache, cache.fetch_for_prompt(prompt, layer, {key: draw.randrange(60) for key in keys}))
     elif move < 0.6:  # as a step that runs ahead, which waits for no read
-        ready = {key: slot for key, slot in zip(layer, cache.table(layer).tolist(), strict=True) if slot >= 0}
+        ready = {key: slot for key, slot in zip(layer, cache.table(layer).array.tolist(), strict=True) if slot >= 0}
         assert all(map(cache.slots.is_whole, ready.values())) and holds(cache, ready)
     elif move < 0.8:
         cache.guess(layer, draw.sample(layer, 4), 3, draw.choice([None, prompt]))
@@ -105,10 +105,10 @@ def test_the_table_leaves_out_an_expert_until_it_is_whole(tmp_path, monkeypatch)
     disk = HeldDisk(monkeypatch)
     with opened(marked_layers(tmp_path), 4) as (cache, _):
         (slot,) = cache.fetch(layer_of(7), [7]).values()
-        assert cache.table(layer_of(7)).tolist() == [-1] * EXPERTS
+        assert cache.table(layer_of(7)).array.tolist() == [-1] * EXPERTS
         disk.finish()
         cache.slots.wait(slot)
-        assert cache.table(layer_of(7)).tolist() == [-1, slot, -1, -1, -1, -1]
+        assert cache.table(layer_of(7)).array.tolist() == [-1, slot, -1, -1, -1, -1]
 
 
 def test_a_move_keeps_the_most_recently_used_of_both_caches_and_reads_nothing(tmp_path):

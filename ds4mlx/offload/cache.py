@@ -22,8 +22,8 @@ from ds4mlx.offload.slots import Slots
 Times = NDArray[np.float64]
 """A time for each slot, in tokens: its last use or, as `worth`, its rank for eviction. The earliest goes first."""
 
-SHORT_PROMPT = 255
-"""The most tokens of a prompt whose uses of experts all count. A longer one uses nearly every expert."""
+SHORT_PROMPT_TOKENS = 512
+"""A longer prompt reads nearly every expert, and needs the memory that the expert caches borrow while decoding."""
 
 _FREE = -np.inf  # a slot's time of last use, if it holds nothing
 _UNUSED = -1e12  # if it holds a wrong guess, or what only the early part of a long prompt used
@@ -31,7 +31,6 @@ _WARMED = -1e6  # if it holds what earlier runs used
 _HELD = 1e18  # a slot's worth while a prompt has yet to use it
 _SPARED = np.inf  # and while it must not be evicted at all
 
-_KEPT_TOKENS = 32  # of a long prompt, only the last tokens' uses count
 _QUIET_HITS = 6  # for each layer: after a token's worth of hits with no miss, a guess is nearly always wrong
 _WARM_BATCH = 64
 
@@ -41,12 +40,16 @@ class ActivePrompt:
     """A prompt on its way through the layers."""
 
     tokens: int
-    needs_memory: bool = False  # whether it needs what the expert caches borrow while decoding
     held: set[int] = field(default_factory=set)  # experts that its later chunks, or its next layer, will probably use
 
     @property
     def is_long(self) -> bool:
-        return self.tokens > SHORT_PROMPT
+        return self.tokens > SHORT_PROMPT_TOKENS
+
+    @property
+    def duration(self) -> int:
+        """The time that it takes on the caches' clock. Its uses of experts before that time are not counted."""
+        return min(self.tokens, SHORT_PROMPT_TOKENS)
 
 
 class SlotTable(NamedTuple):
@@ -83,7 +86,7 @@ class Usage:
 
     def begin(self, prompt: ActivePrompt) -> None:
         """Let the time of a prompt pass. Its layers then say how long before its end each expert was used."""
-        self.now += min(prompt.tokens, SHORT_PROMPT)
+        self.now += prompt.duration
         self.prompts = [*self.prompts, prompt]
 
     def end(self, prompt: ActivePrompt) -> None:
@@ -137,7 +140,7 @@ class ExpertCache:
     def fetch_for_prompt(self, prompt: ActivePrompt, layer: range, ages: Mapping[int, int]) -> dict[int, int]:
         """As `fetch`. `ages` says for each key how many of the prompt's tokens follow the last that chose it."""
         found = self._fetch(layer, ages, self._worth(prompt, layer))
-        self._touch({key: age for key, age in ages.items() if age < _KEPT_TOKENS or not prompt.is_long})
+        self._touch({key: age for key, age in ages.items() if age < prompt.duration})
         return found
 
     def guess(self, layer: range, keys: Iterable[int], most: int, prompt: ActivePrompt | None = None) -> None:
@@ -241,9 +244,7 @@ class ExpertCache:
 
     def _worth(self, prompt: ActivePrompt, layer: range) -> Times:
         """What each slot is worth to a prompt that is at `layer`. The layers to come are a whole prompt behind."""
-        return np.where(
-            self._key_in >= layer.start, self._last_used + min(prompt.tokens, SHORT_PROMPT), self._last_used
-        )
+        return np.where(self._key_in >= layer.start, self._last_used + prompt.duration, self._last_used)
 
     def _ranked(self, worth: Times, spared: Iterable[int]) -> Times:
         """A copy of `worth` in which what prompts hold goes last, and the slots `spared` never go."""

@@ -15,7 +15,7 @@ import mlx.core as mx
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
 from ds4mlx.checkpoint.stored import StoredExpert
 from ds4mlx.files import atomic_write
-from ds4mlx.offload.cache import ExpertCache, Usage
+from ds4mlx.offload.cache import SHORT_PROMPT_TOKENS, ExpertCache, Usage
 from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.slots import Slots
 
@@ -29,7 +29,6 @@ class SpareMemory(NamedTuple):
     """Memory that the plan sets aside for long prompts and long contexts, and that experts may use in the meantime."""
 
     nbytes: int
-    prompt_tokens: int  # the longest prompt that needs none of it
     state_bytes: int  # what the KV caches and the prefix cache may take before they need some
     per_token: float  # the bytes of a KV cache
 
@@ -68,7 +67,7 @@ class ExpertCacheManager:
         self._borrowed: ExpertCache | None = None
         self._parts = 0  # of the spare memory, that it may use
         self._loaded_bytes: int | None = None  # of MLX's memory once the model was loaded; until then, none is borrowed
-        self._steps = 0  # since the last prompt that needed the spare memory
+        self._steps = 0  # since the last long prompt
         self._record = record
         self._recorded: int | None = None  # how many uses the record has seen; while None, it is never written
 
@@ -100,7 +99,7 @@ class ExpertCacheManager:
         if self._loaded_bytes is None or not self._spare.nbytes:
             return
         self._steps += 1
-        if any(prompt.needs_memory for prompt in self.usage.prompts):
+        if any(prompt.is_long for prompt in self.usage.prompts):
             return
         parts = self._parts_left(positions)
         # Growing by one part is not worth it, so a use of memory that hovers around a limit moves nothing.
@@ -108,15 +107,13 @@ class ExpertCacheManager:
         if grows or parts < self._parts:
             self._borrow(parts)
 
-    def before_prompt(self, tokens: int, end: int) -> bool:
-        """Give back the memory that a prefill of `tokens` up to position `end` needs. Returns whether that is all."""
-        if tokens > self._spare.prompt_tokens:
+    def before_prompt(self, tokens: int, end: int) -> None:
+        """Give back the memory that a prefill of `tokens` up to position `end` needs."""
+        if tokens > SHORT_PROMPT_TOKENS:
             self._steps = 0
             self._borrow(0)
-            return True
-        if self._borrowed and (parts := self._parts_left(end)) < self._parts:
+        elif self._borrowed and (parts := self._parts_left(end)) < self._parts:
             self._borrow(parts)
-        return False
 
     def drain(self) -> None:
         """Leave no read under way, and try again any mirror that has failed."""

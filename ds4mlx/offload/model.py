@@ -82,15 +82,16 @@ class StreamedModel:
         model.merge(last, routed.state, self._experts[last](*routed.routing))
         return model.logits(routed.state), routed.state
 
-    def make_room(self, start: int, end: int) -> bool:
-        """Free the memory that a prefill of these positions needs. Returns whether that is all the borrowed memory."""
-        return self._caches.before_prompt(end - start, end)
+    def make_room(self, start: int, end: int) -> None:
+        """Give back the borrowed memory that a prefill of these positions needs."""
+        self._caches.before_prompt(end - start, end)
 
     @contextmanager
     def prompt(self, start: int, end: int, kept: Sequence[Sequence[int]]) -> Iterator[PromptExperts]:
         """Around a prefill of these positions, of which `kept[layer][chunk]` go through each layer's experts."""
+        self.make_room(start, end)
         usage = self._caches.usage
-        prompt = ActivePrompt(end - start, self.make_room(start, end))
+        prompt = ActivePrompt(end - start)
         usage.begin(prompt)
         try:
             yield partial(self._prefill, prompt, kept)

@@ -126,7 +126,7 @@ def test_a_long_prompt_passes_through_a_few_slots_and_keeps_only_its_last_tokens
         assert fetched(cache, [0]) and fetched(cache, [12])
         cache.usage.begin(prompt := ActivePrompt(2000))
         for layer in layer_of(0), layer_of(6), layer_of(12):
-            ages = dict.fromkeys(layer[1:], 500) | {layer[1]: 3}
+            ages = dict.fromkeys(layer[1:], 1500) | {layer[1]: 3}
             assert holds(cache, cache.fetch_for_prompt(prompt, layer, ages))
         assert all(key in cache for key in (0, 12, 1, 7, 13))
 

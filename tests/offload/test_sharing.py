@@ -70,12 +70,12 @@ def test_a_short_request_passes_a_long_prefill_and_costs_it_no_reads(folder, mon
 
 @pytest.mark.slow
 def test_sequences_that_share_a_cache_get_the_resident_replies(folder, tmp_path):
-    """Two long prompts, a short one and drafted steps take turns, down to a cache of one token's experts."""
+    """A long prompt, two short ones and drafted steps take turns, down to a cache of one token's experts."""
 
     def replies(**options):
         with loaded(folder, prefill_chunk=280, **options) as engine:
             stepper = Stepper(engine)
-            callers = [stepper.add(IDS[:3], 12, draft=True), stepper.add(IDS[:300], 3)]
+            callers = [stepper.add(IDS[:3], 12, draft=True), stepper.add(IDS[:530], 3)]
             callers += [stepper.add(IDS[300:570], 3), stepper.add(IDS[600:620], 6)]
             stepper.run()
         return [caller.error or caller.tokens for caller in callers]

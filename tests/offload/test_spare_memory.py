@@ -25,7 +25,8 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def engine(folder, monkeypatch):
     """Of its 70 slots, 20 are borrowed unless a prompt has more than SHORT tokens."""
-    monkeypatch.setattr("ds4mlx.engine.memory.plan.SHORT_PROMPT_TOKENS", SHORT)
+    for module in "cache", "manager":
+        monkeypatch.setattr(f"ds4mlx.offload.{module}.SHORT_PROMPT_TOKENS", SHORT)
     monkeypatch.setattr(Plan, "filled", lambda plan, slots: replace(plan, slots=slots, borrowed_slots=20))
     gc.collect()
     with ds4mlx.load(folder, expert_slots=70, context=512, prefill_chunk=256, remember_experts=False) as engine:

@@ -52,7 +52,7 @@ def results(engine):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
 def test_any_cache_gives_the_resident_bits(folder, dtype, monkeypatch):
-    monkeypatch.setattr("ds4mlx.offload.cache.SHORT_PROMPT", 25)  # so that one of these prompts is long
+    monkeypatch.setattr("ds4mlx.offload.cache.SHORT_PROMPT_TOKENS", 25)  # so that one of these prompts is long
     with ds4mlx.load(folder, dtype=dtype) as engine:
         (expected, reply), layer = results(engine), engine.checkpoint.config.layers[0]
         assert reply.stats.hit_rate is None

@@ -16,6 +16,7 @@ from ds4mlx.engine.memory.scratch import Compute, scratch_bytes
 from ds4mlx.engine.runner import chunk_rows
 from ds4mlx.engine.store.prefix_cache import MEMORY_BYTES
 from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.offload.cache import SHORT_PROMPT_TOKENS
 from ds4mlx.offload.manager import SpareMemory
 from ds4mlx.units import format_bytes
 
@@ -24,9 +25,8 @@ LAYERWISE_TOKENS = 36_864
 
 LARGEST_CHUNK = 8192
 
-SHORT_PROMPT_TOKENS = 512
 SHORT_CONTEXT = 131_072
-"""Up to these lengths, a prompt and a context leave the expert cache all of the slots that it has while decoding."""
+"""Up to this length, a context leaves the expert cache all of the slots that it has while decoding."""
 
 # An LRU cache's hit rate by its number of slots, on a public trace of V4.1-Flash's routing among 15,360 experts.
 TRACED_SLOTS = (0, 240, 480, 1000, 2000, 3000, 4000, 4500, 5000, 6000, 8000, 15_360)
@@ -76,7 +76,7 @@ class Plan:
         count, nbytes = self.experts
         state_bytes = self._short_cache_bytes + self.items["prefixes"]
         borrowed = math.ceil(nbytes * self.borrowed_slots / count)
-        return SpareMemory(borrowed, SHORT_PROMPT_TOKENS, state_bytes, self.footprint.per_token)
+        return SpareMemory(borrowed, state_bytes, self.footprint.per_token)
 
     @property
     def items(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ds4mlx.engine.memory.plan import SHORT_PROMPT_TOKENS, TRACED_HITS, TRACED_SLOTS
+from ds4mlx.engine.memory.plan import TRACED_HITS, TRACED_SLOTS
 from ds4mlx.offload.cache import ActivePrompt, ExpertCache, Usage
 from ds4mlx.offload.experts import ages_of
 
@@ -81,12 +81,12 @@ def mean_turn(keys, slots, prompt, reply, borrowed=0, lead_in=1500):
                 (second if layer in served else main).fetch(layer, chosen)
 
     def prefill(tokens):
-        keeps_second = len(tokens) <= SHORT_PROMPT_TOKENS
-        if not keeps_second:
+        active = ActivePrompt(len(tokens))
+        if active.is_long:
             second.move_to(main, served)
-        usage.begin(active := ActivePrompt(len(tokens)))
+        usage.begin(active)
         for depth, layer in enumerate(layers):
-            cache = second if keeps_second and layer in served else main
+            cache = second if layer in served and not active.is_long else main
             cache.fetch_for_prompt(active, layer, ages_of(tokens[:, depth], 0))
         usage.end(active)
         main.move_to(second, served)

@@ -143,7 +143,9 @@ class ExpertCache:
         self._touch({key: age for key, age in ages.items() if age < prompt.duration})
         return found
 
-    def guess(self, layer: range, keys: Iterable[int], most: int, prompt: ActivePrompt | None = None) -> None:
+    def guess(
+        self, layer: range, keys: Iterable[int], most: int, priority: Priority, prompt: ActivePrompt | None = None
+    ) -> None:
         """Start on up to `most` experts that a layer may choose, the likeliest first. Its fetch drops the rest."""
         missing = [key for key in dict.fromkeys(keys) if key not in self._slot_of]
         if not missing:
@@ -152,7 +154,7 @@ class ExpertCache:
         worth = self._ranked(worth, spared=[*self._fetched, *self.slots.pinned])
         guesses = missing[: min(most, np.count_nonzero(worth < _HELD) // 2)]
         self._guesses.update(guesses)
-        self._read(guesses, worth, Priority.AHEAD if prompt else Priority.GUESS)
+        self._read(guesses, worth, priority)
         self._touch(dict.fromkeys(guesses, 0))
 
     def prefetch(self, keys: Collection[int]) -> None:

@@ -22,6 +22,7 @@ from ds4mlx.metal.errors import to_numpy
 from ds4mlx.models.block import ForwardState
 from ds4mlx.models.model import Model
 from ds4mlx.offload.cache import ActivePrompt
+from ds4mlx.offload.disk_queue import Priority
 from ds4mlx.offload.experts import StreamedExperts
 
 _STEP_GUESSES = 2  # about as many reads as can start while the GPU works on one layer
@@ -115,11 +116,12 @@ class StreamedModel:
         choices = to_numpy(routing.chosen)
         found = experts.fetch(choices)
         if ahead and table.slots.keys() >= set(choices.ravel().tolist()):
-            self._guess(layer + 1, prediction)
+            self._guess(layer + 1, prediction, Priority.GUESS)
             return ahead
-        if ahead:  # it lacked only the missing experts' share, so it predicts better than the early router
-            prediction = _Prediction(ahead.routing.chosen, ahead.routing.weights)
-        self._guess(layer + 1, prediction)
+        if ahead:  # it lacked only the missing experts' share, so its router has nearly always chosen right
+            self._guess(layer + 1, _Prediction(ahead.routing.chosen, ahead.routing.weights), Priority.AHEAD)
+        else:
+            self._guess(layer + 1, prediction, Priority.GUESS)
         routed = self._continue(layer, state, experts.run(routing, choices, found), caches)
         mx.async_eval(*routed.results)
         return routed
@@ -140,14 +142,14 @@ class StreamedModel:
         router = self._routers[layer]
         return _Prediction(*router(x, *router.inputs(batch)))
 
-    def _guess(self, layer: int, prediction: _Prediction | None) -> None:
+    def _guess(self, layer: int, prediction: _Prediction | None, priority: Priority) -> None:
         """Start to read the likeliest of the predicted experts that are not in memory."""
         if prediction is None:
             return
         experts = self._experts[layer]
         cache = experts.cache
         if any(key not in cache for key in experts.keys_of(to_numpy(prediction.chosen).ravel().tolist())):
-            cache.guess(experts.expert_keys, experts.keys_of(prediction.likeliest_first()), _STEP_GUESSES)
+            cache.guess(experts.expert_keys, experts.keys_of(prediction.likeliest_first()), _STEP_GUESSES, priority)
 
     def _prefill(
         self,
@@ -172,5 +174,6 @@ class StreamedModel:
             is_roomy = prompt.is_long and experts.cache.slots.count >= 2.5 * len(experts.expert_keys)
             if is_roomy:
                 prompt.held.update(keys)
-            experts.cache.guess(experts.expert_keys, keys, len(keys) if is_roomy else _PROMPT_GUESSES, prompt)
+            most = len(keys) if is_roomy else _PROMPT_GUESSES
+            experts.cache.guess(experts.expert_keys, keys, most, Priority.AHEAD, prompt)
         return output

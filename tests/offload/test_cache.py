@@ -10,6 +10,7 @@ import pytest
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.errors import CheckpointError
 from ds4mlx.offload.cache import ActivePrompt
+from ds4mlx.offload.disk_queue import Priority
 from ds4mlx.offload.mirrors import Mirror
 from tests.offload.disks import EXPERTS, LAYERS, HeldDisk, fetched, holds, layer_of, marked_layers, new_cache, opened
 
@@ -32,7 +33,9 @@ def random_call(draw, caches):
         ready = {key: slot for key, slot in zip(layer, cache.table(layer).array.tolist(), strict=True) if slot >= 0}
         assert all(map(cache.slots.is_whole, ready.values())) and holds(cache, ready)
     elif move < 0.8:
-        cache.guess(layer, draw.sample(layer, 4), 3, draw.choice([None, prompt]))
+        cache.guess(
+            layer, draw.sample(layer, 4), 3, draw.choice([Priority.GUESS, Priority.AHEAD]), draw.choice([None, prompt])
+        )
     elif move < 0.85:
         prompt.held ^= set(keys)
     elif move < 0.9:
@@ -134,7 +137,7 @@ def test_a_long_prompt_passes_through_a_few_slots_and_keeps_only_its_last_tokens
 def test_steps_leave_a_prompt_the_experts_that_it_has_read_ahead(tmp_path):
     with opened(marked_layers(tmp_path), 8) as (cache, loader):
         cache.usage.begin(prompt := ActivePrompt(2000, held={6, 7, 8}))
-        cache.guess(layer_of(6), [6, 7, 8], 3, prompt)
+        cache.guess(layer_of(6), [6, 7, 8], 3, Priority.AHEAD, prompt)
         for key in *range(6), *range(9, 18):
             assert fetched(cache, [key])
         assert holds(cache, cache.fetch_for_prompt(prompt, layer_of(6), dict.fromkeys([6, 7, 8], 0)))
@@ -152,6 +155,6 @@ def test_a_slot_is_not_refilled_under_queued_work(tmp_path):
 def test_a_wrong_guess_is_the_first_to_go(tmp_path):
     with opened(marked_layers(tmp_path), 4) as (cache, _):
         assert fetched(cache, [0, 1])
-        cache.guess(layer_of(6), [6], 1)
+        cache.guess(layer_of(6), [6], 1, Priority.GUESS)
         assert fetched(cache, [7]) and fetched(cache, [8])
         assert [key in cache for key in (0, 1, 6)] == [True, True, False]

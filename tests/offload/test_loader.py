@@ -10,8 +10,7 @@ from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.disk_wait import is_waiting_for_disk
 from ds4mlx.errors import CheckpointError
-from ds4mlx.offload.cache import ActivePrompt
-from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS
+from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS, Priority
 from ds4mlx.offload.mirrors import Mirror
 from ds4mlx.offload.timing import time_reads
 from tests.offload.disks import RELEASED, HeldDisk, fetched, layer_of, marked_layers, opened
@@ -39,7 +38,7 @@ def test_one_miss_has_nine_reads_in_flight(layers, disk):
 
 def test_a_miss_waits_behind_at_most_one_piece_a_thread(layers, disk):
     with opened(layers, 8) as (cache, _):
-        cache.guess(layer_of(6), range(6, 10), 4, ActivePrompt(20))
+        cache.guess(layer_of(6), range(6, 10), 4, Priority.AHEAD)
         disk.wait_for(1)
         ahead = len(disk.started)
         cache.fetch(layer_of(0), [0])
@@ -55,7 +54,7 @@ def test_a_miss_waits_behind_at_most_one_piece_a_thread(layers, disk):
 
 def test_a_read_that_is_waited_for_overtakes_all_other_guesses(layers, disk):
     with opened(layers, 8) as (cache, _):
-        cache.guess(layer_of(0), [0, 1, 2], 3)
+        cache.guess(layer_of(0), [0, 1, 2], 3, Priority.GUESS)
         disk.wait_for(1)
         assert not disk.sizes(cache.usage.experts[2])
         waiter = threading.Thread(target=cache.slots.wait, args=[2])
@@ -73,7 +72,7 @@ def test_a_read_that_is_waited_for_overtakes_all_other_guesses(layers, disk):
 
 def test_a_wrong_guess_reads_under_half_of_its_bytes_and_a_right_one_is_read_once(layers, disk):
     with opened(layers, 4) as (cache, _):
-        cache.guess(layer_of(0), [0, 1], 2)
+        cache.guess(layer_of(0), [0, 1], 2, Priority.GUESS)
         disk.wait_for(1)
         found = cache.fetch(layer_of(0), [1])
         disk.finish()

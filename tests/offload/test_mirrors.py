@@ -83,8 +83,8 @@ def test_what_is_no_second_copy_is_refused(small, mirror, tmp_path):
         ([loop], "Cannot open .*loop"),
         ([mirror / "config.json"], "is a file"),
         ([mirror, mirror], "twice"),
-        (3, "not a path"),
-        (["gone"], "no folder gone"),
+        (3, "must be a path"),
+        (["gone"], "no folder .*gone"),
     ):
         with pytest.raises(ds4mlx.Error, match=complaint):
             ds4mlx.load(small, mirrors=mirrors)

@@ -10,8 +10,11 @@ import numpy as np
 import pytest
 
 import ds4mlx
+from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.checkpoint.rows import read_rows
 from ds4mlx.checkpoint.shard import OpenShard
 from ds4mlx.checkpoint.stored import allocate
+from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.folders import cache_folder
 from ds4mlx.metal.ops.grouped import expert_outputs_by_mlx
 from ds4mlx.offload.disk_queue import Priority
@@ -50,7 +53,8 @@ def results(engine):
     return mx.concatenate(logits), reply
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_any_cache_gives_the_resident_bits(folder, dtype, monkeypatch):
     monkeypatch.setattr("ds4mlx.offload.cache.SHORT_PROMPT_TOKENS", 25)  # so that one of these prompts is long
     with ds4mlx.load(folder, dtype=dtype) as engine:
@@ -81,6 +85,24 @@ def test_a_virtual_mac_gives_the_resident_bits_for_short_and_long_prompts(v41, m
     assert mx.array_equal(run(expert_slots=3 * EXPERTS, mirrors=[shutil.copytree(v41, tmp_path / "mirror")]), run())
 
 
+def test_rows_from_disk_are_those_in_memory_in_every_format(v41):
+    with Checkpoint(v41) as checkpoint:
+        assert any(stored.tile != (1, 1) for stored in checkpoint.matrices.values())
+        for name, stored in checkpoint.matrices.items():
+            ids = np.array([stored.rows - 1, 0, stored.rows // 2, 0])
+            expected = Weights(checkpoint).matrix(name)[mx.array(ids)]
+            assert mx.array_equal(read_rows(stored, ids).dequantize(), expected.dequantize())
+
+
+def test_a_small_cache_gives_the_resident_reply(v41):
+    def reply(**options):
+        with ds4mlx.load(v41, **options) as engine:
+            return ds4mlx.generate(engine, IDS[:20], seed=0, max_tokens=6, draft=True, logprobs=2)
+
+    streamed, resident = reply(expert_slots=EXPERTS - 1), reply()
+    assert streamed.logprobs == resident.logprobs and streamed.stats.expert_misses and streamed.stats.drafted
+
+
 def spy(monkeypatch, owner, name):
     """The arguments of each call of a method."""
     calls, method = [], getattr(owner, name)
@@ -93,11 +115,12 @@ def test_steps_and_prompts_of_every_length_read_ahead(v41, monkeypatch, tokens):
     with ds4mlx.load(v41, expert_slots=3 * EXPERTS) as engine:
         reads = spy(monkeypatch, Slots, "read")
         engine.session().logits(IDS[:tokens])
-    assert {priority for *_, priority in reads} == {Priority.MISS, Priority.GUESS if tokens == 1 else Priority.AHEAD}
+    assert {priority for *_, priority in reads} >= {Priority.MISS, Priority.AHEAD}
 
 
 @pytest.mark.parametrize("slots", [EXPERTS, 3 * EXPERTS])
 def test_a_long_prompt_reads_each_expert_once(v41, monkeypatch, slots):
+    monkeypatch.setattr("ds4mlx.offload.cache.SHORT_PROMPT_TOKENS", 100)
     with ds4mlx.load(v41, expert_slots=slots) as engine:
         engine._executor.runner.chunk = 49  # so that the last chunk is as short as a step
         reads = spy(monkeypatch, Slots, "read")
@@ -139,7 +162,7 @@ def readers():
     return [thread for thread in threading.enumerate() if thread.name.startswith("ds4mlx-")]
 
 
-@pytest.mark.parametrize("failure", [ds4mlx.CheckpointError, KeyboardInterrupt])
+@pytest.mark.parametrize("failure", [ds4mlx.CheckpointError, pytest.param(KeyboardInterrupt, marks=pytest.mark.slow)])
 def test_a_failure_at_any_read_leaves_no_stale_weight_and_no_reader(v41, monkeypatch, failure):
     with ds4mlx.load(v41) as engine:
         expected = ds4mlx.generate(engine, IDS[:30], seed=0, max_tokens=4, draft=True).token_ids

@@ -61,7 +61,7 @@ def v4(folder):
 
 def shares(folder):
     """The routed bytes that a rank holds, its collectives in a step, and that it may stream its share."""
-    stacks, sums, logits = [], [], []
+    stacks, sums, logits, replies = [], [], [], []
     experts = ds4mlx.checkpoint.weights.Weights.experts
     ds4mlx.checkpoint.weights.Weights.experts = lambda *args: stacks.append(experts(*args)) or stacks[-1]
     total = Ranks.sum
@@ -73,7 +73,8 @@ def shares(folder):
             session.logits([5])
             whole = sum(expert.nbytes for layer in engine.checkpoint.experts.values() for expert in layer)
             assert len(sums) == 2 * len(engine.checkpoint.config.layers)
-    assert mx.array_equal(*logits)
+            replies.append(ds4mlx.generate(engine, V41_IDS[:3], seed=0, max_tokens=3, draft=True).token_ids)
+    assert mx.array_equal(*logits) and replies[0] == replies[1]
     return sum(matrix.nbytes for stack in stacks for matrix in stack) / whole
 
 

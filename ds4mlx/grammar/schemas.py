@@ -314,12 +314,13 @@ def _longest_path(links: list[dict[int, int]]) -> int:
 
 EXACT = Form(dict, strict=True)
 
+COARSE_FORMS = Form(_shape, merged=True, max_keys=1000), Form(_shape, merged=True, max_keys=1)
+
 ANSWER_FORMS = (
     Form(_enforceable),
     Form(_enforceable, merged=True),
     Form(_shape, merged=True),
-    Form(_shape, merged=True, max_keys=1000),
-    Form(_shape, merged=True, max_keys=1),
+    *COARSE_FORMS,
 )
 """For an answer that is not strict, from the tightest form to the loosest. The first that compiles is used."""
 

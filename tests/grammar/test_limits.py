@@ -80,3 +80,11 @@ def test_a_requests_grammar_has_a_time_limit(tokenizer, monkeypatch):
     for prompt in ask(tokenizer, tools=[tool("f", {"v": INTEGER})]), ask_for(tokenizer, schema=INTEGER):
         with pytest.raises(InputError, match="to compile"):
             grammar_for(tokenizer, prompt)
+
+
+@pytest.mark.slow
+def test_a_schema_with_more_symbols_than_llguidance_takes_keeps_its_outer_levels(tokenizer):
+    groups = {f"g{n}": {"type": "object", "properties": {f"k{n}_{k}": INTEGER for k in range(100)}} for n in range(200)}
+    prompt = ask_for(tokenizer, schema={"type": "object", "properties": groups, "required": ["g0"]})
+    assert can_write(tokenizer, prompt, '{"g0": {"k0_0": 1}}' + END)
+    assert not can_write(tokenizer, prompt, '{"g0": {"k0_0": true')

@@ -20,6 +20,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import mlx.core as mx
 
@@ -36,9 +37,9 @@ MLX_INCLUDE = Path(mx.__file__).parent / "include"
 PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts it before every custom kernel
 
 
-def variants(config: Config) -> dict[str, str]:
-    """Each variant's source text, with the name of its kernel."""
-    with as_on_metal():
+def variants(config: Config, tensor_units: bool) -> dict[str, str]:
+    """Each variant's source text, with the name of its kernel, on a GPU with or without an M5's tensor units."""
+    with as_on_metal(), mock.patch.object(mx.metal, "is_nax_available", lambda: tensor_units):
         runner = hollow_runner(config)
 
         def launch_all() -> list[Any]:
@@ -75,7 +76,9 @@ def main() -> int:
     parser.add_argument("--std", default="metal3.2", help="metal3.2 for macOS 15, metal4.0 for 26 or metal4.1 for 27")
     parser.add_argument("--list", action="store_true", help="count the variants, and build none")
     args = parser.parse_args()
-    sources = variants(V41_FLASH) | variants(V4_FLASH)
+    sources = variants(V41_FLASH, False) | variants(V4_FLASH, False)
+    if args.std.startswith("metal4"):
+        sources |= variants(V41_FLASH, True) | variants(V4_FLASH, True)
     for name, count in sorted(Counter(sources.values()).items()):
         print(f"{count:5} {name}", flush=True)
     if args.list:

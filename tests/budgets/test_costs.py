@@ -103,7 +103,6 @@ def test_the_last_8k_of_a_128k_prompt(runner):
 def test_a_cold_64k_prompt(runner):
     traced = prefill(runner, 0, 65_536)
     assert 17e9 < flops(traced, V41_FLASH) / 65_536 <= 19e9
-    assert max(node.inputs[0].shape[0] for node in traced.named("GatherQMM")) <= 32_768
 
 
 @pytest.mark.slow

@@ -41,13 +41,16 @@ def results(engine, ids, pieces):
 
 
 def check_cuts(model, kernels, seed, monkeypatch):
+    def random_layout(options):
+        return random.Random(f"{seed} {options.job}").choice(list(options.launches))
+
     draw = random.Random(seed)
     ids = [draw.randrange(3, 290) for _ in range(LENGTH)]
     with ds4mlx.load(model, dtype="bfloat16", kernels=kernels) as engine:
         expected = results(engine, ids, [slice(LENGTH)])
 
     monkeypatch.setattr("ds4mlx.metal.ops.grouped.MAX_SHORT_TOKENS", 4)  # longer chunks get a tuned tile
-    monkeypatch.setattr(LaunchOptions, "default", property(lambda options: draw.choice(list(options.launches))))
+    monkeypatch.setattr(LaunchOptions, "default", property(random_layout))
     for slots in None, draw.choice([6, 6, 7, 10]):
         chunk = draw.randrange(3, LENGTH)
         with ds4mlx.load(model, dtype="bfloat16", kernels=kernels, prefill_chunk=chunk, expert_slots=slots) as engine:

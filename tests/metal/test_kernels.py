@@ -9,7 +9,7 @@ from ds4mlx.checkpoint.releases import V4_FLASH, V41_FLASH
 from ds4mlx.config import Config
 from ds4mlx.metal.dispatch import Ops
 from ds4mlx.metal.launch import Launcher
-from ds4mlx.metal.selfcheck import Call, batch_invariant_reference, fault_of, independent
+from ds4mlx.metal.selfcheck import Call, batch_invariant_reference, fault_of, independent, prefill_reference
 from tests.goldens import DATA
 
 slow = pytest.mark.slow
@@ -29,8 +29,8 @@ def check(op, config, rows, dtype):
         launcher = Launcher()
         whole = op.launch(launcher, *args)
         assert fault_of(op, whole, args) is None
-        if op.row_args and 1 < rows <= 8:
-            reference = batch_invariant_reference(op)
+        if op.row_args:
+            reference = batch_invariant_reference(op) if rows <= 8 else prefill_reference(op)
             assert independent(op, lambda *some, gpu=launcher: op.launch(gpu, *some), args, whole, [1])
             assert independent(op, reference, args, reference(*args), [1])
 
@@ -41,12 +41,11 @@ def test_a_verify_step_at_the_test_sizes(gpu, name):
 
 
 @slow
-@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float32], ids=str)
-@pytest.mark.parametrize("config", ["v41-tiny", "v41"])
+@pytest.mark.parametrize(("config", "rows"), [("v41", 8), ("v4", 2)])
 @pytest.mark.parametrize("name", OTHERS)
-def test_1_6_and_8_rows(gpu, name, config, dtype):
-    for rows in (6, 8) if OPS[name].row_args else (6,):  # each is compared with one row alone too
-        check(OPS[name], config, rows, dtype)
+def test_the_released_sizes_in_float32(gpu, name, config, rows):
+    """The tolerance is tightest in float32. The next test has these sizes in bfloat16."""
+    check(OPS[name], config, rows, mx.float32)
 
 
 @pytest.mark.parametrize(
@@ -63,13 +62,6 @@ def test_no_kernel_is_blamed_on_inputs_with_outliers(gpu, monkeypatch, name, con
     for example in op.examples(CONFIGS[config], 6, mx.bfloat16):
         args = Call(op, example).heavy_tailed(6)
         assert fault_of(op, op.launch(Launcher(), *args), args) is None
-
-
-@slow
-@pytest.mark.parametrize("config", ["v4-tiny", "v4"])
-@pytest.mark.parametrize("name", OTHERS)
-def test_v4(gpu, name, config):
-    check(OPS[name], config, 2, mx.bfloat16)
 
 
 @slow

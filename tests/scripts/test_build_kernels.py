@@ -19,7 +19,7 @@ def test_every_kernel_is_built_and_a_failure_is_named(monkeypatch, capsys):
 
     monkeypatch.setattr(build_kernels, "subprocess", SimpleNamespace(run=compiler))
     monkeypatch.setattr(build_kernels.os, "cpu_count", lambda: 1)
-    monkeypatch.setattr(sys, "argv", ["build_kernels.py"])
+    monkeypatch.setattr(sys, "argv", ["build_kernels.py", "--std", "metal4.0"])
     assert build_kernels.main() == 1
     assert capsys.readouterr().err == "route does not build:\nerror: planted\n"
     kernels = [file.name for file in (files("ds4mlx.metal") / "kernels").iterdir() if file.name.endswith(".metal")]

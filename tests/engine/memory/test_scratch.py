@@ -51,6 +51,13 @@ def test_a_prefill_at_the_released_sizes_stays_within_the_plan(mac, kernels, sta
     assert 0 < peak <= scratch_bytes(config, start + chunk, chunk, 0, Compute(plain_ops=kernels == "ops"))
 
 
+@slow
+@pytest.mark.mac("512GB", dry=True, m5=True)
+def test_an_m5_stays_within_the_plan_at_the_end_of_a_128k_prompt(mac):
+    test_a_prefill_at_the_released_sizes_stays_within_the_plan(mac, "metal", 130_072, 1000, 25)
+    assert any(name.startswith("tensor_index_scores") for name in mac.built)
+
+
 @pytest.mark.mac(dry=True)
 @pytest.mark.parametrize("kernels", ["metal", pytest.param("ops", marks=slow)])
 @pytest.mark.parametrize("slots", [None, 40])

@@ -16,7 +16,7 @@ from demo.batches import encode, stack
 from demo.conversations import TOPICS, Author, Conversation, assistant, user
 from demo.network import Network, Pass
 from demo.storage import Storage
-from ds4mlx.text.engram_vocab import token_classes
+from ds4mlx.text.tokenizer import token_classes
 from train_demo import fine_tune, train_demo
 
 ROOT = Path(__file__).parent.parent

@@ -51,9 +51,8 @@ from ds4mlx.offload.loader import ExpertLoader
 from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.offload.mirrors import open_mirrors
 from ds4mlx.options import LoadOptions
-from ds4mlx.text.engram_vocab import token_classes
 from ds4mlx.text.prompt import InputProcessor
-from ds4mlx.text.tokenizer import Tokenizer
+from ds4mlx.text.tokenizer import Tokenizer, token_classes
 from ds4mlx.text.tool_call_cache import ToolCallCache
 
 

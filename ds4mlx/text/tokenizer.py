@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
 import tokenizers
 
 from ds4mlx.config import Config
@@ -23,6 +25,10 @@ _WORD_END = re.compile(r"[^\W_](?=[\W_])")
 # Byte-level BPE spells a printable byte as itself, and the other bytes as the characters from U+0100 on.
 _UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + place: byte for place, byte in enumerate(_UNPRINTABLE)}
+
+_BLANKS = re.compile(r"[ \t\r\n]+")
+# Unicode's White_Space. A bare str.strip would also take U+001C to U+001F, which the model's classes keep.
+_WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
 class TokenLimitError(ContextError):
@@ -179,3 +185,26 @@ class Tokenizer:
     def decode(self, ids: Iterable[int]) -> str:
         """Control tokens are spelled out, and ids that pad the vocabulary are left out."""
         return str(self._plain.decoder.decode([self.spellings.get(token, "") for token in ids]))
+
+
+def token_classes(tokenizer: Tokenizer) -> np.ndarray:
+    """Engram's class for each token, int32 [vocabulary], numbered in order of first appearance.
+
+    Tokens that differ only in case, accents or white space share a class, and so look up the same rows.
+    """
+    classes = np.zeros(tokenizer.size, np.int32)
+    numbers: dict[str, int] = {}
+    for token, spelling in sorted(tokenizer.spellings.items()):
+        text = tokenizer.decode([token])
+        key = spelling if "\ufffd" in text else _fold(text)  # part of a character has no text to fold
+        classes[token] = numbers.setdefault(key, len(numbers))
+    return classes
+
+
+def _fold(text: str) -> str:
+    if text.isascii():
+        key = text.lower()
+    else:  # one character at a time, or a final sigma would be lowered differently
+        key = "".join(c.lower() for c in unicodedata.normalize("NFKD", text) if unicodedata.category(c)[0] != "M")
+    key = _BLANKS.sub(" ", key)
+    return key if key == " " else key.strip(_WHITE_SPACE) or text

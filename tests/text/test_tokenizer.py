@@ -7,8 +7,7 @@ import pytest
 from safetensors import safe_open
 
 from ds4mlx import CheckpointError, InputError
-from ds4mlx.text.engram_vocab import _fold, token_classes
-from ds4mlx.text.tokenizer import TokenLimitError
+from ds4mlx.text.tokenizer import TokenLimitError, _fold, token_classes
 from tests.conftest import DATA
 from tests.text.scripted import open_tokenizer
 

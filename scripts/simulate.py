@@ -20,6 +20,7 @@ def parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=layout, allow_abbrev=False)
     parser.add_argument("--mac", metavar="MEMORY", help="run on a virtual Mac with this much memory, such as 64GB")
     add = parser.add_argument_group("with --mac").add_argument
+    add("--m5", action="store_true", help="the chip is an M5, with tensor units")
     add("--dry", action="store_true", help="kernels and products give zeros at no cost; use with --kernels metal")
     add("--checked", action="store_true", help="check every load and store of a kernel")
     add("--counts", action="store_true", help="at the end, print the kernel builds, launches, new buffers and wirings")
@@ -67,7 +68,7 @@ def main(argv: list[str]) -> int | None:
     if args.mac is None:
         return on_simulator(args.command)
     try:
-        mac = VirtualMac(args.mac, dry=args.dry, checked=args.checked)
+        mac = VirtualMac(args.mac, dry=args.dry, checked=args.checked, m5=args.m5)
     except ValueError as error:
         flags.error(str(error))
     return on_mac(mac, args)

@@ -24,7 +24,7 @@ SECOND_DISK = 6e9
 
 _UNCHANGED = "unchanged"
 _LOSSY = "lossy, by an unmeasured amount"
-_TWO_BITS = "lossy: 8 to 20% more perplexity in others' 2-bit V4.1"
+_QUALITY = {"native": _UNCHANGED, "q2": "lossy: 8 to 20% more perplexity in others' 2-bit V4.1"}
 
 
 @dataclass(frozen=True)
@@ -102,15 +102,16 @@ class Advisor:
         stem = source.resolve() if isinstance(source, Path) and source != DEMO else Path(self.model.split("@")[0]).name
         for name, flags, recipe in self._recipes(plan):
             sizes = Footprint.of(self.catalog, plan.footprint.ranks, recipe.form)
-            if saved := (plan.footprint.backbone.total - sizes.backbone.total) * sizes.ranks:
+            if saved := _weight_bytes(plan.footprint) - _weight_bytes(sizes):
                 converted = self.planner(replace(sizes, files=sizes.files - saved), plan.budget)
                 out = f"{stem}-{name.replace(' ', '-')}"
                 command = shlex.join(["ds4mlx", "convert", self.model, out, *flags])
-                quality = _TWO_BITS if recipe.name == "q2" else _LOSSY
-                yield replace(self._choice(name, converted, command), quality=quality)
+                yield replace(self._choice(name, converted, command), quality=_QUALITY.get(name, _LOSSY))
 
     def _recipes(self, plan: Plan) -> Iterator[tuple[str, list[str], Recipe]]:
         config = self.catalog.config
+        if plan.slots:  # its packed scales make room for more experts
+            yield "native", ["--recipe", "native"], Recipe.named("native", config)
         for name in "q8", "q3", "q2":
             yield name, ["--recipe", name], Recipe.named(name, config)
         if plan.slots and plan.budget.gpu and plan.footprint.ranks == 1:
@@ -125,6 +126,11 @@ class Advisor:
         disk = plan.footprint.ranks * plan.footprint.files
         speed = Ceiling.of(plan, self.ssd, link=link).tokens_per_second
         return Choice(name, disk, plan.mode, speed, _UNCHANGED, command, assumes)
+
+
+def _weight_bytes(sizes: Footprint) -> int:
+    """The bytes of the weights that a recipe can change, on all ranks together."""
+    return (sizes.backbone.total + sizes.drafter.experts) * sizes.ranks
 
 
 def link_assumption(plan: Plan, link: str = "jaccl") -> str:

@@ -115,6 +115,7 @@ def test_a_ban_ends_the_engine_and_closing_it_still_unwires(mac, small, phase):
 
 
 @pytest.mark.slow
+@pytest.mark.mac(dry=True)
 def test_a_default_load_forks_nothing(mac, small, warms_up):
     """The virtual Mac refuses a fork. Python's audit events show the same without relying on its patches."""
     events = []

@@ -42,13 +42,15 @@ def test_the_release_on_a_mac_that_streams_it_and_on_one_that_holds_it(hollow):
     assert streamed["a second Mac, by TCP"].tokens_per_second < streamed["a second disk"].tokens_per_second
     assert streamed["fit 256GB"].command == "ds4mlx convert v4.1 v4.1-fit-256GB --fit 256GB"
     assert streamed["a second disk"].disk == streamed["a second Mac"].disk == 2 * streamed["as it is"].disk
+    assert streamed["native"].quality == "unchanged"
+    assert streamed["native"].tokens_per_second > streamed["as it is"].tokens_per_second
     raised = streamed["a larger wired limit"]
     assert raised.command == "sudo sysctl iogpu.wired_limit_mb=249037"
     assert raised.tokens_per_second > 1.05 * streamed["as it is"].tokens_per_second
 
     resident = choices("512GB")
     assert list(resident) == ["as it is", "q8", "q3", "q2", "dense 6", "dense 5", "dense 4"]
-    assert [round(resident[f"dense {bits}"].tokens_per_second) for bits in (6, 5, 4)] == [64, 70, 77]
+    assert [round(resident[f"dense {bits}"].tokens_per_second) for bits in (6, 5, 4)] == [66, 72, 79]
 
 
 def test_a_conversions_command_gives_the_size_and_speed_that_were_promised(plan, scratch_copy):

@@ -6,6 +6,7 @@ import csv
 import difflib
 import io
 import json
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -155,15 +156,20 @@ def _read_fields(item: BatchItem, fields: dict[str, Any], template: Template, *,
     for name in item.columns:
         if _key(name) not in template.names and (meant := _similar_option(_key(name))):
             raise InputError(f"There is no option called {name!r:.80}. Write {meant}, or rename it if it is your data.")
-    for key, value in options.items():  # a table's export has null in empty cells, and floats in columns that have any
-        if are_cells and value.strip():
+    for key, value in options.items():
+        if are_cells and value:
             item.options[key] = _option_from_cell(key, value)
-        elif not are_cells and value is not None:
-            item.options[key] = whole_as_int(value)
-    values = {_key(name): value for name, value in fields.items() if value is not None}
-    if are_cells and not any(values[name].strip() for name in template.names):
+        elif not are_cells and not _is_missing(value):
+            item.options[key] = whole_as_int(value)  # an exported column that has gaps is one of floats
+    values = {_key(name): value for name, value in fields.items() if not _is_missing(value)}
+    if are_cells and not any(values.get(name) for name in template.names):
         raise InputError(f"Its {template.names[0]} is empty.")
     item.prompt = template.fill(values)
+
+
+def _is_missing(value: Any) -> bool:
+    """Whether a JSON value stands for an empty cell of the table that it was exported from."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _key(name: str) -> str:
@@ -173,8 +179,9 @@ def _key(name: str) -> str:
 
 @cache
 def _similar_option(key: str) -> str | None:
-    """The option that a column's name may be a misspelling of."""
-    similar = difflib.get_close_matches(key[:80], GenerationOptions.declared(), n=1, cutoff=0.85)
+    """The option that a column's name may be a misspelling of. A word near a short name, such as "file", is none."""
+    distinctive = [name for name in GenerationOptions.declared() if "_" in name or len(name) > 6]
+    similar = difflib.get_close_matches(key[:80], distinctive, n=1, cutoff=0.85)
     return similar[0] if similar else _OPENAI_NAMES.get(key)
 
 
@@ -183,7 +190,8 @@ def _option_from_cell(key: str, cell: str) -> Any:
         return _parse_json(cell, f"Its {key}")
     if key in ("system", "stop"):
         return cell
-    return GenerationOptions.declared()[key].parse(re.sub(r"^(\d+)\.0+$", r"\1", cell.strip()))
+    number = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", cell)  # a decimal comma
+    return GenerationOptions.declared()[key].parse(re.sub(r"^(-?\d+)\.0+$", r"\1", number))
 
 
 def _read_openai_request(item: BatchItem, request: dict[str, Any], template: Template) -> None:
@@ -193,7 +201,7 @@ def _read_openai_request(item: BatchItem, request: dict[str, Any], template: Tem
     if not isinstance(request["body"], dict):
         raise InputError("Its body must be an object with messages.")
     body = {
-        _OPENAI_NAMES.get(name, name): whole_as_int(value)
+        _OPENAI_NAMES.get(name) or name: whole_as_int(value)
         for name, value in request["body"].items()
         if value is not None and name not in _OPENAI_WITHOUT_EFFECT
     }

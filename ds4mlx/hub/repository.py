@@ -237,7 +237,7 @@ class Retrier:
             if stalled + requested > _RATE_LIMIT_PATIENCE:
                 return None
             self._limited_until = now + requested
-            wait = requested
+            wait = float(requested)
             reason += f", and asks for a pause of {requested} seconds"
         else:
             wait = min(pause, max(self._progressed_at, self._limited_until) + PATIENCE - now)

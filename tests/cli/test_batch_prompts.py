@@ -44,9 +44,9 @@ def test_any_table_that_a_program_writes_is_read_back(seed):
 
 
 def test_a_spreadsheets_title_blank_rows_and_numbers():
-    text = 'Survey 3;;\n\nPrompt ;Max tokens;think;\n"two\nlines";5.0;low;\n;;;\nshort\n'
+    text = 'Survey 3;;\n\nPrompt ;Max tokens;think;top-p;\n"two\nlines";5.0;low;0,5;\n;;;\nshort\n'
     first, second = read(text, "a.csv")
-    assert (first.line, first.prompt, first.options) == (4, "two\nlines", {"max_tokens": 5, "think": 50})
+    assert (first.line, first.prompt, first.options) == (4, "two\nlines", {"max_tokens": 5, "think": 50, "top_p": 0.5})
     assert (second.line, second.prompt, second.options, second.columns) == (7, "short", {}, {})
 
 
@@ -56,7 +56,7 @@ def test_a_table_of_one_column_may_have_bare_commas():
 
 @pytest.mark.parametrize(
     ("row", "complaint"),
-    [("a,b,1", "3 cells"), (",1", "prompt is empty"), ('a,"0,7"', "temperature must be a number")],
+    [("a,b,1", "3 cells"), (",1", "prompt is empty"), ("a,warm", "temperature must be a number")],
 )
 def test_a_faulty_row_is_named_and_costs_no_other(row, complaint):
     bad, good = read(f"prompt,temperature\n{row}\nfine,1\n", "a.csv")
@@ -95,6 +95,7 @@ def test_a_template_takes_columns_and_leaves_other_braces_alone():
 def test_a_misspelt_option_is_not_taken_for_data(column, meant):
     (item,) = read(json.dumps({"prompt": "a", column: 1}))
     assert f"Write {meant}" in str(item.error)
+    assert not read('{"prompt": "a", "file": 1, "model": 2, "topic": 3}')[0].error
 
 
 def request(**body):

@@ -45,7 +45,7 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
             note(f"{args.out} has {len(items) - len(left):,} of the replies already.")
         if not left:
             return 0
-        engine = held.enter_context(chosen.engine(command_options(args), quiet=args.quiet))
+        engine: EngineClient = held.enter_context(chosen.engine(command_options(args), quiet=args.quiet))
         chosen.remember()
         bar = held.enter_context(_progress_bar(hidden=args.quiet or (not args.out and sys.stdout.isatty())))
         bar.add_task("", total=len(items), completed=len(items) - len(left))

@@ -86,7 +86,7 @@ def test_replies_are_saved_as_they_end_and_lines_may_move(batch, tmp_path, monke
 
 
 def test_files_as_programs_export_them(batch):
-    (reply,) = records(batch(['{"prompt": "one", "messages": null, "temperature": null, "max_tokens": 2.0}']).out)
+    (reply,) = records(batch(['{"prompt": "one", "messages": null, "temperature": NaN, "max_tokens": 2.0}']).out)
     assert len(reply["token_ids"]) == 2
     assert "one JSON document" in batch(json.dumps(["one", "two"], indent=2).encode()).err
 

@@ -10,7 +10,7 @@ import logging
 import os
 import signal
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -22,6 +22,7 @@ from ds4mlx.metal.errors import translate_gpu_errors
 COMMANDS = {
     "chat": "talk to a model in the terminal",
     "generate": "write one reply to standard output",
+    "chats": "list, search, export or delete saved chats",
     "serve": "answer OpenAI and Anthropic API requests",
     "launch": "run Claude Code, Codex or OpenCode on a model",
     "ps": "show the models that are in memory",
@@ -34,6 +35,7 @@ COMMANDS = {
     "eval": "measure a model's quality",
     "bench": "measure this machine's speed",
     "doctor": "check the installation, the kernels or a model",
+    "completion": "print a script for tab completion in your shell",
 }
 OTHER_TOOLS_COMMANDS = {"run": "chat", "ls": "list", "download": "pull", "delete": "rm", "quantize": "convert"}
 SHARED_BY_RANKS = ("chat", "generate", "serve", "bench")
@@ -50,7 +52,10 @@ first steps:
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command line and return its exit status."""
     argv = sys.argv[1:] if argv is None else argv
-    parser = _parser(chosen=argv[0] if argv else None)
+    parser = build_parser(argv[:1])
+    if argv and not argv[0].startswith("-") and argv[0] not in COMMANDS:
+        guess = _guess(OTHER_TOOLS_COMMANDS.get(argv[0], argv[0]), COMMANDS)
+        parser.error(printable(f"there is no command {argv[0]!r}.{guess} `ds4mlx --help` lists them."))
     end = argv.index("--") if "--" in argv and argv[0] == "launch" else len(argv)  # the rest is the agent's
     args = parser.parse_args(argv[:end], argparse.Namespace(words=list(argv[:end]), passed_on=list(argv[end + 1 :])))
     if args.command is None:
@@ -110,7 +115,8 @@ def _run(args: argparse.Namespace) -> int | None:
         return args.run(args)
 
 
-def _parser(chosen: str | None) -> argparse.ArgumentParser:
+def build_parser(in_full: Collection[str]) -> argparse.ArgumentParser:
+    """The parser. Only the commands in `in_full` are imported and get their arguments."""
     parser = argparse.ArgumentParser(
         prog="ds4mlx",
         description="DeepSeek-V4.1-Flash on Apple Silicon.",
@@ -119,12 +125,9 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"ds4mlx {__version__}")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND", title="commands", parser_class=_CommandParser)
-    if chosen and not chosen.startswith("-") and chosen not in COMMANDS:
-        guess = _guess(OTHER_TOOLS_COMMANDS.get(chosen, chosen), COMMANDS)
-        parser.error(printable(f"there is no command {chosen!r}.{guess} `ds4mlx --help` lists them."))
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
-        if name == chosen:
+        if name in in_full:
             module = import_module(f"ds4mlx.cli.commands.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run, launch=None)

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import fcntl
 import os
 import re
 import shlex
 import stat
 import sys
-import termios
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -29,7 +27,7 @@ _DRAGGED = re.compile(
         | "/[^"]{1,1024}"
         # Terminals escape plain spaces, but not the narrow one before a screenshot's AM or PM.
         | (?:~|file://)?/(?:\\.|[^ \t\\]|\ (?=[AP]M\.\w)){1,1024}?
-    )(?=[.,;:?!]?(?:[ \t]|$))""",
+    )(?=[.,;:?!]?(?:[ \t](?![AP]M\.\w)|$))""",
     re.VERBOSE,
 )
 _MEDIA_NAME = re.compile(r".*\.(?:png|jpe?g|gif|webp|hei[cf]|tiff?|bmp|avif|pdf)", re.IGNORECASE)
@@ -160,13 +158,6 @@ def is_piped() -> bool:
         return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
     except (OSError, AttributeError):  # it is closed, or has been replaced
         return False
-
-
-def has_unread_input() -> bool:
-    """Whether piped data is waiting on standard input. None of it is taken."""
-    with suppress(OSError):
-        return is_piped() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
-    return False
 
 
 def typed_path(text: str) -> Path:

@@ -7,22 +7,30 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ds4mlx
 from ds4mlx import hub
 from ds4mlx.background import ServerSpec, is_large
+from ds4mlx.chats import SavedChat
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.cli.downloads import obtain
 from ds4mlx.cli.options import RELEASE, load_options, model_ref, named_model
 from ds4mlx.cli.ui.display import note, progress_bars
 from ds4mlx.client import NoServerError, RemoteEngine
 from ds4mlx.errors import Error
+from ds4mlx.folders import cache_folder
 from ds4mlx.options import LoadOptions
 from ds4mlx.settings import CommandOptions, load_settings, read_settings
 
 if TYPE_CHECKING:
     from ds4mlx.engine.distributed.launch import DistributedRun
+
+AnyEngine: TypeAlias = "ds4mlx.Engine | RemoteEngine"
+
+_SAVED_LOAD_OPTIONS = ("context", "memory", "dtype", "kernels", "exact")
+"""The flags that are saved with a chat, since without them it may not fit or may be answered differently."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,11 @@ class ChosenModel:
     is_named: bool  # on the command line
     ranks: DistributedRun | None = None  # under mlx.launch
 
+    @property
+    def cache_dir(self) -> Path | None:
+        """Where a chat or a server keeps prompt prefixes."""
+        return self.load_options.get("cache_dir", cache_folder() / "prefixes")
+
     def load(self, progress: ProgressCallback, **defaults: Any) -> ds4mlx.Engine:
         """Load the model in this process. `defaults` are arguments of `load`, which the user's options override."""
         load = self.ranks.load if self.ranks else ds4mlx.load
@@ -42,7 +55,7 @@ class ChosenModel:
         options = defaults | self.load_options
         return load(ref.source, revision=ref.revision, download_dir=ref.download_dir, progress=progress, **options)
 
-    def engine(self, options: CommandOptions, *, quiet: bool = False, **defaults: Any) -> ds4mlx.Engine | RemoteEngine:
+    def engine(self, options: CommandOptions, *, quiet: bool = False, **defaults: Any) -> AnyEngine:
         """The engine of a server that satisfies the load options. For a large model, one is started if none does.
 
         Otherwise, or with --local, the model is loaded in this process, with `defaults` as in `load`.
@@ -90,6 +103,17 @@ def choose_model(args: argparse.Namespace, earlier: hub.ModelRef | None = None) 
     return ChosenModel(ref, model, load_settings(is_demo=model.is_demo) | flags, is_named, args.launch)
 
 
+def choose_chat_model(args: argparse.Namespace, saved: SavedChat | None) -> tuple[ChosenModel, dict[str, Any]]:
+    """The model for a chat, and the note by which the chat finds it again. A saved chat is loaded as it was before."""
+    chosen = choose_model(args, saved.model if saved else None)
+    ref = ServerSpec(chosen.ref).plain()["ref"]
+    earlier = (saved.notes.get("model") if saved else None) or {}
+    loading = earlier.get("loading", {}) if earlier.get("source") == ref["source"] else {}
+    loading = loading | {name: value for name, value in load_options(args).items() if name in _SAVED_LOAD_OPTIONS}
+    model_note = {"source": ref["source"], "revision": ref["revision"], "loading": loading}
+    return replace(chosen, load_options=chosen.load_options | loading), model_note
+
+
 def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
     """Load the model that `add_model_arguments` describes. `defaults` are arguments of `load`; flags override them."""
     chosen = choose_model(args)
@@ -98,7 +122,13 @@ def open_engine(args: argparse.Namespace, **defaults: Any) -> ds4mlx.Engine:
         return chosen.load(progress, **defaults)
 
 
-def keeping_awake(engine: ds4mlx.Engine | RemoteEngine) -> AbstractContextManager[None]:
+def cache_dirs(engine: AnyEngine) -> set[Path]:
+    """The folder in which an engine's server keeps prompt prefixes, if there is one."""
+    name = engine.server.load_options.get("cache_dir") if isinstance(engine, RemoteEngine) else None
+    return {Path(name)} if name else set()
+
+
+def keeping_awake(engine: AnyEngine) -> AbstractContextManager[None]:
     """Keep the Mac from idle sleep during a reply. A server does that itself, which spares its clients MLX."""
     if isinstance(engine, RemoteEngine):
         return nullcontext()

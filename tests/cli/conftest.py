@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from ds4mlx.cli import main
-from tests.cli.scripted import ScriptedEngine
+from tests.cli.scripted import ScriptedLoader
 
 
 @pytest.fixture(autouse=True)
@@ -19,9 +19,10 @@ def home(tmp_path_factory, monkeypatch):
 
 @pytest.fixture
 def scripted(v41_tiny, monkeypatch):
-    engine = ScriptedEngine(v41_tiny)
-    monkeypatch.setattr("ds4mlx.load", engine.load)
-    return engine
+    loader = ScriptedLoader(v41_tiny)
+    monkeypatch.setattr("ds4mlx.load", loader.load)
+    yield loader
+    loader.close()
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+import ds4mlx
 from ds4mlx import hub, processes
 from ds4mlx.background import ServerSpec, log_path, using_server
 from ds4mlx.processes import running_servers
@@ -136,3 +137,20 @@ def test_a_server_starts_at_login_until_that_is_undone(run, home, monkeypatch):
     monkeypatch.setattr(os, "setsid", lambda: None)
     run(*job["ProgramArguments"][4:])
     assert served == [9] and run("serve", "--no-at-login").status == 0 and not file.exists()
+
+
+@pytest.mark.slow
+def test_an_engine_that_outlives_its_server_starts_another(large):
+    with ds4mlx.connect("demo") as engine:
+        first = engine.server
+        processes.stop(first)
+        assert ds4mlx.generate(engine, "Hello", max_tokens=2).token_ids
+    assert running_servers() == [engine.server] and engine.server.secret != first.secret
+
+
+@pytest.mark.slow
+def test_the_demo_leaves_no_server_running(run):
+    assert run("generate", "demo", "-p", "Hello", *SHORT).status == 0 and not running_servers()
+    with ds4mlx.connect() as engine:
+        assert engine.count_tokens("Hello") and running_servers()
+    assert not running_servers()

@@ -32,7 +32,8 @@ def test_no_command_shows_the_first_steps(run):
         ("chat --temprature=0", "Did you mean --temperature?"),
         ("generate Why is it blue", "Put text in quotes"),
         ("chat --effort hard", "low, high, max"),
-        ("chat --context 0,5m", "invalid tokens value"),
+        ("chat --context 0,5m", "context must be a whole number"),
+        ("generate --temperature -1", "temperature must be a number from 0 up"),
     ],
 )
 def test_a_slip_gets_a_suggestion(run, capsys, line, advice):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -10,13 +11,13 @@ from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
 import PIL.Image
+import pydantic
 import pytest
-from ds4mlx.cli.remote import RemoteEngine
 
 import ds4mlx
-from ds4mlx import hub
-from ds4mlx.background import ServerSpec
-from ds4mlx.cli.commands.chat import library
+from ds4mlx import chats, hub
+from ds4mlx.engine.store.prefix_folder import tagged_prefix
+from ds4mlx.folders import cache_folder
 from ds4mlx.kv_cache import container
 from ds4mlx.processes import running_servers
 from ds4mlx.server.native import COUNT_PATH, GENERATE_PATH, NativeRequest
@@ -63,26 +64,17 @@ def test_generate_loads_nothing_and_gives_the_ids_of_a_local_run(run, server, re
     local = run(*line, "--local")
     request.getfixturevalue("no_loading")
     remote = run(*line)
-    assert f"Using the server at {server.url}" in remote.err and not local.err
+    assert f"Using the server at {server.url}" in remote.err and "server" not in local.err
     replies = [json.loads(result.out) for result in (local, remote)]
     assert replies[0].pop("stats").keys() == replies[1].pop("stats").keys()
     assert replies[0] == replies[1] and len(replies[0]["token_ids"]) == 8
-
-
-def test_a_schema_and_log_probabilities_come_through(server):
-    session = RemoteEngine(server, ServerSpec(hub.ModelRef()), hub.find(hub.ModelRef()), None).session()
-    *_, done = session.stream_generate("Yes?", schema={"type": "boolean"}, logprobs=2, think=False)
-    reply = done.reply
-    assert reply.parsed is json.loads(reply.text) and [entry.id for entry in reply.logprobs] == reply.token_ids
-    assert b"".join(entry.bytes for entry in reply.logprobs).startswith(reply.text.encode())
-    assert isinstance(reply.logprobs[0].top, tuple) and reply.logprobs[0].top[1].token
 
 
 @pytest.mark.parametrize(
     "line", ["generate -p a --dtype float32", "chat --local", "chat --no-save", "chat --context 999"]
 )
 def test_some_flags_load_a_copy(run, server, scripted, line):
-    assert "server" not in run(*line.split()).err and scripted.source is None
+    assert "server" not in run(*line.split()).err and scripted.source == "demo"
 
 
 def test_another_models_server_is_passed_over(run, server, scripted, v41_tiny):
@@ -97,7 +89,7 @@ def test_a_chat_through_the_server(run, server, no_loading, tmp_path):
     assert "a toy" in first.err and "long.txt is too large" in first.err and "That message was not sent" in first.err
     second = run("chat", "--resume", stdin="Thanks\n/stats")
     assert second.status == 0 and " cached" in second.err and " 0 cached" not in second.err
-    saved = library.latest()
+    saved = chats.latest()
     assert [message["content"] for message in saved.messages] == ["Hello", first.out[:-1], "Thanks", second.out[:-1]]
     with container.reading(saved.path) as file:
         assert file.state() is None
@@ -108,19 +100,51 @@ def test_a_chat_that_needs_a_longer_context_than_the_servers_loads_a_copy(run, s
     assert "server" not in run("chat", "--resume").err and scripted.options["context"] == 600
 
 
+def test_a_prompt_over_the_servers_context_says_whose_that_is(run, server, no_loading):
+    result = run("generate", "-p", "1 " * 400)
+    assert result.status == 1 and "the server's context. --context asks" in result.err
+
+
+def test_connect_generates_with_a_pydantic_class_and_log_probabilities(server, no_loading):
+    class Answer(pydantic.BaseModel):
+        yes: bool
+
+    with ds4mlx.connect() as engine:
+        reply = ds4mlx.generate(engine, "Yes?", schema=Answer, logprobs=2, think=False, seed=0)
+        batch = ds4mlx.generate_batch(engine, ["Hello", [5, 6]], max_tokens=2)
+        with pytest.raises(ds4mlx.InputError, match="no option called 'beams'"):
+            ds4mlx.generate(engine, "a", beams=2)
+    assert reply.parsed == Answer.model_validate_json(reply.text) and reply.model == engine.name == hub.DEMO_NAME
+    assert [entry.id for entry in reply.logprobs] == reply.token_ids and reply.logprobs[0].top[1].token
+    assert [len(each.token_ids) for each in batch] == [2, 2] and running_servers() == [server]
+
+
+def test_a_servers_thinking_can_be_ended_and_closing_the_stream_cancels(server):
+    bias = {5: 100}  # so that the reasoning would not end by itself
+    with ds4mlx.connect() as engine, ds4mlx.stream_generate(engine, "What?", logit_bias=bias) as stream:
+        next(event for event in stream if isinstance(event, ds4mlx.Reasoning))
+        stream.end_thinking()
+        next(event for event in stream if isinstance(event, ds4mlx.Text))
+    assert stream.stats.generated_tokens > 0
+    while not re.search(r'finished_reason="abort".* 1', ask(server, "GET", "/metrics")[1]):
+        time.sleep(0.02)
+
+
+def test_undo_through_the_server_empties_its_cache_of_the_chat(run, server, no_loading):
+    def cached():
+        prefix = tagged_prefix("*", None, chats.latest().notes["tag"])
+        return list((cache_folder() / "prefixes").glob(f"{prefix}*"))
+
+    run("chat", *SHORT, stdin="My door code is 4821. " * 12)
+    assert cached()
+    run("chat", "--resume", stdin="/undo")
+    assert not cached()
+
+
 def test_a_batch_through_the_server(run, server, no_loading):
     result = run("generate", "--batch", "-", *SHORT, stdin='"Hello"\n{"prompt": "a", "top_p": 9}\n"Thanks"\n')
     first, refused, last = map(json.loads, result.out.splitlines())
     assert first["text"] and last["text"] and "top_p must be" in refused["error"]
-
-
-def test_closing_a_stream_cancels_its_reply(server):
-    session = RemoteEngine(server, ServerSpec(hub.ModelRef()), hub.find(hub.ModelRef()), None).session()
-    with closing(session.stream_generate("What is ds4mlx?")) as events:
-        next(event for event in events if isinstance(event, ds4mlx.Reasoning))
-    assert session.stats.generated_tokens > 0
-    while 'finished_reason="abort"' not in ask(server, "GET", "/metrics")[1]:
-        time.sleep(0.02)
 
 
 def ask(server, method, path):
@@ -133,19 +157,6 @@ def ask(server, method, path):
 @pytest.mark.parametrize("path", [GENERATE_PATH, COUNT_PATH])
 def test_the_api_key_alone_does_not_open_the_private_routes(server, path):
     assert ask(server, "POST", path)[0] == 403
-
-
-def test_an_option_that_the_server_lacks_is_refused_by_name(server):
-    with pytest.raises(ds4mlx.InputError, match="no option 'beams'"):
-        RemoteEngine(server, ServerSpec(hub.ModelRef()), hub.find(hub.ModelRef()), None).session().stream_generate(
-            "a", beams=2
-        )
-
-
-def test_a_prompt_over_the_servers_context_loads_a_copy_but_a_chat_says_whose_that_is(run, server, scripted):
-    result = run("generate", "-q", "-p", "1 " * 400)
-    assert result.status == 0 and result.out.startswith("messages=1") and "context of 512" in result.err
-    assert "the server's context" in run("chat", stdin="1 " * 400).err
 
 
 def test_text_in_any_script_travels_at_its_own_size():
@@ -192,10 +203,10 @@ def test_a_chat_outlives_its_server_and_finds_the_next_which_stop_ends(run):
         until("has stopped answering")
         chat.stdin.write("Thanks\n")
         until("The server has stopped.")
-        asked, half, unanswered = (message["content"] for message in library.latest().messages)
+        asked, half, unanswered = (message["content"] for message in chats.latest().messages)
         assert (asked, unanswered) == ("What is ds4mlx?", "Thanks") and half.startswith(shown)
         with serving() as second:
             chat.stdin.write("/retry\n")
             until("tok/s")
             assert run("stop").out == f"Stopped ds4mlx-demo at {second.url}.\n" and not running_servers()
-    assert len(library.latest().messages) == 4
+    assert len(chats.latest().messages) == 4

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from ds4mlx.cli.files import read_text
 from ds4mlx.cli.options import add_model_arguments, path, tokens
-from ds4mlx.cli.ui.wording import counted
 from ds4mlx.errors import InputError
+from ds4mlx.units import counted
 
 if TYPE_CHECKING:
     from ds4mlx.tools.evaluate import Evaluation

@@ -7,7 +7,7 @@ import json
 import os
 import re
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ds4mlx.cli.files import is_piped, prompt_content, read_text
 from ds4mlx.cli.options import (
@@ -17,6 +17,7 @@ from ds4mlx.cli.options import (
     add_sampling_arguments,
     command_options,
     generate_options,
+    given_flags,
     model_help,
     model_ref,
     path,
@@ -27,6 +28,8 @@ from ds4mlx.outputs import Reply
 from ds4mlx.settings import CommandOptions
 
 if TYPE_CHECKING:
+    from ds4mlx.chats import Message
+    from ds4mlx.cli.opening import AnyEngine
     from ds4mlx.streams import ReplyStream
 
 SENTENCE = re.compile(r"(?![~.])[^\s/]+\s+\S.*|[^/]+[?!\uff1f\uff01\u3002]", re.DOTALL)
@@ -68,7 +71,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(parsed: argparse.Namespace) -> int | None:
     from ds4mlx.cli.ui.display import console, note, print_json, reply_document
-    from ds4mlx.cli.ui.status import early_end, status_line
+    from ds4mlx.cli.ui.status import status_line
 
     # Loading can take minutes, so all that can be refused is refused first.
     args = _with_prompt_placed(parsed)
@@ -83,10 +86,16 @@ def run(parsed: argparse.Namespace) -> int | None:
         return generate_batch.run(args, options)
     if args.out:
         raise InputError("--out goes with --batch. To keep one reply, redirect standard output.")
-    reply, context = _answer(args, _content(args), options)
+    content = _content(args)
+    if not isinstance(content, str) and args.resume is None:
+        _require_vision_tower(args)
+    message = {"role": "user", "content": content}
+    if args.resume is None:
+        reply, reason, context = _answer(args, message, options)
+    else:
+        reply, reason, context = _continue_chat(args, message, answer_options)
     if args.json:
         print_json(reply_document(reply))
-    reason = early_end(reply, context, options.get("max_tokens"))
     if args.schema is not None and not reply.tool_calls and (reason or reply.stop_string):
         raise Error(f"The answer is not a whole value of the schema. {reason or 'A stop string ended it.'}")
     if reason and not args.json:
@@ -96,35 +105,71 @@ def run(parsed: argparse.Namespace) -> int | None:
     return None
 
 
-def _answer(args: argparse.Namespace, content: Any, options: dict[str, Any]) -> tuple[Reply, int]:
-    """Show the reply as it comes. Returns it, and the length of the context that it ran in."""
-    from ds4mlx.cli.opening import choose_model, keeping_awake
+class _Outcome(NamedTuple):
+    """A reply that has been shown."""
+
+    reply: Reply
+    early_end: str | None  # why it is not whole
+    context: int
+
+
+def _answer(args: argparse.Namespace, message: Message, options: dict[str, Any]) -> _Outcome:
+    from ds4mlx.chats import with_system
+    from ds4mlx.cli.opening import choose_model
 
     settings = command_options(args)
-    if not isinstance(content, str):
-        _require_vision_tower(args)
     chosen = choose_model(args)
     chosen.announce(quiet=args.quiet)
-    system = [{"role": "system", "content": settings.system}] if settings.system else []
-    with chosen.engine(settings, quiet=args.quiet) as engine, keeping_awake(engine):
+    with chosen.engine(settings, quiet=args.quiet) as engine:
         chosen.remember()
-        stream = engine.submit([*system, {"role": "user", "content": content}], options)
-        return _show(stream, args, settings), engine.status.context
+        stream = engine.submit(with_system([message], settings.system or ""), options)
+        return _show(engine, stream, args, options)
 
 
-def _show(stream: ReplyStream, args: argparse.Namespace, settings: CommandOptions) -> Reply:
+def _continue_chat(args: argparse.Namespace, message: Message, answer_options: dict[str, Any]) -> _Outcome:
+    """Add a turn to a saved chat, with that chat's model and settings. If there is no chat yet, this begins one."""
+    from ds4mlx import chats
+    from ds4mlx.cli.opening import cache_dirs, choose_chat_model
+
+    settings = command_options(args)
+    saved = chats.find(args.resume) if args.resume else chats.latest()
+    chosen, model_note = choose_chat_model(args, saved)
+    chosen.announce(quiet=args.quiet)
+    notes = (saved.notes if saved else {}) | {"model": model_note}
+    messages = [*saved.messages, message] if saved else [message]
+    system = args.system if saved else settings.system
+    if system is not None:
+        messages = chats.with_system(messages, system)
+    flags = given_flags(args, GenerationOptions)
+    options = generate_options(args) | notes.get("options", {}) | flags | answer_options
+    file = chats.ChatFile(saved, chosen.cache_dir)
+    with chosen.engine(settings, quiet=args.quiet, cache_dir=chosen.cache_dir) as engine:
+        chosen.remember()
+        stream = engine.submit(messages, options | {"cache_tag": file.tag})
+        file.cache_dirs |= cache_dirs(engine)
+        file.write(messages, notes)
+        outcome = _show(engine, stream, args, options)
+        file.write([*messages, outcome.reply.message], notes)
+    return outcome
+
+
+def _show(engine: AnyEngine, stream: ReplyStream, args: argparse.Namespace, options: dict[str, Any]) -> _Outcome:
+    from ds4mlx.cli.opening import keeping_awake
     from ds4mlx.cli.ui.plain import PlainReply
+    from ds4mlx.cli.ui.status import early_end
 
     view = PlainReply(
-        reasoning=not (args.quiet or args.json or settings.hide_reasoning),
+        reasoning=not (args.quiet or args.json or command_options(args).hide_reasoning),
         answer=not args.json,
         progress=not args.quiet,
         relayed=bool(args.launch),
     )
-    with view, stream:
+    with keeping_awake(engine), view, stream:
         for event in stream:
             view.show(event)
-    return stream.result()
+    reply = stream.result()
+    context = engine.status.context
+    return _Outcome(reply, early_end(reply, context, options.get("max_tokens")), context)
 
 
 def _require_vision_tower(args: argparse.Namespace) -> None:

@@ -16,11 +16,12 @@ from ds4mlx.cli.files import read_text
 from ds4mlx.cli.opening import choose_model
 from ds4mlx.cli.options import command_options, named_model, path
 from ds4mlx.cli.ui.display import console, note, progress_bars
-from ds4mlx.cli.ui.wording import counted, printable
+from ds4mlx.cli.ui.wording import printable
 from ds4mlx.engine.machine import awake
 from ds4mlx.errors import InputError
 from ds4mlx.options import GenerationOptions
 from ds4mlx.streams import EngineClient, ReplyStream, as_completed
+from ds4mlx.units import counted
 
 _FILE_LIMIT = 4_000_000_000  # bytes; all prompts are held in memory
 

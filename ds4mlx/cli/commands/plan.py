@@ -20,10 +20,9 @@ from ds4mlx.cli.options import (
     path,
 )
 from ds4mlx.cli.ui.report import Column, Report
-from ds4mlx.cli.ui.wording import counted
 from ds4mlx.errors import InputError
 from ds4mlx.settings import load_settings
-from ds4mlx.units import format_bytes
+from ds4mlx.units import counted, format_bytes
 
 if TYPE_CHECKING:
     from ds4mlx.engine.memory.plan import Plan

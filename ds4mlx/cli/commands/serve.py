@@ -30,7 +30,6 @@ from ds4mlx.cli.options import (
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import InputError
 from ds4mlx.files import atomic_write
-from ds4mlx.folders import cache_folder
 from ds4mlx.settings import CommandOptions
 
 if TYPE_CHECKING:
@@ -131,7 +130,7 @@ def _serve(chosen: ChosenModel, settings: Settings, idle_minutes: float | None) 
     from ds4mlx.cli.ui.display import progress_bars
     from ds4mlx.server.server import Server, listen, local_url
 
-    options = {"cache_dir": cache_folder() / "prefixes"} | chosen.load_options
+    options = chosen.load_options | {"cache_dir": chosen.cache_dir}
     with listen(settings) as listener, _Record(is_required=idle_minutes is not None) as record:
         record.update(
             url=local_url(listener),

@@ -4,9 +4,9 @@ import time
 
 from rich.text import Text
 
-from ds4mlx.cli.ui.wording import counted, duration
+from ds4mlx.cli.ui.wording import duration
 from ds4mlx.outputs import Progress, Reply, Stats
-from ds4mlx.units import format_bytes
+from ds4mlx.units import counted, format_bytes
 
 BAR_CELLS = 20
 

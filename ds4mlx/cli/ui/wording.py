@@ -13,11 +13,6 @@ def printable(text: str) -> str:
     return text.translate(_PICTURES)
 
 
-def counted(count: int, noun: str) -> str:
-    """'1 token', '4,096 tokens'."""
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 def duration(seconds: float) -> str:
     """'40 s', '12 min', '3 h', '5 days'."""
     for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):

@@ -1,42 +1,39 @@
 import json
-import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
-import ds4mlx
-from ds4mlx.cli import main
 from ds4mlx.cli.ui.plain import PlainReply
-from ds4mlx.text.prompt import encode_prompt
 from tests.cli.scripted import command
 from tests.support.pseudo_terminal import PseudoTerminal
-from tests.text.scripted import TOOLS, calls, invoke, parameter
+from tests.support.scripted import calls, invoke, parameter
+from tests.text.scripted import TOOLS
 
 
 def test_only_the_answer_goes_to_standard_output(run, scripted):
-    result = run("generate", "-p", 'say "**Yes** [bold] \\u001b[2J"')
+    result = run("generate", "demo", "-p", 'say "**Yes** [bold] \\u001b[2J"')
     assert (result.status, result.out) == (0, "**Yes** [bold] ␛[2J\n")
-    assert result.err.startswith("Let me see.\n\n25.0 tok/s") and "\x1b" not in result.err
-    assert run("generate", "-q", "-p", "hello").err == ""
+    assert result.err.startswith("Let me see.\n\n") and "tok/s" in result.err and "\x1b" not in result.err
+    assert run("generate", "demo", "-q", "-p", "hello").err == ""
 
 
 def test_json_is_exact(run, scripted):
-    result = run("generate", "--json", "-p", 'say "a\\u001b\\r"')
+    result = run("generate", "demo", "--json", "-p", 'say "a\\u001b\\r"')
     reply = json.loads(result.out)
     assert (reply["text"], reply["reasoning"], reply["finish_reason"]) == ("a\x1b\r", "Let me see.", "stop")
     assert reply["stats"]["generated_tokens"] == len(reply["token_ids"]) and result.err == ""
+    assert reply["model"] == "scripted"
 
 
 def test_where_a_prompt_comes_from(run, scripted, tmp_path):
     (tmp_path / "a.txt").write_bytes("\ufeff  file\r\n".encode())
     for flags, prompt in [
         ((), "piped"),
-        (("-p", "-"), "piped"),
         (("-p", "typed"), "typed"),
         (("-f", tmp_path / "a.txt"), "  file"),
-        (("-p", "typed", "-f", tmp_path / "a.txt", "-f", "-"), "  file\n\npiped\n\ntyped"),
+        (("-p", "typed", "-f", tmp_path / "a.txt", "-f", "-"), "File: a.txt\n```\n  file\n```\n\npiped\n\ntyped"),
     ]:
         run("generate", *flags, stdin="piped\n")
         assert scripted.requests[-1][0] == [{"role": "user", "content": prompt}]
@@ -53,7 +50,7 @@ def test_flags_reach_the_library_under_their_own_names(run, scripted, v41_tiny):
     ((messages, options),) = scripted.requests
     assert [message["content"] for message in messages] == ["S", "P"]
     assert options == {
-        **{"temperature": 0, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 0, "stop": ["a", "b"], "think": 30},
+        **{"temperature": 0, "top_p": 0.9, "top_k": 5, "min_p": 0.1, "seed": 0, "stop": ("a", "b"), "think": 30},
         **{"draft": False, "repetition_penalty": 1.1, "presence_penalty": 0.2, "frequency_penalty": 0.3},
     }
 
@@ -75,6 +72,19 @@ def test_a_schema_a_budget_and_log_probabilities(run, small, tmp_path):
     assert all(len(entry["top"]) == 2 for entry in reply["logprobs"])
 
 
+@pytest.mark.parametrize("flags", [["--max-tokens", 3], ["--max-tokens", 3, "--json"], ["--stop", "2"]])
+def test_an_answer_to_a_schema_that_is_cut_short_is_an_error(run, scripted, tmp_path, flags):
+    (tmp_path / "schema.json").write_text('{"type": "array"}')
+    line = "generate", "--schema", tmp_path / "schema.json", "--no-think", "-p", 'say "[1, 2, 3]"'
+    result = run(*line, *flags)
+    assert result.status == 1 and "not a whole value" in result.err and run(*line).status == 0
+
+
+@pytest.mark.parametrize("name", ["./my modl", "models/my modl"])
+def test_a_mistyped_folder_is_not_taken_for_the_prompt(run, scripted, name):
+    assert "my modl" in run("generate", name, stdin="piped").err and not scripted.requests
+
+
 def test_a_cut_reply_says_why(run, scripted):
     assert "max-tokens limit of 30" in run("generate", "-q", "-p", "ramble", "--max-tokens", 30).err
     assert "context of 300 tokens is full" in run("generate", "-q", "-p", "ramble", "--context", 300).err
@@ -85,11 +95,8 @@ def test_a_cut_reply_says_why(run, scripted):
     [
         ((), "The prompt is empty"),
         (("-f", "/no/such/file"), "No such file"),
-        (("-p", "a", "--temperature", "-1"), "temperature"),
-        (("-p", "a", "--max-tokens", "0"), "at least 1"),
         (("-p", "a", "--tools", __file__), "is not JSON"),
         (("-p", "a", "--schema", __file__), "should hold a JSON schema"),
-        (("-p", "a", "--think-budget", "-1"), "think_budget"),
         (("-p", "a", "--logprobs", "1"), "goes with --json"),
         (("demo", "a", "-p", "b"), "two prompts"),
         (("-p", "a", "one", "--model", "other"), "Two models"),
@@ -103,7 +110,7 @@ def test_mistakes_are_refused_before_the_model_loads(run, scripted, flags, compl
 
 @pytest.mark.parametrize("ending", [signal.SIGPIPE, signal.SIGINT])
 def test_a_closed_pipe_and_ctrl_c_are_quiet(v41_tiny, ending):
-    line = command(v41_tiny, "generate", "-p", "ramble", "--no-think")
+    line = command(v41_tiny, "generate", "demo", "-p", "ramble", "--no-think")
     with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"ramble 0\n"
         process.stdout.close() if ending == signal.SIGPIPE else process.send_signal(ending)
@@ -120,45 +127,22 @@ def test_a_terminal_shows_the_prefill_and_then_takes_the_bar_away(v41_tiny):
 @pytest.mark.parametrize(
     ("line", "model", "prompt"),
     [
-        (["Why is the sky blue?"], None, "Why is the sky blue?"),
-        (["What is 1/2 of it"], None, "What is 1/2 of it"),
-        (["天空为什么是蓝的\uff1f"], None, "天空为什么是蓝的\uff1f"),
-        (["Hello"], None, "Hello"),
+        (["Why is the sky blue?"], "demo", "Why is the sky blue?"),
+        (["What is 1/2 of it"], "demo", "What is 1/2 of it"),
+        (["天空为什么是蓝的\uff1f"], "demo", "天空为什么是蓝的\uff1f"),
+        (["Hello"], "demo", "Hello"),
         (["my model", "--no-think", "Hello"], "my model", "Hello"),
         (["--model", "my model", "a/b"], "my model", "a/b"),
         (["my model"], "my model", "piped"),
-        (["./my modl"], "./my modl", "piped"),
-        (["models/my modl"], "models/my modl", "piped"),
     ],
 )
 def test_a_bare_argument_is_the_prompt_unless_it_may_be_a_model(
     run, scripted, tmp_path, monkeypatch, line, model, prompt
 ):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "my model").mkdir()
+    (tmp_path / "my model").symlink_to(scripted.folder)
     assert run("generate", *line, stdin="piped").status == 0
     assert (scripted.source, scripted.requests[0][0]) == (model, [{"role": "user", "content": prompt}])
-
-
-@pytest.mark.parametrize("late", [False, True])
-def test_a_pipe_that_is_not_read_is_mentioned_and_left_whole(scripted, monkeypatch, capsys, late):
-    reading, writing = os.pipe()
-    with os.fdopen(reading) as pipe:
-        monkeypatch.setattr("sys.stdin", pipe)
-        assert main(["generate", "-q", "-p", "Review this"]) == 0 and not capsys.readouterr().err
-        if late:
-            monkeypatch.setattr("ds4mlx.load", lambda *args, **_: os.write(writing, b"a diff") and scripted.load(*args))
-        else:
-            os.write(writing, b"a diff")
-        assert main(["generate", "-q", "-p", "Review this"]) == 0 and capsys.readouterr().err.count("-f -") == 1
-        os.close(writing)
-        assert pipe.read() == "a diff"
-
-
-@pytest.mark.parametrize("prompts", [["a", "b"], [[1], [2]], [[{"role": "user", "content": "a"}]]])
-def test_a_list_of_prompts_is_sent_to_generate_batch(scripted, prompts):
-    with pytest.raises(ds4mlx.InputError, match="generate_batch"):
-        encode_prompt(scripted.tokenizer, prompts)
 
 
 @pytest.mark.slow

@@ -2,18 +2,18 @@
 
 import argparse
 
-from ds4mlx.cli.options import add_model_arguments, add_sampling_arguments
+from ds4mlx.cli.options import add_flags, add_model_arguments, add_sampling_arguments
+from ds4mlx.settings import CommandOptions
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = "In the chat, /help lists the commands. When input is piped, each line is a message or a command."
     add = parser.add_argument
-    add("-r", "--resume", action="store_true", help="continue the last chat")
+    add("-r", "--resume", nargs="?", const="", metavar="NAME", help="continue the last chat, or one by name or number")
     add("--no-save", action="store_true", help="keep nothing: no chat, input history, prompt cache or last model")
-    add("--system", metavar="TEXT", help="a system prompt")
-    add("--hide-reasoning", action="store_true", help="let the model think, but show only its answers")
+    add_flags(add, CommandOptions, ("system", "hide_reasoning", "local", "idle_minutes"))
     add_sampling_arguments(parser)
-    add_model_arguments(parser, default="the last one used, or else the demo")
+    add_model_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:

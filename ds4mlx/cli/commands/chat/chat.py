@@ -3,92 +3,119 @@
 from __future__ import annotations
 
 import time
-from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ds4mlx.cli.commands.chat import library
-from ds4mlx.cli.commands.chat.chat_file import ChatFile
-from ds4mlx.cli.commands.chat.front import Front
-from ds4mlx.cli.commands.chat.transcript import Message, title
-from ds4mlx.cli.commands.chat.turn import Turn
+from ds4mlx import chats
+from ds4mlx.attachments import Attachment, user_content
+from ds4mlx.chats import ChatFile, Message, SavedChat
+from ds4mlx.cli.commands.chat.ui import ChatUI
+from ds4mlx.cli.opening import AnyEngine, cache_dirs, keeping_awake
 from ds4mlx.cli.options import shown
-from ds4mlx.cli.remote import RemoteEngine, RemoteSession
 from ds4mlx.cli.ui.status import early_end, status_line
-from ds4mlx.cli.ui.wording import counted
-from ds4mlx.engine.machine import awake
 from ds4mlx.errors import ContextError, Error, InputError
-from ds4mlx.kv_cache.conversation import Conversation
-from ds4mlx.outputs import Done, Reply, Stats
-from ds4mlx.text.content import user_content
-
-if TYPE_CHECKING:
-    from ds4mlx import Engine, Session
+from ds4mlx.options import GenerationOptions
+from ds4mlx.outputs import Done, Event, Reasoning, Reply, Stats, Text
+from ds4mlx.settings import read_settings
+from ds4mlx.streams import ReplyStream
+from ds4mlx.units import counted
 
 MAKE_ROOM = "/undo drops the last turn, /new starts afresh, and `ds4mlx chat --resume --context N` plans for more."
 SAVE_SECONDS = 10  # between saves of a reply under way: what a crash can cost
 
 
-class Chat:
-    """A conversation that is on disk before the model sees it.
+class OpenTurn:
+    """A prompt, and its reply so far. A retry or an edit leaves the earlier answer in place until it has its own."""
 
-    It holds the messages itself. Of the engine it needs a stream of events and a count of tokens, so a server will do.
-    An engine in this process also saves its state beside the messages, which spares the next run a prefill.
-    """
+    def __init__(self, prompt: list[Message], before: list[Message]) -> None:
+        """`before` is the conversation as it stands without this turn."""
+        replaces_answer = len(prompt) < len(before) and bool(before[-1]["content"])
+        self.prompt = prompt
+        self.is_retry = replaces_answer and before[: len(prompt)] == prompt
+        self.is_edit = replaces_answer and not self.is_retry
+        self.reasoning: list[str] = []
+        self.text: list[str] = []
+        self._finished = False
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Reasoning):
+            self.reasoning.append(event.text)
+        elif isinstance(event, Text):
+            self.text.append(event.text)
+        self._finished = isinstance(event, Done)
+
+    def applied_to(self, before: list[Message]) -> list[Message]:
+        """The conversation with this turn, as far as it has come."""
+        if self.is_retry and not self.text:
+            return before
+        if self.is_edit and not (self.text or self._finished):
+            return [*before, self.prompt[-1]]
+        reply = {"role": "assistant", "content": "".join(self.text)}
+        if self.reasoning:
+            reply["reasoning_content"] = "".join(self.reasoning)
+        return [*self.prompt, reply] if self.reasoning or self.text or self._finished else self.prompt
+
+    def is_replaceable_after(self, error: BaseException) -> bool:
+        """Whether the user's next message should take this turn's place, now that `error` has ended its reply."""
+        is_unwanted = isinstance(error, KeyboardInterrupt | InputError)  # it was stopped or refused
+        return not self.text and (self.is_edit or (is_unwanted and not self.is_retry))
+
+
+class Chat:
+    """A conversation that is on disk before the model sees it. Only its messages are saved: the engine caches state."""
 
     def __init__(
         self,
-        engine: Engine | RemoteEngine,
-        front: Front,
+        engine: AnyEngine,
+        ui: ChatUI,
         model: dict[str, Any],
-        options: dict[str, Any],
+        flags: dict[str, Any],
         *,
-        prefixes: Path | None,
+        cache_dir: Path | None,
         reasoning: bool,
     ) -> None:
-        """`model` is saved, to open it again. `prefixes` is the prompt cache's folder, or None to save nothing."""
+        """`model` is saved, to open it again. `flags` are generation options. With no `cache_dir`, nothing is saved."""
         self.engine = engine
-        self.front = front
-        self.saving = prefixes is not None
+        self.ui = ui
+        self.saving = cache_dir is not None
         self.shows_reasoning = reasoning
-        self.options = options
-        self._prefixes = prefixes or Path()
+        self.own_options = flags  # those that are saved with the chat
+        self._flags = flags
+        self._settings = read_settings(GenerationOptions)
+        self._cache_dir = cache_dir
         self._model = model
-        self._flags = dict(options)
-        self._begin(engine.session(), [], None)
+        self._begin([], None)
 
-    def _begin(
-        self, session: Session | RemoteSession, messages: list[Message], saved: library.SavedChat | None
-    ) -> None:
-        self._saved: Conversation | None = None  # what this window last wrote
-        self._warned_of: list[Message] | None = None  # the transcript that the user has been told is not saved
-        self._session = session
-        self._local = None if isinstance(session, RemoteSession) else session
-        self.file = ChatFile(saved, self._prefixes, keeps_state=self._local is not None)
+    def _begin(self, messages: list[Message], saved: SavedChat | None) -> None:
+        self.file = ChatFile(saved, self._cache_dir)
         self.messages = messages
-        self.turn: Turn | None = None  # under way, or else one with no answer, which the next message replaces
-        self.attachments: dict[Path, str | dict[str, Any]] = {}  # for the next message: texts, and parts for images
+        self.turn: OpenTurn | None = None  # under way, or else one with no answer, which the next message replaces
+        self.attachments: list[Attachment] = []  # for the next message
         self.stats: Stats | None = None
+        self._written: tuple[Any, ...] | None = None  # the messages and notes that this window last wrote
+        self._warned_of: list[Message] | None = None  # the transcript that the user has been told is not saved
 
     def new(self) -> None:
-        """Keeps the system prompt and the settings."""
+        """Start another chat with the same system prompt and settings."""
         self.leave()
-        self._begin(self.engine.session(), self.messages[:1] if self.system else [], None)
+        self._begin(self.messages[:1] if self.system else [], None)
 
-    def resume(self, saved: library.SavedChat) -> None:
+    def resume(self, saved: SavedChat) -> None:
         self.leave()
-        if isinstance(self.engine, RemoteEngine):
-            self._begin(self.engine.session(), saved.messages, saved)
-            if saved.damage:  # which `restore` says for itself
-                self.front.say(f"{saved.path} is damaged, and has lost {saved.damage}.", style="yellow")
-        else:
-            self._begin(self.engine.restore(saved.path), saved.messages, saved)
-        self.options = saved.notes.get("options", {}) | self._flags
+        self._begin(saved.messages, saved)
+        self.own_options = saved.notes.get("options", {}) | self._flags
         self.shows_reasoning &= not saved.notes.get("hide_reasoning")
-        self.front.say(f"Resumed {saved.path.stem}: {counted(len(self.messages), 'message')}.")
-        self.front.replay(self.messages)
-        if self.messages and not (self.messages[-1]["role"] != "user" and self.messages[-1]["content"]):
-            self.front.say("The last message has no answer. /retry answers it, and /undo takes it back.")
+        if saved.damage:
+            self.ui.say(f"{saved.path} is damaged, and has lost {saved.damage}.", style="yellow")
+        self.ui.say(f"Resumed {saved.name}: {counted(len(self.messages), 'message')}.")
+        self.ui.replay(self.messages)
+        if self.messages and (self.messages[-1]["role"] == "user" or not self.messages[-1]["content"]):
+            self.ui.say("The last message has no answer. /retry answers it, and /undo takes it back.")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The generation options for the next reply."""
+        return self._settings | self.own_options
 
     @property
     def transcript(self) -> list[Message]:
@@ -100,24 +127,10 @@ class Chat:
         return self.messages[0]["content"] if self.messages and self.messages[0]["role"] == "system" else None
 
     def set_system(self, text: str) -> None:
-        def with_it(messages: list[Message]) -> list[Message]:
-            rest = [message for message in messages if message["role"] != "system"]
-            return [{"role": "system", "content": text}, *rest] if text else rest
-
-        self.messages = with_it(self.messages)
+        self.messages = chats.with_system(self.messages, text)
         if self.turn:
-            self.turn.prompt = with_it(self.turn.prompt)
+            self.turn.prompt = chats.with_system(self.turn.prompt, text)
         self.save()
-
-    @property
-    def room(self) -> int:
-        """About how many tokens the next message may have, after its files."""
-        return self.engine.context - self.engine.count_tokens([*self.messages, self._next_message("")])
-
-    def count_tokens(self, content: Any) -> int:
-        """The tokens that some content adds to a message."""
-        with_it, without = (self.engine.count_tokens([{"role": "user", "content": each}]) for each in (content, ""))
-        return with_it - without
 
     def last_prompt(self) -> list[Message]:
         """The conversation up to the user's latest message; empty if there is none."""
@@ -127,34 +140,55 @@ class Chat:
 
     def summary(self) -> str:
         """What bears on the next message."""
-        parts = [f"+ {path.name}" for path in self.attachments] + [self.engine.name]
+        parts = [f"+ {attachment.name}" for attachment in self.attachments] + [self.engine.name]
         parts += (f"{name.replace('_', '-')} {shown(value)}" for name, value in self.options.items())
         return " · ".join(parts if self.saving and not self.file.failing else [*parts, "not saved"])
 
+    def attach(self, attachments: list[Attachment], *, is_sent_now: bool = False) -> None:
+        """Add all of these to the next message or, if one does not fit the context, none."""
+        kept = [attachment for attachment in self.attachments if attachment not in attachments]
+        room = self.engine.status.context - self.engine.count_tokens([*self.messages, _message("", kept)])
+        empty = self.engine.count_tokens([_message("", [])])
+        lines = []
+        for attachment in attachments:
+            tokens = self.engine.count_tokens([_message("", [attachment])]) - empty
+            if tokens >= room:
+                raise InputError(
+                    f"{attachment.name} is too large: it takes {tokens:,} tokens, and the context has room for "
+                    f"{max(room, 0):,}. Give a part of it, start afresh with /new, or use a larger --context."
+                )
+            room -= tokens
+            when = "" if is_sent_now else " will go with your next message"
+            lines.append(f"{attachment.name} ({attachment.summary}, {counted(tokens, 'token')}){when}.")
+            lines += filter(None, [attachment.left_out])
+        self.attachments = kept + attachments
+        self.ui.say("\n".join(lines))
+
     def send(self, text: str) -> None:
-        message = self._next_message(text)
-        self.attachments = {}
+        message = _message(text, self.attachments)
+        self.attachments = []
         self.answer([*self.messages, message])
 
     def undo(self) -> None:
-        """Take back the last turn. If that is an edit with no answer, the turn that it was to replace stays."""
+        """Take back the last turn, on disk too. If it is an edit with no answer, the turn that it edits stays."""
         *earlier, last = self.last_prompt()
         if not (self.turn and self.turn.is_edit):
             self.messages = earlier
         self.turn = None
+        self.forget(last)
         self.save()
-        self.front.say(f"Took back “{title([last])}”.")
+        self.ui.say(f"Took back “{chats.title([last])}”.")
 
-    def _next_message(self, text: str) -> Message:
-        files = [each for each in self.attachments.values() if isinstance(each, str)]
-        images = [each for each in self.attachments.values() if not isinstance(each, str)]
-        return {"role": "user", "content": user_content("".join(files) + text, images)}
+    def forget(self, message: Message) -> None:
+        """Remove a message from the prompt cache on disk and from the input history."""
+        if self.saving:
+            self.file.forget([message])
 
     def answer(self, prompt: list[Message]) -> None:
-        self.turn = turn = Turn(prompt, self.messages)
+        self.turn = turn = OpenTurn(prompt, self.messages)
         self.save()
         try:
-            reply = self._stream(turn)
+            reply = self._reply(turn)
         except ContextError as error:
             unsent = "That message was not sent. /undo takes it back with any files, and /edit changes it. After that,"
             raise ContextError(f"{error}\n{unsent} {MAKE_ROOM}") from error
@@ -162,77 +196,76 @@ class Chat:
             if not isinstance(error, InputError):
                 error.add_note("The conversation is kept. /retry answers its last message, here or after --resume.")
             raise
-        except KeyboardInterrupt:
-            self.save(with_state=bool(turn.text))
-            raise
-        self.save(with_state=True)
-        context = self.engine.context
+        context = self.engine.status.context
         if turn.is_retry and not turn.text:
-            self.front.say("That gave no answer, so the earlier one stays.", style="yellow")
+            self.ui.say("That gave no answer, so the earlier one stays.", style="yellow")
         if reason := early_end(reply, context, self.options.get("max_tokens")):
-            full = reply.stats.prompt_tokens + reply.stats.generated_tokens >= context
-            self.front.say(f"{reason} {MAKE_ROOM}" if full else reason, style="yellow")
-        self.front.say(status_line(reply.stats, context))
+            is_full = reply.stats.prompt_tokens + reply.stats.generated_tokens >= context
+            self.ui.say(f"{reason} {MAKE_ROOM}" if is_full else reason, style="yellow")
+        self.ui.say(status_line(reply.stats, context))
 
-    def _stream(self, turn: Turn) -> Reply:
-        """Show the reply. However that ends, what has been shown is saved before the screen is touched again."""
-        session = self._session
-        showing = self.front.reply(
-            lambda: status_line(session.stats, self.engine.context), reasoning=self.shows_reasoning
-        )
-        replaceable = False
-        with awake(), showing as view:
-            try:
-                with closing(session.stream_generate(turn.prompt, **self.options)) as stream:
+    def _reply(self, turn: OpenTurn) -> Reply:
+        """Generate and show the turn's reply. However that ends, what has been shown is saved."""
+        try:
+            stream = self.engine.submit(turn.prompt, self.options | {"cache_tag": self.file.tag})
+            with stream, keeping_awake(self.engine):
+                self.file.cache_dirs |= cache_dirs(self.engine)
+                self._show(stream, turn)
+        except BaseException as error:
+            if not turn.is_replaceable_after(error):
+                self._close_turn()
+            raise
+        else:
+            self._close_turn()
+        finally:
+            self.save()
+        return stream.result()
+
+    def _show(self, stream: ReplyStream, turn: OpenTurn) -> None:
+        with self.ui.reply(stream, self.engine.status.context, reasoning=self.shows_reasoning) as view:
+            saved_at = time.monotonic()
+            for event in stream:
+                turn.add(event)
+                view.show(event)
+                self.stats = stream.stats
+                if time.monotonic() - saved_at > SAVE_SECONDS:
+                    self.save()
                     saved_at = time.monotonic()
-                    for event in stream:
-                        turn.add(event)
-                        view.show(event)
-                        if time.monotonic() - saved_at > SAVE_SECONDS:
-                            self.save()
-                            saved_at = time.monotonic()
-            except BaseException as error:
-                is_unwanted = isinstance(error, KeyboardInterrupt | InputError)  # it was stopped or refused
-                replaceable = not turn.text and (turn.is_edit or (is_unwanted and not turn.is_retry))
-                raise
-            finally:
-                if not replaceable:
-                    self.messages = self.transcript
-                    self.turn = None
-                if turn.text or turn.reasoning:
-                    self.stats = session.stats
-                self.save()
-        assert isinstance(event, Done)
-        return event.reply
 
-    def save(self, *, with_state: bool = False) -> None:
+    def _close_turn(self) -> None:
+        self.messages = self.transcript
+        self.turn = None
+
+    def save(self) -> None:
         """Write what has changed. A chat has no file until it has a message."""
-        conversation = self._conversation()
-        session = self._local if with_state else None
-        is_due = session or self.file.failing or conversation != self._saved
+        contents = self.transcript, self._notes()
+        is_due = self.file.failing or contents != self._written
         if self.saving and is_due and (self.last_prompt() or self.file.path.exists()):
-            self._saved = Conversation()  # so that `close` writes again if this is cut short
-            self.file.write(conversation, session)
-            self._saved = conversation
+            self._written = ()  # so that `close` writes again if this is cut short
+            self.file.write(*contents)
+            self._written = contents
 
-    def save_as(self, path: Path) -> None:
-        self.file.rename(path, self._conversation(), self._local)
+    def save_as(self, name: str) -> None:
+        self.file.rename(name, self.transcript, self._notes())
 
     def close(self) -> None:
         """Finish a save that a signal has cut short, or that the disk has refused."""
-        if self._saved is not None:
+        if self._written is not None:
             self.save()
 
     def leave(self) -> None:
         """`close`, at the user's wish. If that would lose turns, someone who is typing has to ask twice."""
         self.close()
-        if self.file.failing and self.front.interactive and self._warned_of != self.transcript:
+        if self.file.failing and self.ui.interactive and self._warned_of != self.transcript:
             self._warned_of = self.transcript
             raise InputError(
                 "This chat cannot be saved, so its last turns would be lost. Make room on the disk, or write it to "
                 "another with /export FILE. To leave it all the same, do that again."
             )
 
-    def _conversation(self) -> Conversation:
-        notes = {"model": self._model, "options": self.options, "hide_reasoning": not self.shows_reasoning}
-        return Conversation(self.transcript, notes)
+    def _notes(self) -> dict[str, Any]:
+        return {"model": self._model, "options": self.own_options, "hide_reasoning": not self.shows_reasoning}
+
+
+def _message(text: str, attachments: list[Attachment]) -> Message:
+    return {"role": "user", "content": user_content(text, attachments)}

@@ -1,38 +1,42 @@
 """The slash commands."""
 
 import difflib
-import json
 import re
-import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from rich.text import Text
 
-from ds4mlx.cli.commands.chat import library
+from ds4mlx import chats
+from ds4mlx.attachments import read_attachment, read_clipboard
+from ds4mlx.chats import Message
 from ds4mlx.cli.commands.chat.chat import Chat
-from ds4mlx.cli.commands.chat.images import attach_dragged, image
-from ds4mlx.cli.commands.chat.quoting import unquoted
-from ds4mlx.cli.commands.chat.reading import read
-from ds4mlx.cli.commands.chat.transcript import Message, as_markdown, split_attachments, split_images
-from ds4mlx.cli.files import typed_path
-from ds4mlx.cli.options import SETTINGS, changed, shown
+from ds4mlx.cli.commands.chat.markdown import code_blocks
+from ds4mlx.cli.commands.chat.ui import unquoted
+from ds4mlx.cli.commands.chats import chats_table
+from ds4mlx.cli.files import take_dragged, typed_path, typed_paths
+from ds4mlx.cli.options import shown
 from ds4mlx.cli.ui.display import table
 from ds4mlx.cli.ui.status import details
-from ds4mlx.cli.ui.wording import duration, printable
 from ds4mlx.errors import Error, InputError
-from ds4mlx.text.content import user_content
+from ds4mlx.options import GenerationOptions
+from ds4mlx.settings import flags_of
+from ds4mlx.units import counted
 
+SETTINGS = {name.replace("_", "-"): declared for name, declared in flags_of(GenerationOptions).items()}
 COMMAND_LINE = re.compile(r"(/[A-Za-z?]+)(?:\s+(.*))?", re.DOTALL)  # so /Users/me and // comments are messages
-ALIASES = {"/exit": "/quit", "/q": "/quit", "/bye": "/quit", "/clear": "/new", "/?": "/help"}
+ALIASES = {"/exit": "/quit", "/q": "/quit", "/bye": "/quit", "/clear": "/new", "/?": "/help", "/chats": "/sessions"}
 KEYS = (
     ("Option-Enter", "a new line; so are Shift-Enter, and \\ then Enter"),
     ('"""', "begin and end a message of several lines"),
     ("Up, Ctrl-R", "earlier messages, and a search of them"),
     ("Ctrl-X Ctrl-E", "write the message in $EDITOR"),
+    ("Ctrl-V", "attach the image or file on the clipboard"),
+    ("Tab", "complete; during a reply, end the thinking and answer now"),
     ("Esc, Ctrl-C", "stop a reply; Ctrl-C also clears the line"),
 )
 THINK_WORDS = ("on", "off", "low", "high", "max", "show", "hide")
@@ -50,15 +54,11 @@ class Command:
     words: Callable[[], Iterable[str]] = tuple  # for completing its argument
 
 
-def obey(chat: Chat, line: str) -> None:
+def handle_line(chat: Chat, line: str) -> None:
     """Run a command, or send a message."""
     match = COMMAND_LINE.fullmatch(line.rstrip())
     if not match:
-        text = unquoted(line)
-        if chat.front.interactive and text == line:
-            text = attach_dragged(chat, text)
-        if text.strip():
-            chat.send(text.strip("\n"))
+        _send(chat, line)
         return
     name = match[1].lower()
     argument = unquoted(match[2] or "")
@@ -75,6 +75,19 @@ def obey(chat: Chat, line: str) -> None:
             _mention_prefill(chat)
 
 
+def _send(chat: Chat, line: str) -> None:
+    """Send a message with the files that were dragged into it. Paths in piped or quoted text stay text."""
+    text = unquoted(line)
+    if chat.ui.interactive and text == line:
+        text, attachments, notices = take_dragged(text)
+        for notice in notices:
+            chat.ui.say(notice)
+        if attachments:
+            chat.attach(attachments, is_sent_now=bool(text))
+    if text.strip():
+        chat.send(text.strip("\n"))
+
+
 def _opening(chat: Chat) -> tuple[str | None, str]:
     """What the prompt begins with, and so what all cached state depends on."""
     return chat.system, shown(chat.options.get("think", True))
@@ -82,7 +95,7 @@ def _opening(chat: Chat) -> tuple[str | None, str]:
 
 def _mention_prefill(chat: Chat) -> None:
     if chat.last_prompt() and (tokens := chat.engine.count_tokens(chat.messages or " ")) >= LONG_CHAT_TOKENS:
-        chat.front.say(
+        chat.ui.say(
             f"That changes the start of the prompt, so the next reply first reads all {tokens:,} tokens again. "
             "Changing it back avoids that.",
             style="yellow",
@@ -91,14 +104,14 @@ def _mention_prefill(chat: Chat) -> None:
 
 def _help(chat: Chat, _: str) -> None:
     rows = [(Text.assemble((name, "cyan"), f" {each.usage}"), each.summary) for name, each in COMMANDS.items()]
-    chat.front.say(table(("", ""), [*rows, ("", ""), *KEYS]))
+    chat.ui.say(table(("", ""), [*rows, ("", ""), *KEYS]))
 
 
 def _new(chat: Chat, _: str) -> None:
     left = chat.file
     chat.new()
     kept = chat.saving and left.path.exists()
-    chat.front.say("A new chat." + (" /resume returns to the last one." if kept else ""))
+    chat.ui.say("A new chat." + (" /resume returns to the last one." if kept else ""))
 
 
 def _last_prompt(chat: Chat, verb: str) -> list[Message]:
@@ -113,7 +126,7 @@ def _retry(chat: Chat, _: str) -> None:
 
 def _undo(chat: Chat, _: str) -> None:
     if chat.attachments:
-        chat.front.say(f"Took back {chat.attachments.popitem()[0].name}.")
+        chat.ui.say(f"Took back {chat.attachments.pop().name}.")
         return
     _last_prompt(chat, "undo")
     chat.undo()
@@ -121,86 +134,126 @@ def _undo(chat: Chat, _: str) -> None:
 
 def _edit(chat: Chat, text: str) -> None:
     *earlier, last = _last_prompt(chat, "edit")
-    images, content = split_images(last["content"])
-    words = split_attachments(content)[1]
-    text = text or chat.front.edit(words)
-    if text.strip():
-        chat.answer([*earlier, last | {"content": user_content(content.removesuffix(words) + text, images)}])
+    words = chats.typed_words(last)
+    text = text or chat.ui.edit(words)
+    if not text.strip():
+        chat.ui.say("Nothing was changed.")
+        return
+    if words not in text:
+        chat.forget(last)
+    chat.answer([*earlier, last | {"content": _with_words(last["content"], words, text)}])
+
+
+def _with_words(content: Any, old: str, new: str) -> Any:
+    """A message's content with other words at its end. Its files and images stay."""
+    if isinstance(content, str):
+        return content.removesuffix(old) + new
+    if "text" not in content[-1]:
+        return [*content, {"type": "text", "text": new}]
+    return [*content[:-1], {"type": "text", "text": content[-1]["text"].removesuffix(old) + new}]
+
+
+def _attach(chat: Chat, text: str) -> None:
+    if not text:
+        raise InputError("Name a file, as in /read notes.md, or drag one into this window. /paste takes the clipboard.")
+    chat.attach([read_attachment(path) for path in typed_paths(text)])
+
+
+def _paste(chat: Chat, _: str) -> None:
+    chat.attach([read_clipboard()])
+
+
+def _image(chat: Chat, text: str) -> None:
+    if text:
+        _attach(chat, text)
     else:
-        chat.front.say("Nothing was changed.")
+        _paste(chat, text)
+
+
+def _copy(chat: Chat, which: str) -> None:
+    answers = [message["content"] for message in chat.messages if message["role"] == "assistant" and message["content"]]
+    if not answers:
+        raise InputError("There is no answer to copy yet.")
+    text = answers[-1]
+    if which:
+        blocks = code_blocks(text)
+        numbered = {str(number): block for number, block in enumerate(blocks, 1)}
+        key = str(len(blocks)) if which.lower() == "code" else which
+        if key not in numbered:
+            raise InputError(f"The last answer has {counted(len(blocks), 'code block')}. /copy alone takes all of it.")
+        text = numbered[key]
+    chat.ui.copy(text)
+    chat.ui.say(f"Copied {counted(len(text.splitlines()), 'line')}.")
 
 
 def _system(chat: Chat, text: str) -> None:
     if text:
         chat.set_system("" if text.lower() == "off" else text)
-    chat.front.say(f"System prompt: {chat.system}" if chat.system else "There is no system prompt.")
+    chat.ui.say(f"System prompt: {chat.system}" if chat.system else "There is no system prompt.")
 
 
 def _think(chat: Chat, word: str) -> None:
     if word.lower() in ("show", "hide"):
         chat.shows_reasoning = word.lower() == "show"
     elif word:
-        chat.options = changed(chat.options, "think", word)
+        _change(chat, "think", word)
     if word:
         chat.save()
     think = chat.options.get("think", True)
     state = f"Thinking is {shown(think)}" if isinstance(think, bool) else f"Thinking is on, at effort {think}"
-    chat.front.say(f"{state}, and {'shown' if chat.shows_reasoning else 'hidden'}." if think else f"{state}.")
+    chat.ui.say(f"{state}, and {'shown' if chat.shows_reasoning else 'hidden'}." if think else f"{state}.")
 
 
 def _set(chat: Chat, text: str) -> None:
     if not text:
-        values = (chat.options.get(name.replace("-", "_")) for name in SETTINGS)
-        cells = (Text("default", "dim") if value is None else shown(value) for value in values)
-        chat.front.say(table(("", ""), zip(SETTINGS, cells, strict=True)))
+        rows = [
+            (name, shown(chat.options[each.name]) if each.name in chat.options else Text("default", "dim"))
+            for name, each in SETTINGS.items()
+        ]
+        chat.ui.say(table(("", ""), rows))
         return
     name, *value = re.split(r"\s*=\s*|\s+", text, maxsplit=1)
     if not any(value):
         raise InputError(f"Give {name} a value, as in /set temperature 0.7, or /set {name} default.")
-    chat.options = changed(chat.options, name, value[0])
+    _change(chat, name, value[0])
     chat.save()
-    chat.front.say(f"{name} is now {value[0]}.")
+    chat.ui.say(f"{name} is now {value[0]}.")
+
+
+def _change(chat: Chat, name: str, value: str) -> None:
+    """Set a generation option from its flag's name and value, or put it back with "default"."""
+    aliases = {alias: each for each in SETTINGS.values() for alias in each.aliases} | {"effort": SETTINGS["think"]}
+    declared = (SETTINGS | aliases).get(name.lower().lstrip("-").replace("_", "-"))
+    if declared is None:
+        raise InputError(f"There is no setting called {name}. The settings are {', '.join(SETTINGS)}.")
+    others = {other: kept for other, kept in chat.own_options.items() if other != declared.name}
+    chat.own_options = others if value.lower() == "default" else others | {declared.name: declared.parse(value)}
 
 
 def _save(chat: Chat, name: str) -> None:
     if not chat.saving:
         raise InputError("This chat was started with --no-save. /export can still write it to a file.")
-    path = library.path_of(name) if name else chat.file.path
-    if path == chat.file.path:
+    if name in ("", chat.file.path.stem):
         _last_prompt(chat, "save")
         chat.save()
     else:
-        chat.save_as(path)
+        chat.save_as(name)
     if not chat.file.failing:
-        chat.front.say(f"Saved as {chat.file.path.stem}, and again after each turn.")
+        chat.ui.say(f"Saved as {chat.file.path.stem}, and again after each turn.")
 
 
 def _sessions(chat: Chat, text: str) -> None:
-    found = (
-        (number, saved)
-        for number, saved in enumerate(library.chats(), 1)
-        if text.casefold() in f"{saved.path.stem} {saved.title}".casefold()
-    )
-    rows = [
-        (
-            number,
-            Text(printable(saved.path.stem), "bold cyan" if saved.path == chat.file.path else ""),
-            f"{duration(max(time.time() - library.changed_at(saved.path) / 1e9, 0))} ago",
-            sum(message["role"] == "user" for message in saved.messages),
-            saved.title,
-        )
-        for number, saved in islice(found, LISTED_CHATS)
-    ]
-    if not rows:
-        chat.front.say("No saved chat matches that." if text else "There are no saved chats yet.")
+    found = list(islice(chats.search(text), LISTED_CHATS))
+    if not found:
+        chat.ui.say("No saved chat matches that." if text else "There are no saved chats yet.")
         return
-    chat.front.say(table(("", "Name", "Used", "Turns", "First message"), rows, right=(0, 2, 3)))
-    more = " These are the newest; /sessions WORD finds others." if len(rows) == LISTED_CHATS else ""
-    chat.front.say(f"/resume takes a number or a name.{more}")
+    chat.ui.say(chats_table(found, is_search=bool(text), current=chat.file.path.stem))
+    more = " These are the newest; /sessions WORD finds others." if len(found) == LISTED_CHATS else ""
+    chat.ui.say(f"/resume takes a number or a name.{more}")
 
 
 def _resume(chat: Chat, key: str) -> None:
-    saved = library.find(key) if key else library.latest(but=chat.file.path)
+    saved = chats.find(key) if key else chats.latest(but=chat.file.path)
     if saved is None:
         raise InputError("There is no other saved chat. Each chat is saved from its first message on.")
     chat.resume(saved)
@@ -208,23 +261,14 @@ def _resume(chat: Chat, key: str) -> None:
 
 def _export(chat: Chat, text: str) -> None:
     _last_prompt(chat, "export")
-    path = typed_path(text) if text else Path()
-    as_json = path.suffix.lower() == ".json"
-    messages = chat.transcript
-    content = json.dumps(messages, indent=2, ensure_ascii=False) + "\n" if as_json else as_markdown(messages)
-    try:
-        path = path / f"{chat.file.path.stem}.md" if path.is_dir() else path
-        with path.open("x", encoding="utf-8", errors="replace") as file:
-            file.write(content)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another name, with /export FILE.") from error
-    chat.front.say(f"Wrote {path}.")
+    path = chats.export(chat.file.path.stem, chat.transcript, typed_path(text) if text else Path())
+    chat.ui.say(f"Wrote {path}.")
 
 
 def _stats(chat: Chat, _: str) -> None:
     if chat.stats is None:
         raise InputError("There is no reply to report on yet. Send a message first.")
-    chat.front.say(table(("", ""), details(chat.stats, chat.engine.context)))
+    chat.ui.say(table(("", ""), details(chat.stats, chat.engine.status.context)))
 
 
 def _quit(chat: Chat, _: str) -> None:
@@ -240,12 +284,14 @@ COMMANDS = {
     "/system": Command(_system, "[TEXT|off]", "show or set the system prompt"),
     "/think": Command(_think, "[MODE]", "on, off, low, high, max, 1 to 100, show or hide", lambda: THINK_WORDS),
     "/set": Command(_set, "[NAME VALUE]", "show or change settings, such as temperature", lambda: SETTINGS),
-    "/read": Command(read, "FILE...", "add text files, folders or *.py to the next message"),
-    "/image": Command(image, "FILE...", "add images to the next message, or drag them in"),
+    "/read": Command(_attach, "FILE...", "add text files, PDFs, folders or *.py to the next message"),
+    "/image": Command(_image, "[FILE...]", "add images to the next message, or drag them in"),
+    "/paste": Command(_paste, "", "add the image or file on the clipboard"),
+    "/copy": Command(_copy, "[code|N]", "copy the last answer, its last code block, or block N", lambda: ["code"]),
     "/save": Command(_save, "[NAME]", "name this chat; every turn is saved anyway"),
-    "/sessions": Command(_sessions, "[WORD]", "list the saved chats"),
+    "/sessions": Command(_sessions, "[TEXT]", "list the saved chats, or search them"),
     "/resume": Command(
-        _resume, "[NUMBER|NAME]", "continue a saved chat", lambda: (path.stem for path in library.paths())
+        _resume, "[NUMBER|NAME]", "continue a saved chat", lambda: (path.stem for path in chats.paths())
     ),
     "/export": Command(_export, "[FILE]", "write this chat as Markdown, or as .json"),
     "/stats": Command(_stats, "", "speed, drafts and memory of the last reply"),

@@ -1,10 +1,16 @@
 """The line editor: history, several lines, and completion."""
 
 import logging
-from collections.abc import Iterable, Mapping
+import os
+import shlex
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
+from pathlib import Path
 
 from prompt_toolkit import PromptSession
+from prompt_toolkit.application import run_in_terminal
 from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
 from prompt_toolkit.document import Document
 from prompt_toolkit.filters import Condition, is_searching
@@ -15,10 +21,12 @@ from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.keys import Keys
 from prompt_toolkit.styles import Style
 
+from ds4mlx import processes
+from ds4mlx.chats import history_path
 from ds4mlx.cli.commands.chat.commands import Command
-from ds4mlx.cli.commands.chat.quoting import is_open
+from ds4mlx.cli.commands.chat.ui import is_open
 from ds4mlx.cli.ui.wording import printable
-from ds4mlx.folders import data_folder
+from ds4mlx.errors import Error
 from ds4mlx.preferences import private_file
 
 PROMPT = "> "
@@ -42,6 +50,7 @@ class Editor:
 
     def __init__(self, commands: Mapping[str, Command], *, saving: bool) -> None:
         ANSI_SEQUENCES.update(dict.fromkeys(MODIFIED_ENTERS, (Keys.Escape, Keys.ControlM)))
+        self._draft = ""  # what had been typed when Ctrl-V was pressed
         self._session: PromptSession[str] = PromptSession(
             [("class:prompt", PROMPT)],
             multiline=True,
@@ -50,11 +59,9 @@ class Editor:
             history=_history() if saving else InMemoryHistory(),
             completer=CommandCompleter(commands),
             complete_while_typing=Condition(lambda: self._session.default_buffer.text.startswith("/")),
-            key_bindings=_keys(),
-            enable_open_in_editor=True,
+            key_bindings=_keys(self._paste_attachment),
             enable_suspend=True,
             erase_when_done=True,
-            tempfile_suffix=".md",
             style=Style.from_dict(STYLE),
         )
 
@@ -63,7 +70,13 @@ class Editor:
         return self._session.input
 
     def read(self, summary: str, text: str = "") -> str:
+        text, self._draft = text or self._draft, ""
         return self._session.prompt(default=text, bottom_toolbar=printable(summary))
+
+    def _paste_attachment(self, event: KeyPressEvent) -> None:
+        """Run /paste, and then go on with the message."""
+        self._draft = event.current_buffer.text
+        event.app.exit(result="/paste")
 
 
 class CommandCompleter(Completer):
@@ -89,8 +102,9 @@ class CommandCompleter(Completer):
                     yield Completion(word, -len(argument))
 
 
-def _keys() -> KeyBindings:
+def _keys(paste_attachment: Callable[[KeyPressEvent], None]) -> KeyBindings:
     keys = KeyBindings()
+    keys.add("c-v", filter=~is_searching)(paste_attachment)
 
     @keys.add("enter", filter=~is_searching)
     def send(event: KeyPressEvent) -> None:
@@ -108,7 +122,29 @@ def _keys() -> KeyBindings:
     def new_line(event: KeyPressEvent) -> None:
         event.current_buffer.insert_text("\n")
 
+    @keys.add("c-x", "c-e", filter=~is_searching)
+    async def edit_and_send(event: KeyPressEvent) -> None:
+        buffer = event.current_buffer
+        text = await run_in_terminal(partial(_edit_externally, buffer.text), in_executor=True)
+        if text is not None:
+            buffer.text = text
+            buffer.validate_and_handle()
+
     return keys
+
+
+def _edit_externally(text: str) -> str | None:
+    """The text after the user's editor has changed it, or None if that failed. prompt_toolkit's own way forks."""
+    editor = os.environ.get("VISUAL") or os.environ.get("EDITOR") or "nano"
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            file = Path(folder, "message.md")
+            file.write_text(text, encoding="utf-8", errors="replace")
+            if processes.spawn([*shlex.split(editor), str(file)]).wait() == 0:
+                return file.read_text(encoding="utf-8-sig", errors="replace").removesuffix("\n")
+    except (Error, OSError, ValueError) as error:
+        logging.getLogger("ds4mlx").warning("$EDITOR cannot be used: %s", error)
+    return None
 
 
 class _SavedHistory(FileHistory):
@@ -121,7 +157,7 @@ class _SavedHistory(FileHistory):
 
 def _history() -> History:
     try:
-        return _SavedHistory(private_file(data_folder() / "history"))
+        return _SavedHistory(private_file(history_path()))
     except OSError as error:
         logging.getLogger("ds4mlx").warning("Input history will not be kept: %s.", error)
         return InMemoryHistory()

@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager, redirect_stderr, suppress
 from rich.console import Console
 from rich.text import Text
 
-from ds4mlx import outputs as events
+from ds4mlx import outputs
 from ds4mlx.cli.commands.chat.markdown import Markdown
 from ds4mlx.cli.ui.region import Region
 from ds4mlx.cli.ui.status import PrefillBar
@@ -77,8 +77,8 @@ class LiveReply(AbstractContextManager["LiveReply"]):
             if isinstance(event, Progress):
                 self._bar = self._bar or PrefillBar(event)
                 self._bar.update(event)
-            elif isinstance(event, events.Reasoning | events.Text):
-                thinking = isinstance(event, events.Reasoning)
+            elif isinstance(event, outputs.Reasoning | outputs.Text):
+                thinking = isinstance(event, outputs.Reasoning)
                 if self._markdown is None or thinking != self._thinking:
                     rows += self._end_part()
                     self._thinking = thinking
@@ -105,7 +105,8 @@ class LiveReply(AbstractContextManager["LiveReply"]):
         spinner = Text.styled(SPINNER[frame % len(SPINNER)] + " ", "cyan")
         if self._markdown is None:
             return spinner + (self._bar.row() if self._bar else Text("Reading", "dim"))
-        return spinner + Text(f"{'Thinking' if self._thinking else 'Writing'} · {self._status()}", "dim")
+        activity = "Thinking (Tab answers now)" if self._thinking else "Writing"
+        return spinner + Text(f"{activity} · {self._status()}", "dim")
 
 
 class _Notices(io.StringIO):

@@ -10,11 +10,14 @@ from itertools import zip_longest
 
 from markdown_it import MarkdownIt
 from markdown_it.rules_inline import StateInline, emphasis
+from pygments.lexers import TextLexer, get_lexer_by_name
+from pygments.token import Comment, Generic, String, _TokenType
+from pygments.util import ClassNotFound
 from rich.cells import cell_len
 from rich.console import Console
+from rich.syntax import ANSI_LIGHT, ANSISyntaxTheme
 from rich.text import Text
 
-from ds4mlx.cli.commands.chat.code import Highlighter
 from ds4mlx.cli.ui.display import table
 from ds4mlx.cli.ui.wording import printable
 
@@ -35,6 +38,45 @@ TABLE_PREVIEW = 20
 NARROWEST_COLUMN = 12
 """Cells. A table that would have to fold words shorter than this is shown as a list instead."""
 COLUMN_GAP = 3
+
+# Only the terminal's own colours, which its theme has made readable on its background, light or dark.
+_THEME = ANSISyntaxTheme(ANSI_LIGHT)
+
+LEXER_MEMORY = 4000
+"""Characters. A lexer cannot resume, so it reads the earlier lines again; past this many, they are forgotten."""
+
+
+class Highlighter:
+    """Syntax colours for one code block, which arrives a line at a time."""
+
+    def __init__(self, language: str) -> None:
+        try:
+            self._lexer = get_lexer_by_name(language)
+        except ClassNotFound:
+            self._lexer = TextLexer()
+        self._earlier = ""
+
+    def peek(self, line: str) -> Text:
+        """A line that may still grow."""
+        return self._colour(line)[0]
+
+    def add(self, line: str) -> Text:
+        row, last = self._colour(line)
+        self._earlier += line + "\n"
+        if len(self._earlier) > (4 * LEXER_MEMORY if last in String or last in Comment else LEXER_MEMORY):
+            self._earlier = ""
+        return row
+
+    def _colour(self, line: str) -> tuple[Text, _TokenType]:
+        """The line in colour, and the kind of token that its end lies in."""
+        row = Text(line)
+        end = -len(self._earlier)
+        kind = Generic
+        for _, kind, token in self._lexer.get_tokens_unprocessed(f"{self._earlier}{line}\n"):
+            end += len(token)
+            if end > 0:
+                row.stylize(_THEME.get_style_for_token(kind), max(end - len(token), 0), end)
+        return row, kind
 
 
 class Markdown:
@@ -222,3 +264,8 @@ def _emphasis_marks(state: StateInline, silent: bool) -> bool:
             mark.open = not after.isspace()
             mark.close = not before.isspace()
     return True
+
+
+def code_blocks(text: str) -> list[str]:
+    """The contents of the fenced blocks in a reply, with their tabs."""
+    return [token.content for token in MarkdownIt().parse(text) if token.type == "fence"]

@@ -1,30 +1,47 @@
 """The chat in a terminal. It stays on the ordinary screen, so that the whole conversation is in the scrollback."""
 
+import base64
+import os
+import select
+import shutil
+import signal
+import subprocess
 import sys
 import termios
-from collections.abc import Callable, Iterator, Mapping
+import threading
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from prompt_toolkit.input import Input
+from prompt_toolkit.input.typeahead import store_typeahead
+from prompt_toolkit.key_binding import KeyPress
+from prompt_toolkit.keys import Keys
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from ds4mlx import outputs as events
+from ds4mlx import processes
+from ds4mlx.chats import Message, split_attachments, split_images
 from ds4mlx.cli.commands.chat.commands import Command
 from ds4mlx.cli.commands.chat.editor import PROMPT, Editor
-from ds4mlx.cli.commands.chat.keyboard import escape_interrupts
 from ds4mlx.cli.commands.chat.live import LiveReply
-from ds4mlx.cli.commands.chat.transcript import Message, split_attachments, split_images
-from ds4mlx.cli.ui.wording import counted, printable
+from ds4mlx.cli.ui.status import status_line
+from ds4mlx.cli.ui.wording import printable
+from ds4mlx.outputs import Text as Answer
+from ds4mlx.streams import ReplyStream
+from ds4mlx.units import counted
 
 MARK_PASTES = "\x1b[?2004h"
 STOP_MARKING = "\x1b[?2004l"
 ECHOED_ROWS = 12
 REPLAYED_MESSAGES = 4
+SET_CLIPBOARD = "\x1b]52;c;{}\x07"
+ESCAPE_SECONDS = 0.05
+"""Arrows and Option-Enter begin with Esc too. Only one that nothing follows for this long is the key itself."""
 
 
 class Terminal:
-    """The `Front` for someone who is typing in a terminal."""
+    """The `ChatUI` for someone who is typing in a terminal."""
 
     interactive = True
 
@@ -59,9 +76,18 @@ class Terminal:
             return ""
 
     @contextmanager
-    def reply(self, status: Callable[[], str], *, reasoning: bool) -> Iterator[LiveReply]:
-        with LiveReply(self._console, status, reasoning=reasoning) as view, escape_interrupts(self._editor.keyboard):
+    def reply(self, stream: ReplyStream, context: int, *, reasoning: bool) -> Iterator[LiveReply]:
+        view = LiveReply(self._console, lambda: status_line(stream.stats, context), reasoning=reasoning)
+        with view, _watching(self._editor.keyboard, stream):
             yield view
+
+    def copy(self, text: str) -> None:
+        data = text.encode(errors="replace")
+        if shutil.which("pbcopy") and "SSH_CONNECTION" not in os.environ:
+            environment = os.environ | {"LC_ALL": "en_US.UTF-8"}  # pbcopy takes its encoding from the locale
+            processes.spawn(["pbcopy"], stdin=subprocess.PIPE, env=environment).communicate(data)
+        else:  # the terminal does it, on the machine where the user sits
+            print(SET_CLIPBOARD.format(base64.b64encode(data).decode()), end="", flush=True)
 
     def replay(self, messages: list[Message]) -> None:
         for message in messages[-REPLAYED_MESSAGES:]:
@@ -70,7 +96,7 @@ class Terminal:
                 self._echo(text, len(images))
             elif message["role"] == "assistant":
                 with LiveReply(self._console, str, reasoning=False) as view:
-                    view.show(events.Text(message["content"] or ""))
+                    view.show(Answer(message["content"] or ""))
 
     def say(self, what: RenderableType, style: str = "dim") -> None:
         self._console.print(Text(printable(what), style) if isinstance(what, str) else what)
@@ -96,3 +122,34 @@ class Terminal:
         for index, row in enumerate(rows):
             self._console.print(Text.assemble((" " * len(PROMPT) if index else PROMPT, "bold cyan"), row))
         self._console.line()
+
+
+@contextmanager
+def _watching(keyboard: Input, stream: ReplyStream) -> Iterator[None]:
+    """During a reply, Esc does what Ctrl-C does, Tab ends the thinking, and other keys wait for the next prompt."""
+    ended = threading.Event()
+    watcher = threading.Thread(target=_watch, args=(keyboard, stream, ended), name="ds4mlx-keyboard", daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        watcher.join()
+
+
+def _watch(keyboard: Input, stream: ReplyStream, ended: threading.Event) -> None:
+    typed: list[KeyPress] = []
+    while not ended.is_set() and not keyboard.closed:
+        if select.select([keyboard.fileno()], [], [], ESCAPE_SECONDS)[0]:
+            typed += keyboard.read_keys()
+            while typed and typed[0].key == Keys.Tab:  # after other keys, it completes what is being typed
+                typed.pop(0)
+                stream.end_thinking()
+            continue
+        typed += keyboard.flush_keys()
+        if typed and typed[-1].key == Keys.Escape:
+            while typed and typed[-1].key == Keys.Escape:
+                typed.pop()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+            break
+    store_typeahead(keyboard, typed)

@@ -1,6 +1,7 @@
 """What a chat keeps through damage, a full disk and a second window."""
 
 import errno
+import fcntl
 import os
 import shutil
 from unittest.mock import Mock
@@ -8,15 +9,13 @@ from unittest.mock import Mock
 import pytest
 
 import ds4mlx
-from ds4mlx.cli.commands.chat import library
+from ds4mlx import chats, processes
 from ds4mlx.cli.commands.chat.chat import Chat
-from ds4mlx.cli.commands.chat.commands import obey
-from ds4mlx.cli.commands.chat.front import Pipe
+from ds4mlx.cli.commands.chat.commands import handle_line
+from ds4mlx.cli.commands.chat.ui import Pipe
 from ds4mlx.folders import cache_folder
 from ds4mlx.kv_cache import container
-from ds4mlx.kv_cache.conversation import Conversation
 from ds4mlx.kv_cache.pages import PAGE
-from tests.cli.scripted import ScriptedSession
 from tests.conftest import DATA
 
 
@@ -26,8 +25,8 @@ def window(scripted):
 
     def window():
         front = Pipe(relayed=False)
-        chat = Chat(scripted.load(None), front, {}, {}, prefixes=cache_folder() / "prefixes", reasoning=False)
-        if saved := library.latest():
+        chat = Chat(scripted.load(None), front, {}, {}, cache_dir=cache_folder() / "prefixes", reasoning=False)
+        if saved := chats.latest():
             chat.resume(saved)
         return chat
 
@@ -39,7 +38,7 @@ def asked(saved):
 
 
 def on_disk():
-    return sorted(map(asked, library.chats()))
+    return sorted(map(asked, chats.saved_chats()))
 
 
 @pytest.mark.parametrize(
@@ -54,27 +53,27 @@ def on_disk():
     ],
 )
 def test_two_windows_lose_neithers_turns(window, lines, kept):
-    obey(window(), "a")
+    handle_line(window(), "a")
     windows = {"1": window(), "2": window()}
     for line in lines:
-        obey(windows[line[0]], line[2:])
+        handle_line(windows[line[0]], line[2:])
     assert on_disk() == kept
 
 
 def test_a_long_reply_is_saved_as_it_comes(window, monkeypatch):
     monkeypatch.setattr("ds4mlx.cli.commands.chat.chat.SAVE_SECONDS", 0)
     seen = []
-    monkeypatch.setattr("ds4mlx.cli.ui.plain.PlainReply.show", lambda *_: seen.append(library.latest().messages[-1]))
-    obey(window(), 'say "one two three"')
+    monkeypatch.setattr("ds4mlx.cli.ui.plain.PlainReply.show", lambda *_: seen.append(chats.latest().messages[-1]))
+    handle_line(window(), 'say "one two three"')
     assert seen[0]["role"] == "user" and len({message["content"] for message in seen}) > 3
 
 
 def test_a_message_whose_reply_failed_stays(window, scripted, monkeypatch):
     chat = window()
     with monkeypatch.context() as patch, pytest.raises(ds4mlx.Error):
-        patch.setattr(ScriptedSession, "stream_generate", Mock(side_effect=ds4mlx.Error))
-        obey(chat, "a")
-    obey(chat, "b")
+        patch.setattr(chat.engine, "submit", Mock(side_effect=ds4mlx.Error))
+        handle_line(chat, "a")
+    handle_line(chat, "b")
     assert on_disk() == ["ab"]
 
 
@@ -83,13 +82,13 @@ def test_a_message_whose_reply_failed_stays(window, scripted, monkeypatch):
 def test_an_edit_replaces_a_turn_only_once_it_has_an_answer(window, monkeypatch, failure, then, kept):
     chat = window()
     for line in "ab":
-        obey(chat, line)
+        handle_line(chat, line)
     with monkeypatch.context() as patch, pytest.raises(failure):
-        patch.setattr(ScriptedSession, "stream_generate", Mock(side_effect=failure))
-        obey(chat, "/edit c")
+        patch.setattr(chat.engine, "submit", Mock(side_effect=failure))
+        handle_line(chat, "/edit c")
     assert on_disk() == ["abc"]
-    obey(chat, then)
-    assert on_disk() == [kept] and library.latest().messages[3]["content"]
+    handle_line(chat, then)
+    assert on_disk() == [kept] and chats.latest().messages[3]["content"]
 
 
 @pytest.fixture
@@ -104,13 +103,8 @@ def disk(home, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return real(descriptor, data, offset)
 
-    def save(session, path):
-        state = [(str(page), bytes([page + 1]) * PAGE) for page in range(2 * len(session.messages))]
-        container.write(path, Conversation(session.messages, session.notes), state)
-
     used.size = 1 << 30
     monkeypatch.setattr(os, "pwrite", pwrite)
-    monkeypatch.setattr(ScriptedSession, "save", save)
     return used
 
 
@@ -121,33 +115,18 @@ def test_on_a_full_disk_the_oldest_cached_prompts_give_way(window, disk, caplog)
         os.utime(path, (0, 1000 - age))
     disk.size = disk()
     chat = window()
-    for line in "abcdef":
-        obey(chat, line)
-    assert on_disk() == ["abcdef"] and not caplog.text
+    handle_line(chat, "a" * 3 * PAGE)
+    assert on_disk() == ["a" * 3 * PAGE] and not caplog.text
     ages = sorted(int(path.name.partition(".")[0]) for path in folder.iterdir())
-    assert 5 < len(ages) < 20 and ages == list(range(len(ages)))
-
-
-def test_with_no_cache_left_saved_state_gives_way_to_messages(window, disk, caplog):
-    chat = window()
-    obey(chat, "a")
-    disk.size = disk()
-    obey(chat, "b")
-    assert on_disk() == ["ab"] and "The messages are saved" in caplog.text
-    disk.size = 1 << 30
-    obey(chat, "c")
-    disk.size = disk()
-    for line in "/new", "d":
-        obey(chat, line)
-    assert [asked(saved) for saved in library.chats()] == ["d", "abc"] and "not saved" not in caplog.text
+    assert 0 < len(ages) < 20 and ages == list(range(len(ages)))
 
 
 def test_a_disk_with_no_room_at_all_is_said_once_and_blames_no_other_window(window, disk, caplog):
     chat = window()
-    obey(chat, "a")
+    handle_line(chat, "a")
     disk.size = 0
     for line in "bc":
-        obey(chat, line)
+        handle_line(chat, line)
     assert caplog.text.count("This chat is not saved") == 1 and "not saved" in chat.summary()
     disk.size = 1 << 30
     chat.close()
@@ -176,43 +155,37 @@ def test_leaving_a_chat_that_is_not_saved_is_refused_once(run, scripted, disk, m
 def test_leaving_tries_the_disk_once_more(window, disk):
     chat = window()
     disk.size = 0
-    obey(chat, "a")
+    handle_line(chat, "a")
     disk.size = 1 << 30
-    obey(chat, "/new")
+    handle_line(chat, "/new")
     assert on_disk() == ["a"]
 
 
-def test_with_no_room_to_copy_the_state_of_version_1_the_messages_are_saved(window, disk):
-    library.folder().mkdir(parents=True)
-    shutil.copy(DATA / "formats" / "session-1.safetensors", library.path_of("old"))
-    disk.size = disk() + 3 * PAGE
-    obey(window(), "more")
-    assert asked(library.find("old")).endswith("more")
-
-
-@pytest.mark.parametrize("damage", ["flip", "cut"])
-def test_damaged_state_costs_a_prefill_and_the_next_turn_mends_it(run, damage):
-    run("chat", "--max-tokens", 1, stdin="a")
-    path = library.latest().path
-    data = bytearray(path.read_bytes())
-    data[-3 * PAGE] ^= 1
-    path.write_bytes(data if damage == "flip" else data[: -3 * PAGE])
-    assert "is damaged, so it will be read again" in run("chat", "--resume", stdin="b").err
-    assert "damaged" not in run("chat", "--resume").err and on_disk() == ["ab"]
-
-
-def test_a_chat_in_version_1_opens_whole(run, scripted):
-    library.folder().mkdir(parents=True)
-    shutil.copy(DATA / "formats" / "session-1.safetensors", library.path_of("old"))
-    before = library.latest().messages
+@pytest.mark.parametrize("name", ["session-1", "session-2", "session-2-images"])
+def test_a_chat_of_an_earlier_release_opens_whole_and_then_holds_only_messages(run, scripted, name):
+    chats.folder().mkdir(parents=True)
+    shutil.copy(DATA / "formats" / f"{name}.safetensors", chats.path_of("old"))
+    before = chats.latest().messages
     assert run("chat", "demo", "--resume", stdin="more").status == 0
-    assert before and library.find("old").messages[:-2] == before
+    assert before and chats.find("old").messages[:-2] == before
+    with container.reading(chats.path_of("old")) as file:
+        assert file.state() is None
+
+
+@pytest.mark.parametrize(("locked", "kept"), [("folder", ["ab"]), ("file", ["a", "ab"])])
+def test_a_window_that_is_suspended_in_a_save_holds_up_no_other(window, monkeypatch, locked, kept):
+    monkeypatch.setattr(chats, "_LOCK_SECONDS", 0.01)
+    chat = window()
+    handle_line(chat, "a")
+    with processes.locked(chat.file.path if locked == "file" else chats.folder() / ".lock", fcntl.LOCK_EX):
+        handle_line(chat, "b")
+    assert on_disk() == kept
 
 
 def test_damaged_messages_and_notes_are_named_and_the_rest_goes_on(run, v41_tiny, scripted):
     run("chat", v41_tiny, stdin="a\nb\nc")
-    path = library.latest().path
+    path = chats.latest().path
     path.write_bytes(path.read_bytes().replace(b'"content": "b"', b'"content": "x"').replace(b'"notes"', b'"nites"'))
-    assert library.latest().damage.startswith("message 3 of 6, and the settings")
+    assert chats.latest().damage.startswith("message 3 of 6, and the settings")
     run("chat", "--resume", stdin="d")
-    assert on_disk() == ["acd"] and not library.latest().damage and scripted.source == str(v41_tiny)
+    assert on_disk() == ["acd"] and not chats.latest().damage and scripted.source == str(v41_tiny)

@@ -5,9 +5,11 @@ import re
 
 import pytest
 
-from ds4mlx.cli.commands.chat import library
+from ds4mlx import chats
+from ds4mlx.attachments import read_attachment, user_content
+from ds4mlx.chats import split_attachments
 from ds4mlx.cli.commands.chat.commands import COMMANDS
-from ds4mlx.cli.commands.chat.transcript import attachment, split_attachments
+from ds4mlx.cli.commands.chat.ui import Pipe
 
 
 @pytest.fixture
@@ -52,7 +54,7 @@ def test_settings(chat, scripted):
     changes = ["/set temp=0.5", "/set TOP_K 4", "/set stop a 'b c'", "/set draft off", "/set seed default", "/think 30"]
     result = chat(*changes, "a", "/set", "/think off", "/set draft auto", "b", flags=["--seed", 1])
     first, second = (options for _, options in scripted.requests)
-    assert first == {"temperature": 0.5, "top_k": 4, "stop": ["a", "b c"], "draft": False, "think": 30}
+    assert first == {"temperature": 0.5, "top_k": 4, "stop": ("a", "b c"), "draft": False, "think": 30}
     assert second["think"] is False and "draft" not in second and "a 'b c'" in result.err
 
 
@@ -64,14 +66,12 @@ def test_settings(chat, scripted):
         ("/new chat please", "takes nothing"),
         ("/set heat 1", "no setting called heat"),
         ("/set temperature", "Give temperature a value"),
-        ("/set temperature 0,7", "a number such as 0.7"),
+        ("/set temperature 0,7", "temperature must be a number"),
         ("/set top-p 7", "top"),
         ("/think 101", "from 1 to 100"),
         ("/read", "Name a file"),
         ("/read gone.txt", "No such file"),
-        ("/read *.nothing", "no text files"),
-        ("/read /dev/null", "is empty"),
-        ("/read /dev/zero", "too large"),
+        ("/copy", "no answer to copy"),
         ("/resume 3", "no saved chat 3"),
         ("/stats", "no reply"),
         *(
@@ -97,13 +97,13 @@ def test_a_file_that_cannot_fit_or_is_binary_is_refused(chat, tmp_path):
     (tmp_path / "long.txt").write_text("word " * 500)
     (tmp_path / "image.png").write_bytes(b"\x89PNG\r\n\x1a\n\0\0")
     result = chat("/read long.txt", "/read image.png", "hello", flags=["--context", 400])
-    assert re.search(r"the context has room for 3\d\d", result.err) and "image.png is not UTF-8 text" in result.err
+    assert re.search(r"the context has room for 3\d\d", result.err) and "image.png cannot be" in result.err
     assert result.asked == [["hello"]]
 
 
 @pytest.mark.parametrize("text", ["a", "```\n\nFile: b\n```\n", "`````", "x\n```\n\n"])
 def test_no_file_can_end_its_own_fence(text):
-    assert split_attachments(attachment("a", text) * 2 + "words") == (["a", "a"], "words")
+    assert split_attachments(user_content("words", [read_attachment(text.encode(), "a")] * 2)) == (["a", "a"], "words")
 
 
 def test_export_writes_markdown_or_json_and_overwrites_nothing(chat, tmp_path):
@@ -116,39 +116,14 @@ def test_export_writes_markdown_or_json_and_overwrites_nothing(chat, tmp_path):
 
 def test_the_name_of_a_chats_file_stays_text(chat):
     chat("a")
-    library.latest().path.rename(library.folder() / "\x1b[31m.safetensors")
+    chats.latest().path.rename(chats.folder() / "\x1b[31m.safetensors")
     shown = chat("/resume 1", "/sessions").err
     assert shown.count("␛[31m") == 2 and "\x1b" not in shown
 
 
 def test_help_and_stats(chat):
     shown = chat("/help", "a", "/stats").err
-    assert all(name in shown for name in COMMANDS) and "8 of 10 kept" in shown
-
-
-@pytest.mark.parametrize(
-    ("typed", "names"),
-    [
-        ("src", ["src/[id].py", "src/a.py", "src/b/a.py", "src/c.txt"]),
-        ("src/*.py", ["[id].py", "a.py"]),
-        ("**/a.py", ["a.py", "b/a.py"]),
-        ("src/[id].py src/.env", ["[id].py", ".env"]),
-    ],
-)
-def test_a_folder_or_a_pattern_gives_its_text_files(chat, tmp_path, typed, names):
-    for name in "a.py", "[id].py", "b/a.py", "c.txt", ".env", ".git/config", "__pycache__/d", "e.png":
-        (tmp_path / "src" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "src" / name).write_bytes(b"\0" if name == "e.png" else b"text")
-    result = chat(f"/read {typed}", "Why?", "/read src", "/undo", "And?")
-    assert [split_attachments(content) for content in result.asked[-1]] == [(names, "Why?"), ([], "And?")]
-    assert "src (4 files, " in result.err and "not UTF-8 text: src/e.png." in result.err
-
-
-def test_a_folder_of_too_many_files_is_refused_unread(chat, tmp_path, monkeypatch):
-    monkeypatch.setattr("ds4mlx.cli.commands.chat.reading.MOST_FILES", 2)
-    for name in "abc":
-        (tmp_path / name).touch()
-    assert "more than 2 files" in chat("/read .").err
+    assert all(name in shown for name in COMMANDS) and "0 cached" in shown
 
 
 @pytest.mark.parametrize(("word", "think"), [("high", 75), ("LOW", 50), ("max", 100), ("none", False), ("7", 7)])
@@ -161,3 +136,21 @@ def test_efforts_have_the_names_that_the_apis_give_them(chat, scripted, word, th
 def test_a_change_that_costs_a_long_prefill_says_so(chat):
     assert "tokens again" not in chat("a", "/think off", "1 " * 2000, "/think hide", "/think off", "/set seed 1").err
     assert chat("1 " * 2000, "/think off", "/system S", "/set think 3").err.count("tokens again") == 3
+
+
+def test_a_folder_is_one_attachment_and_is_not_added_twice(chat, tmp_path):
+    (tmp_path / "src").mkdir()
+    for name in "a.py", "b.py", "c.bin":
+        (tmp_path / "src" / name).write_bytes(b"\0" if name == "c.bin" else b"text")
+    result = chat("/read src", "/read src", "Why?", "/read src", "/undo", "And?")
+    expected = [(["src/a.py", "src/b.py"], "Why?"), ([], "And?")]
+    assert [split_attachments(content) for content in result.asked[-1]] == expected
+    assert "src (2 files, " in result.err and "c.bin" in result.err
+
+
+def test_copy_takes_the_answer_or_a_code_block_with_its_tabs(chat, monkeypatch):
+    answer = "Run:\n```make\nall:\n\tcc a.c\n```\n1. Then\n   ```\n   make\n   ```"
+    copied = []
+    monkeypatch.setattr(Pipe, "copy", lambda _, text: copied.append(text))
+    result = chat(f"say {json.dumps(answer)}", "/copy", "/copy 1", "/copy code", "/copy 3")
+    assert copied == [answer, "all:\n\tcc a.c\n", "make\n"] and "has 2 code blocks" in result.err

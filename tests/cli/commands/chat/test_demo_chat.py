@@ -38,4 +38,4 @@ def test_files_that_fit_only_apart_are_refused(exported, tmp_path):
     for name in "ab":
         (tmp_path / name).write_text("1 " * 70)
     _, shown = exported("Hello", f"/read {tmp_path}/a {tmp_path}/b", flags=["--context", "300", "--max-tokens", "9"])
-    assert f"{tmp_path}/b is too large" in shown
+    assert "b is too large" in shown

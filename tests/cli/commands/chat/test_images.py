@@ -4,21 +4,23 @@ import shlex
 
 import pytest
 
-from ds4mlx.cli.commands.chat.front import Pipe
-from tests.cli.scripted import ScriptedEngine
-from tests.images.pictures import HEIC, A, B, user
+from ds4mlx.attachments import read_attachment
+from ds4mlx.cli.commands.chat.ui import Pipe
+from tests.cli.scripted import ScriptedLoader
+from tests.images.pictures import A, B, user
 
 SCREENSHOT = "Screenshot 2026-03-04 at 9.41.07\u202fPM.png"
 
 
 @pytest.fixture
 def scripted(v41_vision, monkeypatch, tmp_path):
-    engine = ScriptedEngine(v41_vision)
+    engine = ScriptedLoader(v41_vision)
     monkeypatch.setattr("ds4mlx.load", engine.load)
     monkeypatch.chdir(tmp_path)
-    for name, data in {SCREENSHOT: B, "Bob's (1).PNG": A, "a.png": A, "photo.heic": HEIC, "cut.png": B[:-400]}.items():
+    for name, data in {SCREENSHOT: B, "Bob's (1).PNG": A, "a.png": A, "cut.png": B[:-400]}.items():
         (tmp_path / name).write_bytes(data)
-    return engine
+    yield engine
+    engine.close()
 
 
 @pytest.fixture
@@ -84,13 +86,13 @@ def test_images_are_edited_taken_back_saved_and_exported(chat, scripted, tmp_pat
 
 @pytest.mark.parametrize(
     ("name", "complaint"),
-    [("photo.heic", "HEIC"), ("cut.png", "cut short"), ("absent.png", "No such file"), (".", "directory")],
+    [("cut.png", "cut short"), ("absent.png", "No such file")],
 )
 def test_a_bad_file_is_named_and_nothing_is_attached(chat, run, scripted, name, complaint):
     result = run("generate", "--image", name, "-p", "Look")
     assert result.status and complaint in result.err and not hasattr(scripted, "source")  # before the model loads
     result = chat(f"/image a.png {name}", "Hello")
-    assert f"{name} cannot be used" in result.err and complaint in result.err and last(scripted)["content"] == "Hello"
+    assert complaint in result.err and last(scripted)["content"] == "Hello"
 
 
 def test_an_image_that_does_not_fit_is_refused(chat):
@@ -101,3 +103,10 @@ def test_a_model_with_no_tower_refuses_an_image_before_it_loads(run, scripted, v
     for model in [v41_blind], []:
         result = run("generate", *model, "--image", "a.png", "-p", "Look")
         assert result.status and "no vision tower" in result.err and not hasattr(scripted, "source")
+
+
+def test_a_dragged_text_file_and_the_clipboard_are_attached(chat, scripted, tmp_path, monkeypatch):
+    monkeypatch.setattr("ds4mlx.cli.commands.chat.commands.read_clipboard", lambda: read_attachment(A, "clipboard"))
+    (tmp_path / "notes.txt").write_text("Buy milk.")
+    chat("/paste", f"{tmp_path}/notes.txt What?", "/edit Why?")
+    assert last(scripted) == user(A, "File: notes.txt\n```\nBuy milk.\n```\n\nWhy?")

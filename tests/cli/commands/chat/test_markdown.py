@@ -4,8 +4,7 @@ import re
 import pytest
 from rich.console import Console
 
-from ds4mlx.cli.commands.chat.code import MEMORY, Highlighter
-from ds4mlx.cli.commands.chat.markdown import LONGEST_LINE, Markdown
+from ds4mlx.cli.commands.chat.markdown import LEXER_MEMORY, LONGEST_LINE, Highlighter, Markdown
 
 CONSOLE = Console(width=40)
 DOCUMENT = """
@@ -140,7 +139,7 @@ def test_an_endless_line_is_not_kept_whole():
 
 def test_colours_carry_across_lines_and_past_the_lexers_memory():
     code = Highlighter("python")
-    for line in ['"""A text', *["x" * 500] * (MEMORY // 500 + 1)]:
+    for line in ['"""A text', *["x" * 500] * (LEXER_MEMORY // 500 + 1)]:
         code.add(line)
     assert style_of(code.add('def not_code"""'), "def") == "yellow"
     assert style_of(code.add("def code(): pass"), "def") == "blue"

@@ -9,22 +9,30 @@ from ds4mlx.folders import cache_folder, data_folder
 from ds4mlx.preferences import recall, remember
 
 
-def test_the_last_model_is_remembered_from_any_folder_until_the_demo_is_named(run, scripted, v41_tiny, monkeypatch):
-    assert "a toy" in run("chat").err and scripted.source is None
+@pytest.mark.parametrize("line", [["chat"], ["generate", "-q", "--json", "-p", "a"]], ids=["chat", "generate"])
+def test_the_last_real_model_comes_before_the_demo_which_is_always_announced(
+    run, scripted, v41_tiny, monkeypatch, line
+):
+    assert "a toy" in run(*line).err and scripted.source == "demo"
     monkeypatch.chdir(v41_tiny.parent)
-    run("chat", v41_tiny.name)
+    run(*line, v41_tiny.name)
     monkeypatch.chdir("/")
-    assert "a toy" not in run("chat").err and scripted.source == str(v41_tiny)
-    for line in ("generate", "-p", "a"), ("chat", "demo"), ("chat",):
-        run(*line)
-        assert scripted.source is None
+    run("chat", "demo")
+    assert "a toy" not in run(*line).err and scripted.source == str(v41_tiny)
+
+
+def test_a_resumed_chats_model_that_has_vanished_is_explained(run, v4_tiny, tmp_path, scripted):
+    run("chat", shutil.copytree(v4_tiny, tmp_path / "model"), stdin="a")
+    shutil.rmtree(tmp_path / "model")
+    result = run("chat", "--resume")
+    assert result.status == 1 and f"so {tmp_path / 'model'} was chosen" in result.err
 
 
 def test_only_a_chat_that_saves_has_a_disk_cache_and_a_memory(run, scripted, v41_tiny):
     assert "--no-save" in run("chat", v41_tiny, "--no-save", stdin="/save name").err
     assert scripted.options["cache_dir"] is None
     run("chat")
-    assert scripted.source is None and scripted.options["cache_dir"].parent == cache_folder()
+    assert scripted.source == "demo" and scripted.options["cache_dir"].parent == cache_folder()
 
 
 @pytest.mark.slow
@@ -36,20 +44,11 @@ def test_a_streamed_chat_that_does_not_save_writes_no_file(run, v41_tiny, home):
     assert list((cache_folder() / "experts").iterdir())
 
 
-def test_a_model_that_has_vanished_is_explained(run, v4_tiny, tmp_path, monkeypatch, scripted):
-    run("chat", shutil.copytree(v4_tiny, tmp_path / "model"))
-    shutil.rmtree(tmp_path / "model")
-    monkeypatch.delattr("ds4mlx.load")  # the real one takes its place
-    result = run("chat")
-    assert result.status == 1
-    assert f"used last, {tmp_path / 'model'}, cannot be opened" in result.err and "ds4mlx chat demo" in result.err
-
-
 @pytest.mark.parametrize("damage", ["", "{", "[1]"])
-def test_damaged_preferences_are_named_and_ignored(run, scripted, damage):
+def test_damaged_preferences_are_named_and_ignored(run, scripted, v41_tiny, damage):
     data_folder().mkdir(parents=True)
     (data_folder() / "preferences.json").write_text(damage)
-    result = run("chat")
+    result = run("chat", v41_tiny)
     assert result.status == 0 and "preferences.json cannot be read" in result.err
     assert "preferences.json" not in run("chat").err
 
@@ -59,7 +58,7 @@ def test_a_hand_written_last_model_is_understood(run, scripted, model):
     data_folder().mkdir(parents=True)
     (data_folder() / "preferences.json").write_text(json.dumps({"model": model}))
     result = run("chat")
-    assert (result.status, scripted.source) == (0, None) and "preferences.json" not in result.err
+    assert (result.status, scripted.source) == (0, "demo") and "preferences.json" not in result.err
 
 
 @pytest.mark.parametrize("name", ["model", "download_dirs", "models"])

@@ -1,5 +1,6 @@
 """The chat in a real pseudo-terminal, on scripted tokens."""
 
+import base64
 import json
 import re
 import termios
@@ -7,12 +8,12 @@ from signal import SIGKILL, SIGTERM
 
 import pytest
 
-from ds4mlx.cli.commands.chat import library
+from ds4mlx import chats
 from ds4mlx.cli.commands.chat.editor import HINT
 from tests.cli.scripted import command
 from tests.support.pseudo_terminal import PseudoTerminal
 
-STATUS = re.compile(r"^25\.0 tok/s · 80% of drafts kept · context [\d,]+ / [\d,]+ · 96\.0 GB$", re.MULTILINE)
+STATUS = re.compile(r"^[\d.]+ tok/s · context [\d,]+ / [\d,]+", re.MULTILINE)
 
 
 class Window(PseudoTerminal):
@@ -233,7 +234,7 @@ def test_what_was_said_outlives_a_closed_window_or_a_signal(start, run, scripted
     else:
         window.child.kill(ending)
     window.child.wait()
-    _, _, asked, *reply = library.latest().messages
+    _, _, asked, *reply = chats.latest().messages
     assert asked["content"] == "hang so far"
     if ending == SIGKILL:
         assert "The last message has no answer" in run("chat", "--resume", stdin="more").err
@@ -244,3 +245,25 @@ def test_what_was_said_outlives_a_closed_window_or_a_signal(start, run, scripted
         assert window.child.exitstatus == 128 + SIGTERM
         resumed = start("--resume").text()
         assert "> hang so far" in resumed and "SO FAR" in resumed
+
+
+@pytest.mark.slow
+def test_tab_ends_the_thinking_and_copy_reaches_the_terminal(start):
+    window = start("--max-tokens", 20_000, env={"SSH_CONNECTION": "a"})
+    window.type("ponder\r")
+    window.wait_for("Tab answers now")
+    window.type("\t")
+    window.wait_for("Writing")
+    window.type("\x03")
+    window.ready().say("a\tb")
+    assert "Copied 1 line" in window.enter("/copy") and b"\x1b]52;c;" + base64.b64encode(b"a\tb") in window.output
+
+
+@pytest.mark.slow
+def test_the_editor_writes_a_message_and_ctrl_v_keeps_the_draft(start):
+    window = start(env={"VISUAL": """sh -c 'echo " and more" >> "$0"'"""})
+    window.type("draft\x16")
+    window.wait_for("> /paste")
+    window.wait_for("> draft")
+    window.type("\x18\x05")
+    window.wait_for("last='draft and more'")

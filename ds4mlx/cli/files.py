@@ -8,18 +8,15 @@ import shlex
 import stat
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote
 
 from ds4mlx.errors import InputError
 
 if TYPE_CHECKING:  # the functions import it themselves, since it loads numpy and Pillow, which --help does without
     from ds4mlx.attachments import Attachment
-
-TEXT_LIMIT = 16_000_000
-"""Bytes. About four times what the longest context, a million tokens, can hold."""
 
 _DRAGGED = re.compile(
     r"""(?<!\S)(?:
@@ -42,28 +39,24 @@ class Dragged(NamedTuple):
     notices: list[str]  # about paths that are sent only as text
 
 
-def read_text(path: str | Path, limit: int = TEXT_LIMIT) -> str:
-    """A text file, or standard input for "-", with Unix line ends and no byte-order mark."""
-    if path == "-":
-        return decode_text(sys.stdin.buffer, "Standard input", limit)
+def read_text(path: str | Path, limit: int | None = None) -> str:
+    """A text file, or standard input for "-", with Unix line ends and no byte-order mark. `limit` is in bytes."""
+    from ds4mlx.attachments.contents import MAX_TEXT_BYTES, decode
+
+    name = "Standard input" if path == "-" else str(path)
+    limit = limit or MAX_TEXT_BYTES
     try:
-        with Path(path).open("rb") as file:
-            return decode_text(file, str(path), limit)
+        with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
+            return decode(file.read(limit + 1), name, limit)[0]
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Name a text file.") from error
-
-
-def decode_text(file: BinaryIO, name: str, limit: int = TEXT_LIMIT) -> str:
-    from ds4mlx.attachments.contents import decode
-
-    return decode(file.read(limit + 1), name, limit)[0]
+        raise InputError(f"Cannot read {name}: {error.strerror}. Name a text file.") from error
 
 
 def read_lines() -> Iterator[str]:
     """The lines of standard input, each as soon as it is whole."""
-    from ds4mlx.attachments.contents import decode
+    from ds4mlx.attachments.contents import MAX_TEXT_BYTES, decode
 
-    while line := sys.stdin.buffer.readline(TEXT_LIMIT + 1):
+    while line := sys.stdin.buffer.readline(MAX_TEXT_BYTES + 1):
         yield from decode(line, "Standard input")[0].removesuffix("\n").split("\n")
 
 

@@ -47,13 +47,6 @@ def plain_text(parts: list[Part], placeholder: str = "") -> str:
     return "\n\n".join(text if isinstance(text, str) else placeholder for text in texts)
 
 
-def user_content(text: str, pictures: list[Json]) -> str | list[Json]:
-    """The content of a user's message: the parts of any images, and then the words about them."""
-    if not pictures:
-        return text
-    return [*pictures, {"type": "text", "text": text}] if text else pictures
-
-
 def _parts(block: Any) -> list[Part]:
     if not isinstance(block, dict):
         return [as_text(block)]

@@ -44,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--calibrate", type=path, metavar="FILE", help="weight the errors of 2- and 3-bit experts by this text")
     add("--memory", metavar="SIZE", help="a budget for running the source while calibrating")
-    add("--expert-slots", type=int, metavar="N", help="stream experts through a pool of N while calibrating")
+    add("--expert-slots", type=int, metavar="N", help="stream experts through N slots while calibrating")
     add("--dry-run", action="store_true", help="print the sizes and write nothing")
     add("--json", action="store_true", help="print the report as JSON")
     add_download_arguments(parser)

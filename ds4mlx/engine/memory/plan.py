@@ -88,7 +88,7 @@ class Plan:
             "dense": sizes.backbone.dense - sizes.embedding if self.slots else sizes.backbone.dense,
             "experts": nbytes * self.prefill_slots // count if self.slots else nbytes,
             "drafter": {"resident": sizes.drafter.total, "streamed": sizes.drafter.dense}.get(self.drafter, 0),
-            "vision": sizes.tower * (2 if self.compute.float32 else 1) if self.keeps_tower else 0,
+            "vision": sizes.tower * self.compute.itemsize // 2 if self.keeps_tower else 0,
             "cache": sizes.cache(self.context),
             "prefixes": min(MEMORY_BYTES, self.budget.bytes // 50, 2 * sizes.cache(self.context)),
             "scratch": scratch_bytes(sizes.config, self.context, self.prefill_chunk, layerwise, self.compute),

@@ -21,6 +21,11 @@ class Compute(NamedTuple):
     plain_ops: bool = False  # in place of the kernels
     float32: bool = False  # activations, in place of bfloat16
 
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one activation."""
+        return 4 if self.float32 else 2
+
 
 def scratch_bytes(config: Config, context: int, chunk: int, layerwise: int, compute: Compute) -> int:
     """The most that a prefill, a decode step or an image needs. `layerwise` tokens pass each layer together."""
@@ -40,7 +45,7 @@ def tower_bytes(config: Config, context: int, compute: Compute) -> int:
     width = spec.hidden_size
     group = spec.downsample_ratio**2
     patches = group * min(context, spec.max_image_tokens)
-    itemsize = 4 if compute.float32 else 2
+    itemsize = compute.itemsize
     activations = itemsize * (16 * width + 4 * spec.intermediate_size)
     rotations = 2 * 4 * 5 * width  # of queries and keys, in float32
     weights = itemsize * config.hidden_size * (config.hidden_size + group * width)  # the aligner's
@@ -58,13 +63,13 @@ def _layer_bytes(config: Config, compute: Compute) -> int:
     sums = experts * (2 * hidden + 3 * inner)  # in float32, whatever the activations are
     if compute.plain_ops:
         sums += 6 * streams  # the hyper-connections, a term at a time
-    return (4 if compute.float32 else 2) * activations + 4 * sums
+    return compute.itemsize * activations + 4 * sums
 
 
 def _carried_bytes(config: Config, compute: Compute) -> int:
     """What one token takes from a layer to the next: its streams, a sublayer's output and the indexer's choices."""
     candidates = config.candidates.topk_blocks if config.candidates else 0
-    streams = (4 if compute.float32 else 2) * config.hidden_size * config.hc_mult
+    streams = compute.itemsize * config.hidden_size * config.hc_mult
     return streams + 4 * (config.hidden_size + config.index_topk + candidates)
 
 

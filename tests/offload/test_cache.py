@@ -15,7 +15,24 @@ from ds4mlx.offload.mirrors import Mirror
 from tests.offload.disks import EXPERTS, LAYERS, HeldDisk, fetched, holds, layer_of, marked_layers, new_cache, opened
 
 
-def random_call(draw, caches):
+@pytest.fixture
+def queued(monkeypatch):
+    """For `use`. Queued work runs as late as it can, which is when it is waited for, and must see the right bytes."""
+    monkeypatch.setattr(mx, "async_eval", lambda *_: None)
+    works = []
+    yield works
+    assert works and all(work.tolist() == [key + 1 for key in keys] for work, keys in works)
+
+
+def use(cache, slots, queued):
+    """Check each key's slot now, and queue work that reads a byte of each."""
+    assert holds(cache, slots)
+    work = cache.slots.stack.w2.arrays[1][mx.array(list(slots.values()), mx.int32), 0, 0]
+    cache.slots.pin(slots.values(), work)
+    queued.append((work, list(slots)))
+
+
+def random_call(draw, caches, queued):
     """A part of a decode step or of a prompt, or a move between two caches. Each slot that it uses is checked."""
     cache, other = draw.sample(caches, 2)
     usage = cache.usage
@@ -26,12 +43,13 @@ def random_call(draw, caches):
     prompt = draw.choice(usage.prompts)
     move = draw.random()
     if move < 0.25:
-        assert fetched(cache, keys)
+        use(cache, cache.fetch(layer, keys), queued)
     elif move < 0.45:
-        assert holds(cache, cache.fetch_for_prompt(prompt, layer, {key: draw.randrange(60) for key in keys}))
+        use(cache, cache.fetch_for_prompt(prompt, layer, {key: draw.randrange(60) for key in keys}), queued)
     elif move < 0.6:  # as a step that runs ahead, which waits for no read
         ready = {key: slot for key, slot in zip(layer, cache.table(layer).array.tolist(), strict=True) if slot >= 0}
-        assert all(map(cache.slots.is_whole, ready.values())) and holds(cache, ready)
+        assert all(map(cache.slots.is_whole, ready.values()))
+        use(cache, ready, queued)
     elif move < 0.8:
         cache.guess(
             layer, draw.sample(layer, 4), 3, draw.choice([Priority.GUESS, Priority.AHEAD]), draw.choice([None, prompt])
@@ -49,16 +67,16 @@ def random_call(draw, caches):
 
 
 @pytest.mark.parametrize("count", [2, 5, 6, 7, 12, 18])
-def test_any_run_of_calls(tmp_path, count):
+def test_any_run_of_calls(tmp_path, queued, count):
     draw = random.Random(count)
     with opened(marked_layers(tmp_path), count) as (cache, loader):
         caches = [cache, new_cache(cache.usage, 4, loader)]
         for _ in range(600):
-            random_call(draw, caches)
+            random_call(draw, caches, queued)
 
 
 @pytest.mark.parametrize("count", [5, 8, 15])
-def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
+def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, queued, count):
     """Experts come in several pieces, each slowly, so slots are half written when they are dropped or taken over."""
     draw = random.Random(count)
     luck = random.Random(count)
@@ -81,7 +99,7 @@ def test_any_run_of_calls_on_slow_disks_that_fail(tmp_path, monkeypatch, count):
         caches = [cache, new_cache(cache.usage, 4, loader)]
         for _ in range(400):
             try:
-                random_call(draw, caches)
+                random_call(draw, caches, queued)
             except CheckpointError:
                 failures += 1
                 for each in caches:
@@ -142,14 +160,6 @@ def test_steps_leave_a_prompt_the_experts_that_it_has_read_ahead(tmp_path):
             assert fetched(cache, [key])
         assert holds(cache, cache.fetch_for_prompt(prompt, layer_of(6), dict.fromkeys([6, 7, 8], 0)))
         assert loader.bytes_read == 18 * cache.usage.experts[0].nbytes
-
-
-def test_a_slot_is_not_refilled_under_queued_work(tmp_path):
-    with opened(marked_layers(tmp_path), 1) as (cache, _):
-        assert fetched(cache, [4])
-        slow = (mx.ones((700, 700)) @ mx.ones((700, 700))).sum().astype(mx.uint8) * 0
-        cache.slots.pin([0], work := cache.slots.stack.w1.arrays[1] + slow)
-        assert fetched(cache, [9]) and (work == 5).all()
 
 
 def test_a_wrong_guess_is_the_first_to_go(tmp_path):

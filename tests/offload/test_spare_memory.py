@@ -85,18 +85,20 @@ def test_the_most_recently_used_experts_survive_when_the_memory_goes_back(engine
     assert min(times[key] for key in kept) >= max(times[key] for key in warm - kept)
 
 
-def test_state_that_outgrows_its_share_takes_slots_away_a_part_at_a_time(engine):
+@pytest.mark.parametrize("steps_before", [0, 6], ids=["before a prompt", "during a reply"])
+def test_state_that_outgrows_its_share_takes_some_slots_away_until_it_shrinks(engine, steps_before):
     spare = engine.plan.spare
-
-    def slots_after_a_reply():
-        ds4mlx.generate(engine, IDS[:3], max_tokens=3, ignore_eos=True)
-        return slots(engine)
-
+    stepper = Stepper(engine)
+    caller = stepper.add(IDS[:3], 12)
+    stepper.step(steps_before)
     state = mx.zeros(spare.state_bytes + spare.nbytes // 3, mx.uint8)
     mx.eval(state)
-    assert engine.plan.prefill_slots <= slots_after_a_reply() < engine.plan.slots
+    stepper.step(2)
+    assert bool(caller.request.prefill) == (steps_before == 0)
+    assert engine.plan.prefill_slots <= slots(engine) < engine.plan.slots
     del state
-    assert [slots_after_a_reply() for _ in range(4)][-1] == engine.plan.slots
+    stepper.run()
+    assert slots(engine) == engine.plan.slots
 
 
 @pytest.mark.slow

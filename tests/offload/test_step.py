@@ -10,6 +10,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.runner import Segment
+from ds4mlx.offload.cache import ExpertCache
 from ds4mlx.offload.experts import StreamedExperts
 from ds4mlx.offload.slots import Slots
 from tests.checkpoint.small import small_config
@@ -41,12 +42,16 @@ def random_steps(runner, seed):
     return results + [array for cache in caches for array in cache.arrays]
 
 
-@pytest.mark.parametrize("slots", [pytest.param(3, marks=slow), pytest.param(7, marks=slow), 12])
+@pytest.mark.parametrize("slots", [4, pytest.param(7, marks=slow), 12])
 def test_no_slot_is_refilled_while_queued_work_can_read_it(folder, slots, monkeypatch):
-    """Work may run at any time from when it is built until the host has waited for it, or for later work."""
+    """Work may run at any time from when it is built until the host has waited for it, or for later work.
+
+    Victims are chosen at random, as the least recently used would seldom be one that is in use.
+    """
     timeline = Timeline()
     readers = []
     in_slots, read, preadv = StreamedExperts.in_slots, Slots.read, os.preadv
+    ranked = ExpertCache._ranked
     luck = random.Random(slots)
 
     def noted(experts, routing, slots):
@@ -67,6 +72,9 @@ def test_no_slot_is_refilled_while_queued_work_can_read_it(folder, slots, monkey
             patch.setattr(stack._loader, "submit", submit_if_free)
             read(stack, slot, *rest)
 
+    def at_random(cache, worth, spared):
+        return ranked(cache, np.array([luck.random() for _ in worth]), spared)
+
     def delayed(*call):
         time.sleep(luck.choice([0, 0, 1e-3]))
         return preadv(*call)
@@ -76,6 +84,7 @@ def test_no_slot_is_refilled_while_queued_work_can_read_it(folder, slots, monkey
     with ds4mlx.load(folder, expert_slots=slots, remember_experts=False) as engine, timeline.recording():
         monkeypatch.setattr(StreamedExperts, "in_slots", noted)
         monkeypatch.setattr(Slots, "read", checked)
+        monkeypatch.setattr(ExpertCache, "_ranked", at_random)
         monkeypatch.setattr(os, "preadv", delayed)
         streamed = random_steps(engine._executor.runner, slots)
         hits, misses, _ = engine._executor.expert_caches.counts

@@ -39,14 +39,16 @@ def test_the_gpu_idles_only_in_layers_that_miss_and_in_the_last(deep_narrow, mon
             return found
 
         monkeypatch.setattr(StreamedExperts, "fetch", noted)
+        runner = engine._executor.runner
+        timeline = Timeline()
         counts = []
         for token in 5, 6, 7, 8, 5:
-            cache = cache_at(engine._executor.runner, 3)
+            segments = [Segment(cache_at(runner, 3), [token])]
             missed.clear()
-            timeline = Timeline()
             with timeline.recording():
-                logits = engine._executor.runner.step([Segment(cache, [token])])
-            mx.eval(logits)
-            assert timeline.stalls <= len(missed) + 1
+                before = timeline.stalls
+                logits = runner.step(segments)
+                assert timeline.stalls - before <= len(missed) + 1
+                mx.eval(logits)
             counts.append(len(missed))
     assert counts[0] == 40 and 0 < counts[3] < 40 and counts[4] == 0

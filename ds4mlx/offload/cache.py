@@ -73,7 +73,7 @@ class Usage:
             self.experts += layer
         self.layer_of = [keys for keys in self.layers.values() for _ in keys]
         self.now = 0.0
-        self.prompts: list[ActivePrompt] = []  # replaced and never changed, as any thread may end a prompt
+        self.prompts: list[ActivePrompt] = []
         self.uses = [0] * len(self.experts)  # like the hits and misses, in decode steps only
         self.hits = 0
         self.misses = 0
@@ -87,10 +87,10 @@ class Usage:
     def begin(self, prompt: ActivePrompt) -> None:
         """Let the time of a prompt pass. Its layers then say how long before its end each expert was used."""
         self.now += prompt.duration
-        self.prompts = [*self.prompts, prompt]
+        self.prompts.append(prompt)
 
     def end(self, prompt: ActivePrompt) -> None:
-        self.prompts = [other for other in self.prompts if other is not prompt]
+        self.prompts.remove(prompt)
 
 
 class ExpertCache:

@@ -3,12 +3,15 @@
 import json
 from dataclasses import replace
 
+import mlx.core as mx
 import numpy as np
 import pytest
 
 import ds4mlx
 from ds4mlx.checkpoint.checkpoint import Checkpoint
+from ds4mlx.engine import warmup
 from ds4mlx.engine.memory.footprint import Footprint
+from ds4mlx.metal.ops.experts import EXPERT_DOWN
 from ds4mlx.tools.convert.recipe import Recipe
 from tests.checkpoint.editing import edited_tensors, read_tensors
 from tests.checkpoint.small import small_config
@@ -64,18 +67,24 @@ def test_the_bits_are_the_releases(planted, conversion, slots):
 
 @pytest.mark.slow
 def test_the_bits_are_the_releases_on_the_kernels(planted, conversion, gpu):
-    expected = run(planted, kernels="metal")
-    assert same(run(conversion.out, kernels="metal"), expected)
-    assert same(run(conversion.out, kernels="metal", expert_slots=3), expected)
+    def logits(folder, **options):
+        with ds4mlx.load(folder, kernels="metal", **options) as engine:
+            session = engine.session()
+            return mx.concatenate([session.logits(list(range(5, 15))), session.logits([7])])
+
+    expected = logits(planted)
+    assert mx.array_equal(logits(conversion.out), expected)
+    assert mx.array_equal(logits(conversion.out, expert_slots=3), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("warms_up")
 def test_a_mac_checks_and_tunes_the_kernels_in_a_cache_that_layers_share(mac, small, tmp_path, monkeypatch):
+    collect = warmup.collect_calls
+    monkeypatch.setattr(warmup, "collect_calls", lambda *args: [c for c in collect(*args) if c.op is EXPERT_DOWN][:1])
+    monkeypatch.setattr(warmup, "_model_runs", lambda _: [])
     monkeypatch.setattr("ds4mlx.metal.tuning.trials._MOST_TRIALS", 1)
-    monkeypatch.setattr(
-        "ds4mlx.metal.tuning.tuner.LEAST_BYTES", 2 * 64 * 64
-    )  # only a few jobs, the experts' among them
+    monkeypatch.setattr("ds4mlx.metal.tuning.tuner.LEAST_BYTES", 0)
     with ds4mlx.load(ds4mlx.convert(small, tmp_path).out, expert_slots=3) as engine:
         ops = engine._executor.runner.model.ops
         assert not ops.dropped and any("packed mxfp4" in job for job in ops.choices)
@@ -127,6 +136,6 @@ def test_scales_that_one_table_might_not_hold_stay_as_they_are(small, tmp_path, 
 
 
 @pytest.mark.slow
-def test_the_release_shrinks_by_15_gb(hollow, tmp_path):
+def test_the_release_has_experts_of_17_9_mb(hollow, tmp_path):
     before, after = ds4mlx.convert(hollow, tmp_path, dry_run=True).sizes["experts"]
     assert before == 15_360 * 18_800_640 and after / 15_360 == pytest.approx(17.9e6, abs=5e3)

@@ -7,7 +7,7 @@ import ipaddress
 import secrets
 import socket
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -182,7 +182,7 @@ class Server:
     def _app(self) -> ASGIApp:
         reader = self._reader
         settings = self._settings
-        apis = [
+        apis: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
             ("POST", "/chat/completions", partial(self._generate, reader.chat_completion)),
             ("POST", "/completions", partial(self._generate, reader.completion)),
             ("POST", "/responses", partial(self._generate, reader.response)),

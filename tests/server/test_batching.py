@@ -43,6 +43,7 @@ def test_clients_at_once_get_the_replies_that_they_get_alone_and_the_metrics_cou
     assert samples[f"vllm:num_requests_running{{{model}}}"] == "0.0"
 
 
+@pytest.mark.slow
 def test_seeded_choices_differ_and_repeat_in_any_company_and_each_streams_to_its_own_end(served):
     request = body(0, 8, n=4, temperature=2)
     whole = served.ask(PATH, request)[1]

@@ -246,14 +246,17 @@ def test_a_url_in_a_request_is_not_fetched(served):
             site.accept()
 
 
+@pytest.mark.slow
 def test_no_value_in_any_field_is_a_server_error(served):
     random = Random(0)
     values = [None, True, -1, 0, 1.5, 10**30, 10**400, float("nan"), "", "a", [], [[]], [{}], {}, {"type": []}, HI]
     values += [[{"type": [], "role": {}, "content": [{"type": {}}]}], [{"type": "additional_tools", "tools": [{}]}]]
+    values += [[{"type": "configuration_update", "tools": {"add": [{}], "remove": 1}}], [{"id": []}], {"summary": []}]
     fields = """model messages input prompt system stream stream_options stop stop_sequences tools tool_choice thinking
         reasoning reasoning_effort output_config response_format chat_template_kwargs max_tokens max_completion_tokens
         seed temperature top_p top_k min_p repetition_penalty presence_penalty n logprobs top_logprobs logit_bias echo
-        think_budget include"""
+        think_budget include min_tokens ignore_eos repeat_last_n cache_salt previous_response_id store text grammar
+        continue_final_message return_progress prompt_cache_options modalities n_predict suffix instructions"""
     for field in fields.split():
         for value in values:
             path = random.choice([*(api.path for api in APIS), "/v1/completions"])

@@ -30,7 +30,7 @@ class Process:
 
     def open(self, path, body):
         connection = HTTPConnection(self.url.removeprefix("http://"), timeout=300)
-        connection.request("POST", path, body)
+        connection.request("POST", path, body, {"x-api-key": "unused"})  # the key of the clients, and so their cache
         return closing(connection)
 
     def megabytes(self):
@@ -39,7 +39,8 @@ class Process:
 
 @contextmanager
 def serving(folder, *flags, stop=signal.SIGTERM):
-    command = [sys.executable, "-m", "ds4mlx", "serve", "--port", "0", "--temperature", "0", *map(str, flags)]
+    # Not quite greedy, since a greedy request takes from the cache only what a prefill has put there.
+    command = [sys.executable, "-m", "ds4mlx", "serve", "demo", "--port", "0", "--temp", "0.01", *map(str, flags)]
     log = folder / "log"
     with log.open("w") as errors, subprocess.Popen(command, stderr=errors) as process:
         try:
@@ -124,6 +125,7 @@ def test_characters_that_span_tokens_stream_whole(chat):
     assert answer.text == TOPICS["chinese"]["answers"][0]
 
 
+@pytest.mark.slow
 def test_a_seed_repeats_a_reply(chat):
     first, again, other = (Chat(chat).say("Hi", temperature=2, seed=seed, max_tokens=60) for seed in (1, 1, 2))
     assert (first.reasoning, first.text) == (again.reasoning, again.text) != (other.reasoning, other.text)
@@ -169,6 +171,6 @@ def test_prefixes_outlive_the_process_unless_told_not_to(tmp_path, monkeypatch):
     assert cached == [0, 0, answer.prompt_tokens - 1]
 
 
-def test_another_address_needs_a_key_before_anything_is_loaded(tmp_path, capsys):
-    assert main(["serve", str(tmp_path / "no-such-model"), "--host", "0.0.0.0", "--port", "0"]) == 1
+def test_another_address_needs_a_key(capsys):
+    assert main(["serve", "demo", "--host", "0.0.0.0", "--port", "0"]) == 1
     assert "--api-key" in capsys.readouterr().err

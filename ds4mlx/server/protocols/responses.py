@@ -50,7 +50,7 @@ class ResponsesWriter(ResponseWriter):
         return self.progress_event({})
 
     def progress_event(self, fields: Json) -> str:
-        short = self._response("in_progress") | {"instructions": None, "tools": []}
+        short: Json = self._response("in_progress") | {"instructions": None, "tools": []}
         return self._event("in_progress", response=short, **fields)
 
     def failure_event(self, error: Json) -> str:

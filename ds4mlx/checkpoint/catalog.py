@@ -39,7 +39,7 @@ class Catalog:
         self.files = files
         _check_version(files.config(), files)
         manifest = Manifest(files)
-        self.manifest = manifest
+        self.file_names = manifest.downloads()
         self.document = manifest.document
         self.arrays: dict[str, Tensor] = {}
         self.matrices: dict[str, StoredMatrix] = {}

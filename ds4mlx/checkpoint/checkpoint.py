@@ -21,7 +21,7 @@ class Checkpoint(Catalog):
         files = Folder(Path(folder))
         super().__init__(files)
         self.folder = files.path
-        self.fingerprint = fingerprint(files, self.manifest)
+        self.fingerprint = fingerprint(files, self.file_names)
         self.threads = DaemonThreadPool(_THREADS, "ds4mlx-read")
 
     @cached_property

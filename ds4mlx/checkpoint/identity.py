@@ -18,7 +18,6 @@ import numpy as np
 
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.files import Files
-from ds4mlx.checkpoint.manifest import Manifest
 from ds4mlx.checkpoint.shard import Read, read_all
 from ds4mlx.checkpoint.stored import StoredMatrix, Tensor
 from ds4mlx.config import Config
@@ -38,12 +37,12 @@ class _Record:
         return f"{self._label}({', '.join(f'{name}={value!r}' for name, value in self.values.items())})"
 
 
-def fingerprint(files: Files, manifest: Manifest) -> str:
+def fingerprint(files: Files, names: Iterable[str]) -> str:
     """A digest of each file's name, size and time of last change. Only caches and running processes are keyed on it.
 
     It changes whenever a file is written, so unlike `identity` it tells a damaged copy from the mended one.
     """
-    shards = {name: files.shard(name) for name in manifest.downloads()}
+    shards = {name: files.shard(name) for name in names}
     listing = [(name, shard.size, shard.modified) for name, shard in shards.items()]
     return hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:32]
 

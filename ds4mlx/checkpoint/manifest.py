@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import suppress
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ds4mlx.checkpoint import foreign, releases
-from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, DRAFTER_FOLDER, ENGRAM_FOLDER, INDEX, V4_ENCODER, Files
+from ds4mlx.checkpoint.files import COMPANIONS, CONFIG, DRAFTER_FOLDER, ENGRAM_FOLDER, INDEX, V4_ENCODER, Files, Folder
 from ds4mlx.checkpoint.stored import Tensor
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError
@@ -119,6 +120,25 @@ class Manifest:
     def _shards_in(self, folder: str) -> list[str]:
         places = ((name, *name.rpartition("/")[::2]) for name in self._files.names if name.endswith(".safetensors"))
         return sorted(name for name, parent, base in places if parent == folder and not base.startswith("."))
+
+
+class FileList(NamedTuple):
+    """A manifest's `shards` and `downloads`."""
+
+    shards: list[str]
+    downloads: list[str]
+
+
+def file_list(files: Folder) -> FileList:
+    """The files of a local model. A command asks several times, and reading the release's index takes 0.2 s."""
+    shards = {name: files.shard(name) for name in files.names}
+    return _file_list(files.origin, frozenset((name, shard.size, shard.modified) for name, shard in shards.items()))
+
+
+@lru_cache(maxsize=8)
+def _file_list(folder: str, listing: Hashable) -> FileList:
+    manifest = Manifest(Folder(Path(folder)))
+    return FileList(manifest.shards, manifest.downloads())
 
 
 def _is_visions(name: str) -> bool:

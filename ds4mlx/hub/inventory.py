@@ -13,7 +13,7 @@ from huggingface_hub import constants
 
 from ds4mlx.checkpoint.files import CHECKSUMS, CONFIG, INDEX, JOURNAL, SCRATCH, TOKENIZER, VISION_SHARD, Folder
 from ds4mlx.checkpoint.integrity import read_checksums
-from ds4mlx.checkpoint.manifest import DOCUMENTS, Manifest
+from ds4mlx.checkpoint.manifest import DOCUMENTS, file_list
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, DownloadError, InputError
 from ds4mlx.files import PathLike, as_path
@@ -100,7 +100,7 @@ def is_whole(path: Path) -> bool:
         names = set(folder.names)
         if not ({CONFIG, TOKENIZER} <= names and {INDEX, "model.safetensors"} & names):
             return False
-        return set(Manifest(folder).shards) <= names
+        return set(file_list(folder).shards) <= names
     except CheckpointError:  # a download replaces a damaged config or index
         return False
 

@@ -15,7 +15,7 @@ from ds4mlx.checkpoint.disk import ProgressCallback, console_progress
 from ds4mlx.checkpoint.files import Folder
 from ds4mlx.checkpoint.identity import fingerprint
 from ds4mlx.checkpoint.integrity import is_essential, sha256_of
-from ds4mlx.checkpoint.manifest import Manifest
+from ds4mlx.checkpoint.manifest import file_list
 from ds4mlx.errors import CheckpointError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.hub import inventory
@@ -65,11 +65,11 @@ class Model:
     def fingerprint(self) -> str:
         """What `Checkpoint.fingerprint` would be if the model were opened now."""
         files = Folder(self.folder)
-        return fingerprint(files, Manifest(files))
+        return fingerprint(files, file_list(files).downloads)
 
     def content_hash(self, progress: ProgressCallback | None = None) -> str:
         """A hash of every byte that replies depend on, the same for any copy. It reads files that are new here."""
-        names = Manifest(Folder(self.folder)).downloads()
+        names = file_list(Folder(self.folder)).downloads
         paths = [self.folder / name for name in names if is_essential(name)]
         digests = sha256_of(paths, progress)
         return hashlib.sha256(" ".join(digests[path] for path in paths).encode()).hexdigest()[:16]

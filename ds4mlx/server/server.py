@@ -269,7 +269,7 @@ class Server:
 def _has_changed(checkpoint: Checkpoint) -> bool:
     """Whether a file of the model has been written or deleted since it was opened."""
     try:
-        return fingerprint(Folder(checkpoint.folder), checkpoint.manifest) != checkpoint.fingerprint
+        return fingerprint(Folder(checkpoint.folder), checkpoint.file_names) != checkpoint.fingerprint
     except CheckpointError:
         return True
 

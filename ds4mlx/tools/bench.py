@@ -37,6 +37,8 @@ SHORT_TURNS = 16, 64, 200
 CONVERSATION_TURNS = 4
 CONVERSATION_PROMPT_TOKENS = 50
 
+_BANDWIDTH_SAMPLE = 1 << 27  # floats, far more than any processor cache holds
+
 
 @dataclass(frozen=True)
 class ContextResult:
@@ -199,7 +201,7 @@ def _memory_bandwidth(chip_name: str) -> tuple[float, str]:
     """This machine's, in bytes a second, and how it is known."""
     if chip := CHIPS.get(chip_name):
         return chip.bandwidth, "projected"
-    array = mx.ones(1 << 27)
+    array = mx.ones(_BANDWIDTH_SAMPLE)
     mx.eval(array)
     seconds = []
     for _ in range(3):

@@ -5,13 +5,14 @@ import json
 import pytest
 
 import ds4mlx
+from ds4mlx import hub
 from ds4mlx.cli import main
-from ds4mlx.config import Config
 from ds4mlx.tools import bench
 
 
 @pytest.fixture(autouse=True)
-def shorter_turns(monkeypatch):
+def less_work(monkeypatch):
+    monkeypatch.setattr(bench, "_BANDWIDTH_SAMPLE", 1000)
     monkeypatch.setattr(bench, "SHORT_TURNS", (3, 10))
 
 
@@ -54,9 +55,9 @@ def test_streamed_experts_add_the_disks_and_a_conversation(capsys, small, scratc
 
 
 @pytest.mark.slow
-def test_random_weights(capsys, monkeypatch, small):
+def test_random_weights(capsys, monkeypatch):
     assert bench.FEW_LAYERS.hidden_size == 5120
-    monkeypatch.setattr(bench, "FEW_LAYERS", Config.from_dict(json.loads((small / "config.json").read_text())))
+    monkeypatch.setattr(bench, "FEW_LAYERS", hub.catalog(hub.ModelRef("demo")).config)
     assert main(["bench", "--contexts", "12,30", "--tokens", "3"]) == 0
     lines = capsys.readouterr().out.splitlines()[-7:]
     assert [line.split()[0] for line in lines if line] == ["context", "12", "30", "new", "3", "10"]

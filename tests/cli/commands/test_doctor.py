@@ -39,7 +39,7 @@ def test_a_soak_needs_a_number_of_minutes(capsys, minutes):
 
 
 @pytest.mark.slow
-def test_random_weights_agree_with_themselves_but_cannot_retrieve(small, capsys, monkeypatch):
+def test_random_weights_agree_with_themselves_but_cannot_answer(small, capsys, monkeypatch):
     monkeypatch.setattr(model, "REPLY_TOKENS", 8)
     monkeypatch.setattr(speed, "DECODED_TOKENS", 4)
     monkeypatch.setattr("ds4mlx.tools.disks.SAMPLE_BYTES", 1000)
@@ -57,7 +57,7 @@ def test_random_weights_agree_with_themselves_but_cannot_retrieve(small, capsys,
         "decode after prefill",
         "soak memory",
     }
-    assert failed - {"drafter"} == {"retrieval", "soak 1", "soak 2", "soak 3"}
+    assert failed - {"drafter"} == {"retrieval", "image", "soak 1", "soak 2", "soak 3"}
     assert all("beside 0" not in check["detail"] for check in found["checks"])
     assert not found["healthy"]
     assert small.name not in json.dumps(found)
@@ -66,7 +66,8 @@ def test_random_weights_agree_with_themselves_but_cannot_retrieve(small, capsys,
 def test_a_damaged_weight_file_is_named(small, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(model, "check_model", lambda *_: [])
     assert report(capsys, small)[0]["checks"][0]["status"] == "skipped"
-    folder = ds4mlx.convert(small, tmp_path / "converted").path
+    folder = tmp_path / "converted"
+    ds4mlx.convert(small, folder)
     assert report(capsys, folder)[0]["checks"][0]["status"] == "ok"
     shard = max(folder.glob("*.safetensors"))
     data = shard.read_bytes()

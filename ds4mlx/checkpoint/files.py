@@ -85,9 +85,9 @@ class Files(ABC):
         try:
             document = json.loads(data)
         except (ValueError, RecursionError) as error:
-            raise self._damaged(name, f"is not valid JSON ({error})") from error
+            raise self.damaged(name, f"is not valid JSON ({error})") from error
         if not isinstance(document, dict):
-            raise self._damaged(name, "does not hold a JSON object")
+            raise self.damaged(name, "does not hold a JSON object")
         return document
 
     def index(self, name: str = INDEX) -> dict[str, str] | None:
@@ -96,11 +96,11 @@ class Files(ABC):
             return None
         index = self.document(name).get("weight_map")
         if not (isinstance(index, dict) and index and all(type(shard) is str for shard in index.values())):
-            raise self._damaged(name, "has no usable weight_map")
+            raise self.damaged(name, "has no usable weight_map")
         for shard in set(index.values()):
             folder, _, base = shard.rpartition("/")
             if (base != shard and folder not in _SUBFOLDERS) or base.startswith(".") or not shard.isprintable():
-                raise self._damaged(name, f"names {shard!r}, which is not a file in the model's own folder")
+                raise self.damaged(name, f"names {shard!r}, which is not a file in the model's own folder")
         return index
 
     def require(self, names: Collection[str]) -> None:
@@ -118,15 +118,15 @@ class Files(ABC):
         self._refuse_stand_in(name, start)
         data_start = 8 + int.from_bytes(start[:8], "little")
         if data_start > JSON_LIMIT:
-            raise self._damaged(name, "is not a safetensors file")
+            raise self.damaged(name, "is not a safetensors file")
         if shard.size < data_start:
-            raise self._damaged(name, f"is cut off inside its header, at {shard.size:,} bytes")
+            raise self.damaged(name, f"is cut off inside its header, at {shard.size:,} bytes")
         try:
             tensors, end = _parse(json.loads(self.read(name, 8, data_start - 8)), shard, data_start)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise self._damaged(name, "has a damaged header") from error
+            raise self.damaged(name, "has a damaged header") from error
         if shard.size < end:
-            raise self._damaged(name, f"is cut off: it has {shard.size:,} of {end:,} bytes")
+            raise self.damaged(name, f"is cut off: it has {shard.size:,} of {end:,} bytes")
         return tensors
 
     def _refuse_stand_in(self, name: str, start: bytes) -> None:
@@ -137,7 +137,7 @@ class Files(ABC):
         if start.startswith(b"GGUF"):
             raise _gguf(self.where(name))
 
-    def _damaged(self, name: str, complaint: str) -> CheckpointError:
+    def damaged(self, name: str, complaint: str) -> CheckpointError:
         return CheckpointError(f"{self.where(name)} {complaint}. {self.remedy}")
 
 

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
-from ds4mlx.checkpoint.files import CHECKSUMS, CONFIG, DOWNLOAD_RECORD, INDEX, TOKENIZER, Folder
+from ds4mlx.checkpoint.files import CHECKSUMS, CONFIG, DOWNLOAD_RECORD, INDEX, TOKENIZER, Files, Folder
 from ds4mlx.checkpoint.manifest import Manifest
 from ds4mlx.checkpoint.shard import PIECE, Shard
 from ds4mlx.errors import CheckpointError
@@ -40,15 +40,32 @@ def damaged_files(folder: Path, progress: ProgressCallback | None = None) -> lis
     Returns None if it found no damage but some weights have no recorded hash, as in a folder that was copied by hand.
     """
     recorded = {name: digest for name, digest in recorded_digests(folder).items() if is_essential(name)}
-    damaged = mismatches({folder / name: digest for name, digest in recorded.items()}, progress, reread=True)
-    if damaged:
-        return [path.relative_to(folder).as_posix() for path in damaged]
+    if damaged := mismatches(folder, recorded, progress, reread=True):
+        return damaged
     if download_record(folder).get("mirror"):
         return []
     with suppress(CheckpointError):
         if {TOKENIZER, *Manifest(Folder(folder)).shards} <= recorded.keys():
             return []
     return None
+
+
+def require_intact(files: Files, progress: ProgressCallback | None = None) -> None:
+    """Refuses weights that were found damaged, or have been overwritten since they were hashed.
+
+    Files that were never hashed on this machine are not read, as that would add minutes to a first start.
+    """
+    recorded = recorded_digests(files.path)
+    hashed = [name for name in files.names if name.endswith(".safetensors") and _memo(files.path / name).exists()]
+    if damaged := mismatches(files.path, {name: recorded[name] for name in hashed if name in recorded}, progress):
+        raise files.damaged(damaged[0], "is damaged: it does not have its recorded hash")
+
+
+def edited_files(folder: Path) -> list[str]:
+    """The files such as the model card that the user has rewritten since their hashes were recorded."""
+    recorded = recorded_digests(folder)
+    editable = [name for name in recorded if not is_essential(name) and (folder / name).is_file()]
+    return mismatches(folder, {name: recorded[name] for name in editable})
 
 
 def is_essential(name: str) -> bool:
@@ -99,10 +116,11 @@ def format_checksums(digests: Mapping[str, str]) -> bytes:
 
 
 def mismatches(
-    expected: Mapping[Path, str], progress: ProgressCallback | None = None, *, reread: bool = False
-) -> list[Path]:
-    """The files that are missing, or do not have their expected hashes."""
-    found = sha256_of([path for path in expected if path.is_file()], progress, reread=reread)
+    folder: Path, expected: Mapping[str, str], progress: ProgressCallback | None = None, *, reread: bool = False
+) -> list[str]:
+    """The names of the files in `folder` that are missing, or do not have their expected hashes."""
+    paths = {name: (folder / name).resolve() for name in sorted(expected)}  # a link and its blob are read once
+    found = sha256_of({path for path in paths.values() if path.is_file()}, progress, reread=reread)
 
     def is_intact(path: Path, digest: str) -> bool:
         if path not in found:
@@ -111,7 +129,7 @@ def mismatches(
             return True
         return path.stat().st_size < _GIT_LIMIT and matches(path.read_bytes(), digest)
 
-    return [path for path, digest in expected.items() if not is_intact(path, digest)]
+    return [name for name, path in paths.items() if not is_intact(path, expected[name])]
 
 
 def matches(data: bytes, digest: str) -> bool:

@@ -107,7 +107,7 @@ def _is_json(text: str) -> bool:
 def _are_json(lines: list[tuple[int, str]]) -> bool:
     """Whether lines are meant as JSON. Some may be faulty, and some lines of prose are quotations."""
     sample = [line for _, line in lines[:100]]
-    return 2 * sum(line.startswith('{"') or _is_json(line) for line in sample) >= len(sample)
+    return 2 * sum(line.startswith(("{", "[{")) or _is_json(line) for line in sample) >= len(sample)
 
 
 def _json_item(number: int, line: str, template: Template) -> BatchItem:

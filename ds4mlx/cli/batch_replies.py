@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import re
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -24,7 +25,7 @@ FORMAT = 2
 Record = dict[str, Any]
 
 _OWN_KEYS = {"line", "digest", "format", "weights", "error", *(each.name for each in fields(Reply))}
-_RECORD_START = b'{"line": '
+_RECORD_START = b'{"line": 1, "digest": "'
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,11 @@ class ReplyPrinter:
         while self._lines and self._lines[0] in self.records:
             print(json.dumps(self.records.pop(self._lines.popleft())), flush=True)
 
+    def close(self) -> None:
+        """Prints the records that still wait, if the batch was cut short."""
+        for line in sorted(self.records):
+            print(json.dumps(self.records[line]), flush=True)
+
 
 class ReplyFile:
     """The file that `--out` names, with the replies that it holds to the items. `reply_file` opens one."""
@@ -78,7 +84,7 @@ class ReplyFile:
         self.records: dict[int, Record] = {}  # by line number
         data = path.read_bytes()
         whole, newline, cut = data.rpartition(b"\n")
-        if not _RECORD_START.startswith(cut[: len(_RECORD_START)]):
+        if not _RECORD_START.startswith(re.sub(rb"\d+", b"1", cut[:64])[: len(_RECORD_START)]):
             raise _foreign(path)
         replies = [record for record in self._parse(whole) if "error" not in record]  # an error's line may be mended
         self._check_weights(replies, settings)

@@ -15,6 +15,7 @@ from ds4mlx import hub
 from ds4mlx.checkpoint.catalog import Catalog
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.checkpoint.disk import Meter, ProgressCallback
+from ds4mlx.checkpoint.integrity import require_intact
 from ds4mlx.checkpoint.synthetic import RandomWeights
 from ds4mlx.checkpoint.weights import Weights
 from ds4mlx.config import MAX_DECODE_TOKENS, Config
@@ -116,6 +117,7 @@ class ModelLoader:
             with self._alone():
                 model = hub.resolve(ref, confirm=self._require_fit, progress=self._progress)
                 checkpoint = self._held.enter_context(Checkpoint(model.folder))
+                require_intact(checkpoint.files, self._progress)
             if self._ranks:
                 agree_on_vision(self._ranks, checkpoint)
             with self._alone():

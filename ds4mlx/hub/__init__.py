@@ -7,7 +7,7 @@
 from ds4mlx.hub.download import Download
 from ds4mlx.hub.names import DEMO, DEMO_NAME, HubModel
 from ds4mlx.hub.repository import Repository
-from ds4mlx.hub.resolver import Model, ModelRef, catalog, default_model, find, remember_model, resolve
+from ds4mlx.hub.resolver import Model, ModelRef, catalog, default_model, find, find_download, remember_model, resolve
 
 __all__ = [
     "DEMO",
@@ -20,6 +20,7 @@ __all__ = [
     "catalog",
     "default_model",
     "find",
+    "find_download",
     "remember_model",
     "resolve",
 ]

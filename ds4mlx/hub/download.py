@@ -42,10 +42,16 @@ class Download:
 
     @classmethod
     def plan(cls, model: HubModel, download_dir: PathLike | None = None) -> Download:
-        """Into `download_dir`; or else where the model has begun, where the user last chose, or the Hub's cache."""
+        """The download into `download_dir`, or else into the best place for the model.
+
+        That is the copy that commands use, or the largest that was begun, or the last chosen cache, or the Hub's own.
+        """
         if download_dir:
             return cls(model, CacheStore(as_path(download_dir).absolute(), model.id), is_chosen=True)
-        if begun := [store for store in inventory.stores(model.id) if store.path.is_dir()]:
+        begun = [store for store in inventory.stores(model.id) if store.has_place_for(model.revision)]
+        if whole := [store for store in begun if inventory.whole_folder(store, model.revision)]:
+            return cls(model, whole[0])
+        if begun:
             return cls(model, max(begun, key=lambda store: disk_bytes(store.path)))
         cache = inventory.caches()[0]
         if cache != inventory.default_cache() and not cache.is_dir():
@@ -127,14 +133,14 @@ class Download:
         self.copied_bytes = sum(count for file, count in lacking.items() if self._local_copy(file))
 
     def _delete_damaged(self, progress: ProgressCallback | None, reread: bool) -> None:
-        held = {path: file for file in self.files for path in self._held(file)}
-        expected = {path.resolve(): file.digest for path, file in held.items()}  # a link and its blob are one file
-        damaged = integrity.mismatches(expected, progress, reread=reread)
-        paths = [path for path in held if path.resolve() in damaged]
-        for name in sorted({held[path].name for path in paths}):
+        folder = self.store.path
+        held = {path.relative_to(folder).as_posix(): file for file in self.files for path in self._held(file)}
+        expected = {place: file.digest for place, file in held.items()}
+        damaged = integrity.mismatches(folder, expected, progress, reread=reread)
+        for name in sorted({held[place].name for place in damaged}):
             logging.getLogger("ds4mlx").warning("%s is damaged, and is fetched again.", name)
-        for path in paths:
-            path.unlink()
+        for place in damaged:
+            (folder / place).unlink()
 
     def _delete_remnants(self) -> None:
         """Deletes the partial files that nothing will continue, such as those of a killed `hf download`."""

@@ -11,12 +11,22 @@ from typing import Any, Literal
 
 from huggingface_hub import constants
 
-from ds4mlx.checkpoint.files import CHECKSUMS, CONFIG, INDEX, JOURNAL, SCRATCH, TOKENIZER, VISION_SHARD, Folder
-from ds4mlx.checkpoint.integrity import read_checksums
-from ds4mlx.checkpoint.manifest import DOCUMENTS, file_list
+from ds4mlx.checkpoint.files import (
+    CHECKSUMS,
+    COMPANIONS,
+    CONFIG,
+    INDEX,
+    JOURNAL,
+    SCRATCH,
+    TOKENIZER,
+    VISION_SHARD,
+    Folder,
+)
+from ds4mlx.checkpoint.integrity import edited_files, read_checksums
+from ds4mlx.checkpoint.manifest import file_list
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, DownloadError, InputError
-from ds4mlx.files import PathLike, as_path
+from ds4mlx.files import PathLike, as_path, exclusive
 from ds4mlx.generations import supported_type
 from ds4mlx.hub.names import RELEASES, HubModel, parse
 from ds4mlx.hub.stores import CacheStore, FolderStore, Store, delete_files, disk_bytes
@@ -83,8 +93,7 @@ def remove(model: StoredModel) -> int:
             with model.store.locked(wait=False):
                 model.store.delete()
         elif model.state != "absent":
-            shutil.rmtree(model.path / SCRATCH, ignore_errors=True)
-            delete_files(model.path, _conversion_files(model.path))
+            _delete_conversion(model.path)
         elif model.path.is_symlink():
             model.path.unlink()
     except OSError as error:
@@ -103,6 +112,10 @@ def is_whole(path: Path) -> bool:
         return set(file_list(folder).shards) <= names
     except CheckpointError:  # a download replaces a damaged config or index
         return False
+
+
+def whole_folder(store: Store, revision: str | None) -> Path | None:
+    return next(filter(is_whole, store.candidates(revision)), None)
 
 
 def default_cache() -> Path:
@@ -170,6 +183,8 @@ def require_connected(model: HubModel, destination: Store, *, is_chosen: bool) -
 def _forget(place: Path) -> None:
     """Removes a deleted model from the preferences, where it could pass for one on an unplugged disk."""
     remember("models", {str(path): model_id for path, model_id in known_places().items() if path != place})
+    if str(place) in (chosen := recall("download_dirs") or []):
+        remember("download_dirs", [folder for folder in chosen if folder != str(place)])
     last = recall("model")
     if isinstance(last, dict) and Path(last["source"]).resolve() == place.resolve():
         remember("model", None)
@@ -234,15 +249,26 @@ def _config(folder: Path, name: str = CONFIG) -> dict[str, Any]:
     return {}
 
 
-def _conversion_files(folder: Path) -> list[str]:
-    """The files that `convert` wrote into a folder. The config is last, so that an interrupted `rm` can be repeated."""
-    names = list(read_checksums(folder))
-    if not any(name.startswith("model-00001-") for name in names):
-        # A conversion without checksums has the names that follow from its config, with or without the drafter.
-        config = Config.from_dict(_config(folder) or _config(folder, JOURNAL))
-        backbone = len(config.layers) + 2
-        counts = {backbone, backbone + len(config.draft.stages)} if config.draft else {backbone}
-        names += [f"model-{i:05d}-of-{count:05d}.safetensors" for count in counts for i in range(1, count + 1)]
-        names += [f"engram-{layer}.safetensors" for layer in (config.engram.layer_ids if config.engram else ())]
-        names += [VISION_SHARD, "README.md", "ds4mlx_model.py", *(name for name in DOCUMENTS if name != CONFIG)]
-    return [*names, CHECKSUMS, CONFIG, JOURNAL]
+def _delete_conversion(folder: Path) -> None:
+    """Deletes the files that `convert` wrote. The config is last, so that an interrupted `rm` can be repeated."""
+
+    def refuse_to_wait() -> None:
+        raise InputError(f"A conversion is writing to {folder}. Stop that first.")
+
+    with exclusive(folder, refuse_to_wait):
+        shutil.rmtree(folder / SCRATCH, ignore_errors=True)
+        written = _conversion_files(folder) - {CONFIG, *edited_files(folder)}
+        delete_files(folder, [*written, CHECKSUMS, CONFIG, JOURNAL])
+
+
+def _conversion_files(folder: Path) -> set[str]:
+    """The files in a conversion's checksums. Format 1 may have none, so the names also follow from the config."""
+    names = set(read_checksums(folder))
+    config = Config.from_dict(_config(folder) or _config(folder, JOURNAL))
+    backbone = len(config.layers) + 2
+    counts = {backbone, backbone + len(config.draft.stages)} if config.draft else {backbone}
+    names |= {f"model-{i:05d}-of-{count:05d}.safetensors" for count in counts for i in range(1, count + 1)}
+    names |= {f"engram-{layer}.safetensors" for layer in (config.engram.layer_ids if config.engram else ())}
+    if INDEX not in names:
+        names |= {VISION_SHARD, INDEX, *COMPANIONS, "README.md", "ds4mlx_model.py"}
+    return names

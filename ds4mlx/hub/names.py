@@ -42,6 +42,9 @@ class HubModel(NamedTuple):
     revision: str | None = None
     older: tuple[str, ...] = ()
 
+    def __str__(self) -> str:
+        return f"{self.id}@{self.revision}" if self.revision else self.id
+
 
 def parse(source: PathLike, revision: str | None = None) -> Path | HubModel:
     """What `source` names. A path that exists comes before a Hub name, and any other text is taken for a path."""

@@ -80,19 +80,25 @@ def find(ref: ModelRef) -> Model | None:
     wanted = ref.parse()
     if isinstance(wanted, Path):
         return Model(wanted)
-    for model_id in wanted.id, *wanted.older:
-        for store in inventory.stores(model_id, ref.download_dir):
-            if folder := next(filter(inventory.is_whole, store.candidates(wanted.revision)), None):
-                model = Model(folder, model_id)
-                if model_id != wanted.id:
-                    _announce_older(model, ref, wanted.id)
-                return model
+    if model := find_download(wanted, ref.download_dir):
+        if model.id != wanted.id:
+            _announce_older(model, ref, wanted.id)
+        return model
     path = as_path(ref.source)
     if path.as_posix() == wanted.id and path.parent.is_dir():
         raise CheckpointError(
             f"There is no folder {path.name} in {path.parent.absolute()}. Check the path. "
             f"If you meant the Hub's model of that name, write hf.co/{wanted.id}."
         )
+    return None
+
+
+def find_download(wanted: HubModel, download_dir: PathLike | None = None) -> Model | None:
+    """The copy of a Hub model that commands use, if one is whole."""
+    for model_id in wanted.id, *wanted.older:
+        for store in inventory.stores(model_id, download_dir):
+            if folder := inventory.whole_folder(store, wanted.revision):
+                return Model(folder, model_id)
     return None
 
 

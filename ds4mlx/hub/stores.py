@@ -22,6 +22,7 @@ from ds4mlx.checkpoint.files import CONFIG, DOWNLOAD_RECORD, TOKENIZER, Folder
 from ds4mlx.checkpoint.manifest import DOCUMENTS, Manifest
 from ds4mlx.errors import CheckpointError, InputError
 from ds4mlx.files import atomic_write, exclusive
+from ds4mlx.hub.names import HubModel
 from ds4mlx.hub.repository import RemoteFile, Repository
 
 
@@ -61,6 +62,10 @@ class Store(ABC):
     @abstractmethod
     def _named_path(self, file: RemoteFile, commit: str) -> Path | None:
         """Where an earlier download gave this file its name."""
+
+    def has_place_for(self, revision: str | None) -> bool:
+        """Whether the store exists, and can take a revision without losing another."""
+        return self.path.is_dir()
 
     def copies(self, file: RemoteFile, commit: str) -> list[Path]:
         """The files here that stand for `file` and have its size. Their bytes are not checked."""
@@ -229,6 +234,9 @@ class FolderStore(Store):
         is_wanted = (revision or "main") in (record.get("revision"), record.get("commit"))
         return [self.path] if record.get("id") == self.id and is_wanted else []
 
+    def has_place_for(self, revision: str | None) -> bool:
+        return bool(self.candidates(revision))
+
     def folders(self) -> list[Path]:
         return [self.path]
 
@@ -259,7 +267,7 @@ class FolderStore(Store):
 
     def delete(self) -> None:
         shutil.rmtree(self.blobs)
-        delete_files(self.path, [*self.digests(), DOWNLOAD_RECORD])
+        delete_files(self.path, [*self.digests().keys() - integrity.edited_files(self.path), DOWNLOAD_RECORD])
 
     def _named_path(self, file: RemoteFile, commit: str) -> Path | None:
         return self.path / file.name if self.digests().get(file.name) == file.digest else None
@@ -286,6 +294,12 @@ def store_of(folder: Path) -> Store | None:
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return CacheStore.at(folder.parent.parent)
     return FolderStore.open(folder)
+
+
+def origin_of(folder: Path) -> HubModel | None:
+    """The repository and the commit that a model's folder holds, if it is a download."""
+    store = store_of(folder)
+    return HubModel(store.id, store.commit_of(folder)) if store else None
 
 
 def delete_files(folder: Path, names: Iterable[str]) -> None:

@@ -27,6 +27,7 @@ def test_plain_lines_are_told_from_json_lines(name):
     assert prompts("\n\n".join(lines), name) == lines
     assert prompts('"one"\n{"prompt": "two"}\n' + json.dumps(MESSAGES), name) == ["one", "two", MESSAGES]
     assert [bool(item.error) for item in read('{"prompt": "a"}\n{"prompt": "cut\n{"prompt": b}', name)] == [0, 1, 1]
+    assert "not JSON" in str(read("{'prompt': 'as Python prints it'}", name)[0].error)
 
 
 @pytest.mark.parametrize("seed", range(20))

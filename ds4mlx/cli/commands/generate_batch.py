@@ -40,7 +40,8 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
             weights = chosen.model.content_hash(progress) if args.out else None
         options = options | {"system": command_options(args).system}
         settings = BatchSettings(options, chosen.load_options.get("dtype"), weights, named_model(args))
-        replies = held.enter_context(reply_file(args.out, items, settings)) if args.out else ReplyPrinter(items)
+        destination = reply_file(args.out, items, settings) if args.out else closing(ReplyPrinter(items))
+        replies: ReplyFile | ReplyPrinter = held.enter_context(destination)
         left = [item for item in items if item.line not in replies.records]
         if len(left) < len(items) and not args.quiet:
             note(f"{args.out} has {len(items) - len(left):,} of the replies already.")

@@ -14,7 +14,7 @@ from ds4mlx.errors import CheckpointError, InputError
 from ds4mlx.units import format_bytes
 
 if TYPE_CHECKING:
-    from ds4mlx.hub import Download, HubModel, ModelRef
+    from ds4mlx.hub import Download, ModelRef
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,17 +54,18 @@ def _pull(ref: ModelRef, to: Path | None, *, is_mirror: bool, yes: bool, reread:
     from ds4mlx.cli import downloads
     from ds4mlx.cli.ui.display import progress_bars
     from ds4mlx.hub.names import parse_hub_name
-    from ds4mlx.hub.stores import FolderStore
+    from ds4mlx.hub.stores import FolderStore, origin_of
 
     named = parse_hub_name(str(ref.source), ref.revision)
     if not named:
         raise InputError(f"{ref.source} is not a model on the Hub. Give {RELEASE}, v4, OWNER/NAME or a URL.")
     model = named._replace(older=())
-    if constants.is_offline_mode() and not to:
-        found = hub.find(hub.ModelRef(f"hf.co/{model.id}", model.revision, ref.download_dir))
-        if found:
-            print(printable(f"{model.id} is in {found.folder}. HF_HUB_OFFLINE is set, so no update was looked for."))
-            return
+    found = hub.find_download(named if is_mirror else model, ref.download_dir)
+    if found and is_mirror:  # it must match the copy that is used, which may be older than the Hub's
+        model = origin_of(found.folder) or model
+    if found and constants.is_offline_mode() and not to:
+        print(printable(f"{model.id} is in {found.folder}. HF_HUB_OFFLINE is set, so no update was looked for."))
+        return
     if to:
         download = hub.Download(model, FolderStore.choose(to.absolute(), model.id, is_mirror=is_mirror), is_chosen=True)
     else:
@@ -82,10 +83,12 @@ def _pull(ref: ModelRef, to: Path | None, *, is_mirror: bool, yes: bool, reread:
     with progress_bars() as progress:
         folder = download.run(progress, reread=reread)
     print(printable(f"{model.id} {_outcome(download)}: {format_bytes(download.total_bytes)} in {folder}"))
-    command = ["ds4mlx", "chat", _name(named, str(ref.source))]
+    arguments = [str(ref.source) if named.older else str(named)]
     if is_mirror:
-        command += ["--mirror", str(folder)]
-    print(printable(f"Run it with: {shlex.join(command)}"))
+        arguments += ["--mirror", str(folder)]
+    elif hub.find_download(named) != hub.Model(folder, model.id):  # the name leads to another copy
+        arguments = [str(folder)]
+    print(printable(f"Run it with: ds4mlx chat {shlex.join(arguments)}"))
 
 
 def _mirror_size(download: Download) -> str:
@@ -96,13 +99,6 @@ def _outcome(download: Download) -> str:
     if not download.missing_bytes:
         return "is up to date"
     return "has been copied" if download.copied_bytes == download.missing_bytes else "has been downloaded"
-
-
-def _name(model: HubModel, typed: str) -> str:
-    """The shortest name by which other commands find the model."""
-    if model.revision:
-        return f"{model.id}@{model.revision}"
-    return typed if model.older else model.id
 
 
 def _verify(folder: Path) -> None:

@@ -68,7 +68,7 @@ def describe_experts(expert_bits: Sequence[int]) -> str:
 def model_card(
     catalog: Catalog, stamp: Mapping[str, Any], sizes: Mapping[str, tuple[int, int]], errors: Mapping[str, float]
 ) -> str:
-    hub_id, _, commit = stamp["source"].rpartition("@")
+    hub_id, _, commit = (stamp.get("origin") or stamp["source"]).rpartition("@")
     family = catalog.config.generation.name
     rows = (
         f"| {PARTS[part]} | {before:,} | {after:,} | {f'{errors[part]:.3g}' if part in errors else 'none'} |"

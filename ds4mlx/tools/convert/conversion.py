@@ -7,7 +7,7 @@ import logging
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ds4mlx import hub
 from ds4mlx.checkpoint.catalog import FORMAT_VERSION, Catalog
@@ -18,6 +18,7 @@ from ds4mlx.engine import machine
 from ds4mlx.engine.memory.budget import Budget
 from ds4mlx.errors import InputError
 from ds4mlx.files import PathLike, as_path
+from ds4mlx.hub.stores import origin_of
 from ds4mlx.tools.convert import card
 from ds4mlx.tools.convert.calibration import Calibration, importance
 from ds4mlx.tools.convert.fit import best_fit, weights_fit
@@ -77,7 +78,7 @@ def convert(
     if calibration_text is not None:
         _check_calibration(calibration_text, source, folder)
     output = Output(as_path(out), folder)
-    catalog, identity = _open_folder(folder, output) if folder else _open_hub(ref.hub_model(), output)
+    catalog, identity, origin = _open_folder(folder, output) if folder else _open_hub(ref.hub_model(), output)
     catalog.files.require([TOKENIZER])
     catalog.files.document(TOKENIZER)
     if (bits := fewest_expert_bits(catalog)) < RELEASED_BITS:
@@ -100,7 +101,8 @@ def convert(
         chosen = replace(chosen, packs_scales=False)
     stamp = _stamp(identity, chosen, text)
     output.check(stamp)
-    stamp = output.stamp or stamp | {"fit": None if fit is None else Budget.of_mac(fit).physical}
+    fitted = None if fit is None else Budget.of_mac(fit).physical
+    stamp = output.stamp or stamp | {"fit": fitted, "origin": origin and str(origin)}
 
     shards = lay_out(catalog, chosen)
     output.find_damage(progress)
@@ -139,13 +141,11 @@ def _check_unpacked(catalog: Catalog, source: PathLike, output: Output) -> None:
 
 def _describe(output: Output, catalog: Catalog, stamp: dict[str, Any], shards: list[OutputShard]) -> None:
     """Adds every small file but the config."""
-    for name in COMPANIONS:
-        if name in catalog.files.names:
-            output.put(name, catalog.files.read(name))
-    output.put(INDEX, json_bytes(card.model_index(shards)))
-    readme = card.model_card(catalog, stamp, sizes(shards), measured_errors(output, shards))
-    for name, content in (card.mlx_lm_files(catalog) | {"README.md": readme}).items():
-        output.put(name, content.encode())
+    files = {name: catalog.files.read(name) for name in COMPANIONS if name in catalog.files.names}
+    files |= {name: text.encode() for name, text in card.mlx_lm_files(catalog).items()}
+    files[INDEX] = json_bytes(card.model_index(shards))
+    files["README.md"] = card.model_card(catalog, stamp, sizes(shards), measured_errors(output, shards)).encode()
+    output.put(files)
 
 
 def _fitted(
@@ -162,19 +162,29 @@ def _fitted(
     return best_fit(catalog, mac, engram_bits, dense_bits)
 
 
-def _open_folder(folder: Path, output: Output) -> tuple[Catalog, str]:
+class _Source(NamedTuple):
+    """A model to convert. Its `identity` is the one that the output has for it, if the output is of this model."""
+
+    catalog: Catalog
+    identity: str
+    origin: hub.HubModel | None  # with its commit
+
+
+def _open_folder(folder: Path, output: Output) -> _Source:
+    origin = origin_of(folder)
     with Checkpoint(folder) as checkpoint:
-        if output.stamp and output.stamp.get("source") == checkpoint.identity_v1:
-            return checkpoint, checkpoint.identity_v1
-        return checkpoint, checkpoint.identity
+        if output.stamp and output.stamp.get("source") in (str(origin), checkpoint.identity_v1):
+            return _Source(checkpoint, output.stamp["source"], origin)
+        return _Source(checkpoint, checkpoint.identity, origin)
 
 
-def _open_hub(model: hub.HubModel, output: Output) -> tuple[Catalog, str]:
-    begun, _, commit = str((output.stamp or {}).get("source")).rpartition("@")
-    if begun == model.id and model.revision is None:  # finish at the same commit, wherever main has moved
-        model = model._replace(revision=commit)
+def _open_hub(model: hub.HubModel, output: Output) -> _Source:
+    if output.origin and output.origin.id == model.id and model.revision is None:
+        model = output.origin  # the same commit, wherever main has moved
     repository = hub.Repository(model, output.downloads)
-    return Catalog(repository), f"{model.id}@{repository.commit}"
+    origin = hub.HubModel(model.id, repository.commit)
+    identity = output.stamp["source"] if output.stamp and output.origin == origin else str(origin)
+    return _Source(Catalog(repository), identity, origin)
 
 
 def _stamp(source: str, recipe: Recipe, text: str | None) -> dict[str, Any]:

@@ -19,7 +19,6 @@ from ds4mlx.checkpoint.files import TOKENIZER, VISION_SHARD
 from ds4mlx.checkpoint.shard import Shard
 from ds4mlx.checkpoint.stored import Bytes, Tensor
 from ds4mlx.checkpoint.writer import writing
-from ds4mlx.errors import CheckpointError
 from ds4mlx.hub import Repository
 from ds4mlx.hub.transfer import PartialFile, fetch_file
 from ds4mlx.tools.convert.calibration import Calibration
@@ -62,16 +61,16 @@ class ConversionJob:
         """Refuses a local source that differs from its recorded hashes. The Hub's files are checked as they arrive."""
         if self._hub:
             return
-        folder = self._files.path
-        recorded = {folder / name: digest for name, digest in integrity.recorded_digests(folder).items()}
+        files = self._files
+        recorded = integrity.recorded_digests(files.path)
         repairs = [shard for shard in self.shards if shard.name in self._output.digests]
         for shard in repairs:
             if shard.verbatim:  # it may be the very file that is damaged, under another link
-                recorded[shard.verbatim.path] = self._output.digests[shard.name]
-        needed = {folder / TOKENIZER, *(source.path for shard in self.shards for source in shard.sources)}
-        expected = {path: recorded[path] for path in sorted(needed) if path in recorded}
-        if damaged := integrity.mismatches(expected, self._progress, reread=bool(repairs)):
-            raise CheckpointError(f"{damaged[0]} is damaged. {self._files.remedy}")
+                recorded[files.name_of(shard.verbatim)] = self._output.digests[shard.name]
+        needed = {TOKENIZER, *(files.name_of(source) for shard in self.shards for source in shard.sources)}
+        expected = {name: recorded[name] for name in needed if name in recorded}
+        if damaged := integrity.mismatches(files.path, expected, self._progress, reread=bool(repairs)):
+            raise files.damaged(damaged[0], "is damaged")
 
     def run(self, calibration: Calibration | None) -> None:
         steps = list(self._steps())

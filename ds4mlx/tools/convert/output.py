@@ -21,6 +21,7 @@ from ds4mlx.checkpoint.files import CHECKSUMS, CONFIG, JOURNAL, SCRATCH, Folder
 from ds4mlx.checkpoint.writer import writing
 from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.files import exclusive
+from ds4mlx.hub import HubModel
 from ds4mlx.tools.convert.layout import OutputShard
 
 
@@ -38,21 +39,29 @@ class Output:
         self.digests = integrity.read_checksums(path)
         self._damaged: set[str] = set()
 
+    @property
+    def origin(self) -> HubModel | None:
+        """The repository and the commit from which an earlier run's source came, if it came from the Hub."""
+        stamp = self.stamp or {}
+        model_id, _, commit = str(stamp.get("origin") or stamp.get("source")).rpartition("@")
+        return HubModel(model_id, commit) if model_id else None
+
     def check(self, stamp: Mapping[str, Any]) -> None:
-        """Refuse a folder whose bytes would differ. The size that was to be fitted only explains the recipe."""
+        """Refuse a folder whose bytes would differ. `fit` and `origin` only explain the recipe and the source."""
         if self.stamp is None:
             return
-        keys = {*stamp, *self.stamp} - {"fit"}
+        keys = {*stamp, *self.stamp} - {"fit", "origin"}
         if differences := sorted(key for key in keys if stamp.get(key) != self.stamp.get(key)):
+            held = f"a conversion of {self.origin}" if self.origin else "a conversion"
             raise InputError(
-                f"{self.path} holds a conversion that differs in {' and '.join(differences).replace('_', ' ')}. "
+                f"{self.path} holds {held} that differs in {' and '.join(differences).replace('_', ' ')}. "
                 "Repeat the command that began it, delete it, or name another folder."
             )
 
     def find_damage(self, progress: ProgressCallback | None) -> None:
         """Hashes the files that have changed since they were written. Those that differ count as missing from now."""
-        expected = {self.path / name: digest for name, digest in self.digests.items() if integrity.is_essential(name)}
-        self._damaged = {path.name for path in integrity.mismatches(expected, progress)}
+        expected = {name: digest for name, digest in self.digests.items() if integrity.is_essential(name)}
+        self._damaged = set(integrity.mismatches(self.path, expected, progress))
 
     def is_finished(self, *names: str) -> bool:
         """Whether the last run came to its end, and the files of these names are still there and intact."""
@@ -87,8 +96,9 @@ class Output:
                 self.scratch.mkdir(exist_ok=True)
                 self._write(self.path / JOURNAL, json_bytes(config))
                 yield
+                self._record(CONFIG, self.path / JOURNAL)
                 shutil.rmtree(self.scratch)
-                (self.path / JOURNAL).replace(self.path / CONFIG)
+                integrity.move(self.path / JOURNAL, self.path / CONFIG)
         except OSError as error:
             raise ResourceError(
                 f"Cannot write to {self.path}: {error.strerror or error}. "
@@ -97,14 +107,19 @@ class Output:
 
     def add(self, name: str, staged: Path) -> None:
         """Moves a finished file in from the scratch folder. Its hash is recorded first, so no file is without one."""
-        self.digests[name] = integrity.sha256_of([staged])[staged]
-        self._write(self.path / CHECKSUMS, integrity.format_checksums(self.digests))
+        self._record(name, staged)
         integrity.move(staged, self.path / name)
         self._damaged.discard(name)
 
-    def put(self, name: str, data: bytes) -> None:
-        self._write(self.scratch / name, data)
-        self.add(name, self.scratch / name)
+    def put(self, files: Mapping[str, bytes]) -> None:
+        """Adds small files, but leaves those that the user has edited."""
+        for name in sorted(files.keys() - integrity.edited_files(self.path)):
+            self._write(self.scratch / name, files[name])
+            self.add(name, self.scratch / name)
+
+    def _record(self, name: str, path: Path) -> None:
+        self.digests[name] = integrity.sha256_of([path])[path]
+        self._write(self.path / CHECKSUMS, integrity.format_checksums(self.digests))
 
     def _write(self, path: Path, data: bytes) -> None:
         with writing(path, self.scratch) as write:

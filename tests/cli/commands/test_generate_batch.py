@@ -5,7 +5,7 @@ import json
 import pytest
 
 import ds4mlx
-from ds4mlx.cli.batch_replies import ReplyFile
+from ds4mlx.cli.batch_replies import ReplyFile, ReplyPrinter
 from ds4mlx.cli.commands import generate_batch
 from ds4mlx.files import exclusive
 from tests.goldens import DATA
@@ -85,6 +85,18 @@ def test_replies_are_saved_as_they_end_and_lines_may_move(batch, tmp_path, monke
     assert [reply["line"] for reply in records(out.read_text())] == [1, 2, 3]
 
 
+def test_an_interruption_prints_the_replies_that_waited_for_an_earlier_line(batch, monkeypatch):
+    add = ReplyPrinter.add
+
+    def interrupted(self, record):
+        add(self, record)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ReplyPrinter, "add", interrupted)
+    result = batch(['{"prompt": [5], "max_tokens": 3000, "ignore_eos": true}', '"two"'])
+    assert result.status == 130 and [reply["line"] for reply in records(result.out)] == [2]
+
+
 def test_files_as_programs_export_them(batch):
     (reply,) = records(batch(['{"prompt": "one", "messages": null, "temperature": NaN, "max_tokens": 2.0}']).out)
     assert len(reply["token_ids"]) == 2
@@ -92,7 +104,8 @@ def test_files_as_programs_export_them(batch):
 
 
 def test_a_file_that_is_no_batch_of_replies_is_left_alone(batch, tmp_path):
-    for out in tmp_path / "prompts.jsonl", tmp_path:
+    (own := tmp_path / "own.json").write_text('{"line": 7, "of": "my poem"}')
+    for out in tmp_path / "prompts.jsonl", tmp_path, own:
         assert "something other than a batch's replies" in batch(LINES, "--out", out).err
     assert (tmp_path / "prompts.jsonl").read_text() == "\n".join(LINES)
     assert "holds no prompts" in batch([" ", ""]).err

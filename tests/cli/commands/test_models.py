@@ -13,9 +13,14 @@ from huggingface_hub.utils._shared_blobs import publish_blob_to_shared_store
 
 import ds4mlx
 from ds4mlx.cli import main
+from ds4mlx.files import exclusive
 from ds4mlx.hub import ModelRef, default_model, remember_model, resolve
+from ds4mlx.hub.names import RELEASES
+from ds4mlx.preferences import remember
+from tests.goldens import DATA
 from tests.hub.mock import MODEL
 
+FORMATS = DATA / "formats"
 OTHER = "someone/fine-tune"
 SHARD = "model-00005-of-00008.safetensors"
 
@@ -99,7 +104,7 @@ def test_a_pull_to_a_folder_is_found_by_name_and_rm_keeps_the_users_files(hub, r
 
 
 def test_a_record_of_format_1_is_read(run, tmp_path, scratch_copy):
-    shutil.copy(Path(__file__).parents[2] / "data" / "formats" / "download-1.json", scratch_copy / "download.json")
+    shutil.copy(FORMATS / "download-1.json", scratch_copy / "download.json")
     assert f"Deleted {MODEL}" in run("rm", scratch_copy, "--yes")
     assert not (scratch_copy / "config.json").exists()
 
@@ -312,13 +317,14 @@ def test_rm_leaves_no_trace_of_a_partial_download_or_of_the_hubs_own(hub, run, c
     assert not list(cache.glob("models--*"))
 
 
-@pytest.mark.parametrize("has_checksums", [True, False])
-def test_rm_of_a_conversion_goes_by_its_record(run, small, tmp_path, has_checksums):
+@pytest.mark.parametrize("has_all_checksums", [True, False])
+def test_rm_of_a_conversion_goes_by_its_record(run, small, tmp_path, has_all_checksums):
     out = tmp_path / "out"
-    if has_checksums:
+    if has_all_checksums:
         run("convert", small, out)
     else:
-        shutil.copytree(Path(__file__).parents[2] / "data" / "formats" / "converted-1", out)
+        shutil.copytree(FORMATS / "converted-1", out)
+        (out / "SHA256SUMS").write_text(f"{'0' * 64}  model-00001-of-00006.safetensors\n")  # of one mended shard
     own = {"engram-notes.safetensors", "model-old-of-mine.safetensors"}
     for name in own:
         (out / name).write_text("Mine.")
@@ -332,3 +338,102 @@ def test_a_deleted_model_is_no_longer_the_default(run, small, tmp_path):
     remember_model(ModelRef(out))
     run("rm", out, "--yes")
     assert resolve(default_model()).is_demo
+
+
+@pytest.mark.parametrize("silently", [False, True])
+def test_weights_that_are_known_to_be_damaged_never_answer(run, hub, impatient, silently):
+    run("pull", MODEL)
+    damage(resolve(ModelRef(MODEL)).folder / SHARD, silently=silently)
+    if silently:
+        hub.reachable = False
+        run("pull", "--verify", MODEL, status=1)
+        hub.reachable = True
+    with pytest.raises(ds4mlx.CheckpointError, match=f"{SHARD} is damaged.*pull --verify"):
+        ds4mlx.load(MODEL)
+    run("pull", "--verify", MODEL)
+    ds4mlx.load(MODEL).close()
+
+
+def test_a_first_start_hashes_nothing(monkeypatch):
+    monkeypatch.delattr("ds4mlx.checkpoint.integrity._Hashing")
+    ds4mlx.load(FORMATS / "converted-2").close()
+
+
+def test_pull_updates_the_copy_that_commands_use(run, hub, small, tmp_path):
+    run("pull", MODEL)
+    assert f"ds4mlx chat {tmp_path / 'second'}" in run("pull", MODEL, "--to", tmp_path / "second")
+    hub.publish(small, LICENSE=b"new")
+    assert f"ds4mlx chat {MODEL}" in run("pull", MODEL)
+    assert (resolve(ModelRef(MODEL)).folder / "LICENSE").read_text() == "new"
+
+
+def test_another_revision_does_not_replace_the_one_in_a_folder(run, hub, small, tmp_path):
+    old = hub.publish(small, LICENSE=b"old")
+    hub.publish(small, LICENSE=b"new")
+    run("pull", MODEL, "--to", tmp_path / "folder")
+    assert (resolve(ModelRef(MODEL, old)).folder / "LICENSE").read_text() == "old"
+    assert (tmp_path / "folder" / "LICENSE").read_text() == "new"
+
+
+def test_a_mirror_is_of_the_release_and_the_commit_that_are_here(run, hub, small, tmp_path):
+    current, older, _ = RELEASES["v4.1"]
+    hub.publish(small, older)
+    run("pull", older)
+    for model in current, older:
+        hub.publish(small, model, **{SHARD: (small / SHARD).read_bytes()[:-1] + b"\x01"})
+    hub.downloads.clear()
+    run("pull", "v4.1", "--to", tmp_path / "mirror", "--mirror")
+    assert not hub.downloads and (tmp_path / "mirror" / SHARD).read_bytes() == (small / SHARD).read_bytes()
+
+
+@pytest.mark.parametrize("commands", [("pull", "rm"), (None, "pull")], ids=["source deleted", "source downloaded"])
+def test_the_same_command_mends_a_conversion_wherever_its_source_is_now(run, hub, small, tmp_path, commands):
+    before, after = commands
+    out = tmp_path / "out"
+    if before:
+        run(before, MODEL)
+    run("convert", MODEL, out)
+    run(after, MODEL, "--yes")
+    hub.publish(small, LICENSE=b"of a later commit")
+    shard = out / "model-00002-of-00006.safetensors"
+    right = shard.read_bytes()
+    damage(shard)
+    run("convert", MODEL, out)
+    assert shard.read_bytes() == right and not (out / "LICENSE").exists()
+    assert f"a conversion of {MODEL}@" in run("convert", OTHER, out, status=1)
+
+
+def test_a_conversions_config_is_verified_and_its_edited_card_is_kept(run, small, tmp_path):
+    out = tmp_path / "out"
+    run("convert", small, out)
+    right = (out / "config.json").read_text()
+    (out / "config.json").write_text(right.replace('"rope_theta": 1', '"rope_theta": 3'))
+    (out / "README.md").write_text("Mine.")
+    assert "config.json" in run("pull", "--verify", out, status=1)
+    run("convert", small, out)
+    assert (out / "config.json").read_text() == right
+    run("rm", out, "--yes")
+    assert {path.name: path.read_text() for path in out.iterdir()} == {"README.md": "Mine."}
+
+
+def test_rm_keeps_a_downloaded_file_that_the_user_has_edited(run, tmp_path):
+    run("pull", MODEL, "--to", tmp_path / "folder")
+    (tmp_path / "folder" / "tokenizer_config.json").write_text("Mine.")
+    run("rm", MODEL, "--yes")
+    assert [path.name for path in (tmp_path / "folder").iterdir()] == ["tokenizer_config.json"]
+
+
+def test_rm_waits_for_no_conversion_and_takes_nothing_from_it(run, tmp_path):
+    out = shutil.copytree(FORMATS / "converted-2", tmp_path / "out")
+    with exclusive(out):
+        assert "A conversion is writing" in run("rm", out, "--yes", status=1)
+    assert "is intact" in run("pull", "--verify", out)
+
+
+def test_rm_forgets_a_chosen_cache_that_is_gone(run, tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "unplugged")
+    remember("download_dirs", [str(link / "models")])
+    assert "not there now" in run("pull", MODEL, status=1)
+    run("rm", link / "models", "--yes")
+    run("pull", MODEL)
+    assert listed(run) == {MODEL: "whole"}

@@ -27,10 +27,10 @@ import PIL.Image
 from ds4mlx import hub
 from ds4mlx.checkpoint.releases import V41_FLASH
 from ds4mlx.cli.agents import AGENTS
-from ds4mlx.images.processor import ImageProcessor
 from ds4mlx.processes import Registration
 from ds4mlx.server.server import Server, Settings, listen
-from tests.support.scripted import END, ScriptedEngine, allows, calls, invoke, open_tokenizer, parameter
+from ds4mlx.text.attachments import AttachmentOpener
+from tests.support.scripted import END, ScriptedEngine, allows, calls, invoke, parameter
 
 TASK = "Put the spade in the shed, and make a copy of the list."
 ANSWER = "The spade is in the shed."
@@ -184,8 +184,8 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
     for path, text in trial.files.items():
         (home / path).parent.mkdir(parents=True, exist_ok=True)
         (home / path).write_text(text)
-    engine = ScriptedEngine(open_tokenizer(args.model), context=1 << 20)
-    engine.tokenizer.image_processor = ImageProcessor(V41_FLASH.vision)
+    engine = ScriptedEngine(args.model, context=1 << 20)
+    engine.inputs.attachments = AttachmentOpener(V41_FLASH)  # so that any model sees images
     engine.script = script = scripted(trial.steps(str(project / "shed.txt")))
     environment = {"HOME": str(home), "PATH": f"{args.prefix / 'node_modules/.bin'}:{os.environ['PATH']}"}
     environment["PYTHONPATH"] = str(Path(__file__).resolve().parents[1])

@@ -14,7 +14,7 @@ LAYERS = [
     *("__main__", "cli", "client", "server", "background", "chats", "tools", "engine", "dspark", "sampling"),
     *("grammar", "logprobs", "offload", "models", "layers", "hub", "checkpoint", "kv_cache", "metal", "quant"),
     *("text", "streams", "attachments", "images", "settings", "options", "outputs", "config", "generations"),
-    *("preferences", "processes", "folders", "files", "disk_wait", "units", "errors"),
+    *("preferences", "processes", "folders", "files", "disk_wait", "memo", "units", "errors"),
 ]
 MODULES = [path.relative_to(ROOT) for path in sorted(ROOT.rglob("*.py")) if path != ROOT / "__init__.py"]
 

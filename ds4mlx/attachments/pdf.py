@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import threading
-from functools import lru_cache
 from io import BytesIO
 from typing import Any, NamedTuple
 
+from ds4mlx.memo import caller_cache
 from ds4mlx.units import counted
 
 MAX_PAGES = 2000
@@ -31,7 +31,7 @@ class Pdf(NamedTuple):
     left_out: list[str]
 
 
-@lru_cache(maxsize=16)  # a client sends its documents again with every turn
+@caller_cache(maxsize=16)  # a client sends its documents again with every turn
 def read_pdf(data: bytes) -> Pdf:
     import pypdfium2 as pdfium  # here, so that only a PDF loads the library
 

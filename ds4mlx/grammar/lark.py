@@ -6,13 +6,13 @@ import json
 import logging
 import re
 import time
-from functools import lru_cache
 
 import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ds4mlx.errors import InputError
 from ds4mlx.grammar.matcher import compile_error
+from ds4mlx.memo import caller_cache
 from ds4mlx.text.json_values import Json
 
 MAX_SECONDS = 10.0
@@ -128,11 +128,11 @@ def refuse_or_log(subject: str, reason: Unenforceable, strict: bool) -> None:
 # An agent sends the same tools with every request.
 
 
-@lru_cache(maxsize=1024)
+@caller_cache(maxsize=1024)
 def _error_in(body: str) -> str:
     return compile_error(f"start: {body}")
 
 
-@lru_cache(maxsize=1024)
+@caller_cache(maxsize=1024)
 def log_once(line: str) -> None:
     log.warning("%s", line)

@@ -7,7 +7,6 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from io import BytesIO
 
 import numpy as np
@@ -16,6 +15,7 @@ import PIL.ImageOps
 import PIL.ImageSequence
 
 from ds4mlx.errors import InputError
+from ds4mlx.memo import caller_cache
 
 MAX_PIXELS = 100_000_000
 MAX_SIDE = 65_535
@@ -117,7 +117,7 @@ def split_image(data: bytes) -> list[bytes]:
     return _pieces(data) if has_pages or _is_tall(picture) else [data]
 
 
-@lru_cache(maxsize=16)  # a client sends its images again with every turn
+@caller_cache(maxsize=16)  # a client sends its images again with every turn
 def _pieces(data: bytes) -> list[bytes]:
     picture = open_image(data)
     if picture.format != "TIFF":

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from ds4mlx.config import VisionSpec
 from ds4mlx.images.canvas import Size, count_positions, draw_canvas
 from ds4mlx.images.decoding import UnusableImage, open_image, to_rgb
+from ds4mlx.memo import current_caller
 
 _LOW_DETAIL = (512, 512)
 _REMEMBERED = 4096  # images, at a few hundred bytes each
@@ -51,16 +52,16 @@ Images = Mapping[int, Image]
 
 
 class ImageProcessor:
-    """The maker of one model's images. An agent resends all of its images, so each file is decoded only once here."""
+    """The maker of one model's images. An agent resends its images, so a file is decoded once for each caller."""
 
     def __init__(self, spec: VisionSpec) -> None:
         self.spec = spec
-        self._seen: OrderedDict[tuple[bytes, bool], Image | tuple[str, str]] = OrderedDict()
+        self._seen: OrderedDict[tuple[str, bytes, bool], Image | tuple[str, str]] = OrderedDict()
         self._lock = threading.Lock()
 
     def __call__(self, data: bytes, low_detail: bool = False) -> Image:
         """The image in a file's bytes. With `low_detail` it is first shrunk. Raises UnusableImage."""
-        key = hashlib.sha256(data).digest(), low_detail
+        key = current_caller.get(), hashlib.sha256(data).digest(), low_detail
         with self._lock:  # held while decoding, so that many callers never hold many large pictures at once
             image = self._seen.pop(key, None) or self._describe(data, low_detail)
             self._seen[key] = image

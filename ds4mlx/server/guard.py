@@ -13,6 +13,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4mlx.errors import InputError
+from ds4mlx.memo import current_caller
 from ds4mlx.server.errors import ApiError
 from ds4mlx.server.native import PRIVATE_PREFIX
 
@@ -101,6 +102,7 @@ class Guard:
             error = ApiError(403, "This route is for the commands of the server's owner. The APIs are under /v1.")
         else:
             scope.setdefault("state", {})["caller"] = caller
+            current_caller.set(caller)  # each request is a task, with a context of its own
             await self._app(scope, receive, send)
             return
         await error.response(scope["path"])(scope, receive, send)

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
+from contextvars import copy_context
 from functools import partial
 from typing import TypeVar
 
@@ -48,7 +49,8 @@ class Dispatcher:
 
     def run_blocking(self, body_size: int, work: Callable[[], T]) -> Future[T]:
         """Parse, tokenize or compile for a request. Large bodies take turns, and small ones pass them."""
-        return (self._large_reader if body_size > SMALL_BODY else self._small_readers).submit(work)
+        readers = self._large_reader if body_size > SMALL_BODY else self._small_readers
+        return readers.submit(copy_context().run, work)  # the context has the request's caller
 
     def start(self, job: Job) -> asyncio.Task[None]:
         """Run a job, or refuse it if the queue is full or the server is closing."""

@@ -18,7 +18,7 @@ from ds4mlx.options import GenerationOptions
 from ds4mlx.outputs import Reply
 from ds4mlx.streams import PromptLike
 from ds4mlx.text.answers import AnswerFormat, schema_format
-from ds4mlx.text.attachments import open_attachments
+from ds4mlx.text.attachments import AttachmentOpener
 from ds4mlx.text.conversation import ROLES, Conversation, Message, read_chat_messages, with_paired_results
 from ds4mlx.text.json_values import as_object, as_text
 from ds4mlx.text.template import apply_chat_template
@@ -76,6 +76,7 @@ class InputProcessor:
     def __init__(self, tokenizer: Tokenizer, context: int, tool_calls: ToolCallCache | None = None) -> None:
         self.tokenizer = tokenizer
         self.context = context
+        self.attachments = AttachmentOpener(tokenizer.config)
         self._tool_calls = tool_calls or ToolCallCache()
 
     def encode(self, prompt: PromptLike, options: GenerationOptions, limit: int | None = None) -> Prompt:
@@ -112,7 +113,7 @@ class InputProcessor:
     def encode_conversation(self, conversation: Conversation, limit: int | None = None) -> Prompt:
         """The prompt for any conversation. Only an attachment in the newest user message is refused."""
         messages = with_paired_results(conversation.messages) or [Message("user")]
-        messages = open_attachments(self.tokenizer, messages, limit)
+        messages = self.attachments.open_all(messages, limit)
         forced = conversation.tool_choice == "required"
         last = messages[-1]
         continues = last.prefix and not forced

@@ -14,7 +14,6 @@ import tokenizers
 
 from ds4mlx.config import Config
 from ds4mlx.errors import CheckpointError, ContextError, InputError
-from ds4mlx.images.processor import ImageProcessor
 
 _PIECE = 1 << 15  # characters, as are the next three
 _BATCH = 1 << 18
@@ -45,7 +44,6 @@ class Tokenizer:
     def __init__(self, folder: Path, config: Config) -> None:
         self.config = config
         self.size = config.vocab_size
-        self.image_processor = ImageProcessor(config.vision) if config.vision else None
         self.path = Path(folder) / "tokenizer.json"
         source = ""
         try:

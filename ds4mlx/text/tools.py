@@ -7,12 +7,12 @@ import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any, Literal, cast, get_args
 
 import deepseek_recipe as recipe
 
 from ds4mlx.errors import InputError
+from ds4mlx.memo import caller_cache
 from ds4mlx.text.answers import AnswerFormat
 from ds4mlx.text.client_tools import client_tool
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, checked_schema, first_given, is_json
@@ -182,7 +182,7 @@ def _freeform(tool: Tool, text_format: Json) -> Tool:
     return replace(tool, kind="custom", parameters=parameters)
 
 
-@lru_cache(maxsize=256)
+@caller_cache(maxsize=256)
 def _hosted_form(declaration: str) -> recipe.ToolDefinition | None:
     """How DeepSeek's own API would show a Responses tool to the model, or None if it would refuse it."""
     body = f'{{"model": "DeepSeek-V4.1-Flash", "input": "Hi", "tools": [{declaration}]}}'

@@ -12,7 +12,7 @@ from ds4mlx.attachments import read_attachment, user_content
 from ds4mlx.attachments.contents import MAX_TEXT_BYTES
 from ds4mlx.attachments.pdf import MAX_PAGES, MAX_SCANNED_PAGES
 from ds4mlx.images.processor import Image
-from ds4mlx.text.attachments import open_attachments
+from ds4mlx.text.attachments import AttachmentOpener
 from ds4mlx.text.content import plain_text
 from ds4mlx.text.conversation import read_chat_messages
 from tests.attachments.documents import joined, pdf, scan
@@ -94,7 +94,7 @@ def tokenizer(v41_vision):
 
 def opened(tokenizer, *contents, role="user"):
     messages, _ = read_chat_messages([{"role": role, "content": content} for content in contents])
-    return open_attachments(tokenizer, messages)[0].parts
+    return AttachmentOpener(tokenizer.config).open_all(messages)[0].parts
 
 
 def in_each_api(data, media_type):

@@ -2,10 +2,14 @@
 
 import base64
 import json
+from unittest.mock import Mock
 
 import pytest
 
+from ds4mlx.attachments import pdf
+from ds4mlx.images import decoding, processor
 from ds4mlx.server.limits import has_more_text
+from tests.attachments import documents
 from tests.images.pictures import GOLDEN, SPEC, A, B, claiming, data_url, noise, part, saved, user
 from tests.server.clients import Chat, Messages, Responses
 
@@ -140,3 +144,27 @@ def test_text_has_a_limit_of_its_own(serve, v41_vision):
     status, reply = server.ask(Chat.path, request(Chat, user("word " * 110, B, "word " * 110)))
     assert status == 413 and "bytes of text" in reply["error"]["message"]
     assert not has_more_text(b'["data:;base64,' + b"A" * 2000, 1000)
+
+
+@pytest.mark.parametrize(
+    ("module", "decoder", "data"),
+    [
+        (processor, "_canvas", saved(noise(20, 20))),
+        (decoding, "_slices", saved(noise(8, 3000))),
+        (pdf, "_read", documents.pdf("A shed")),
+    ],
+    ids=["an image", "a tall image", "a PDF"],
+)
+def test_a_file_is_decoded_once_for_each_caller_so_timing_does_not_show_who_else_sent_it(
+    seeing, monkeypatch, module, decoder, data
+):
+    monkeypatch.setattr(module, decoder, decode := Mock(wraps=getattr(module, decoder)))
+    source = {"type": "base64", "data": base64.b64encode(data).decode()}
+    body = request(Messages, user({"type": "document", "source": source}))
+
+    def is_decoded(key):
+        decode.reset_mock()
+        assert seeing.ask(f"{Messages.path}/count_tokens", body, {"x-api-key": key})[0] == 200
+        return decode.called
+
+    assert [is_decoded(key) for key in "abab"] == [True, True, False, False]

@@ -11,7 +11,7 @@ import llguidance
 from llguidance.gbnf_to_lark import any_to_lark
 
 from ds4mlx.errors import InputError
-from ds4mlx.grammar.matcher import compile_error
+from ds4mlx.grammar.matcher import compile_error, exhausts_lexer
 from ds4mlx.memo import caller_cache
 from ds4mlx.text.json_values import Json
 
@@ -29,6 +29,8 @@ _JSON_OPTIONS = {
     "whitespace_pattern": r"[ \t]|[ \t]?\r?\n[ \t]{0,48}",
     "json_allow_general_unicode_escapes": True,
 }
+
+_TOO_COMPLEX = "the repetitions can match one text in too many ways"
 
 log = logging.getLogger("ds4mlx")
 
@@ -94,7 +96,16 @@ def compiles(schema: Json) -> bool:
 
 def regex(pattern: str) -> str:
     """A terminal for the texts that match a regular expression as a whole."""
-    return checked(f"/{llguidance.regex_to_lark(pattern, 'dw')}/")
+    terminal = checked(f"/{llguidance.regex_to_lark(pattern, 'dw')}/")
+    if _is_too_complex(terminal):
+        raise Unenforceable(_TOO_COMPLEX)
+    return terminal
+
+
+def check_pattern(pattern: object) -> None:
+    """Raise Unenforceable for the `pattern` of a schema if it is too complex, which compiling does not show."""
+    if isinstance(pattern, str) and _is_too_complex(f"%json {json.dumps({'type': 'string', 'pattern': pattern})}"):
+        raise Unenforceable(f"in the pattern {pattern!r:.80}, {_TOO_COMPLEX}")
 
 
 def nested_grammar(source: str) -> str:
@@ -131,6 +142,11 @@ def refuse_or_log(subject: str, reason: Unenforceable, strict: bool) -> None:
 @caller_cache(maxsize=1024)
 def _error_in(body: str) -> str:
     return compile_error(f"start: {body}")
+
+
+@caller_cache(maxsize=1024)
+def _is_too_complex(body: str) -> bool:
+    return bool(re.search(r"\d,?}", body)) and exhausts_lexer(f"start: {body}")
 
 
 @caller_cache(maxsize=1024)

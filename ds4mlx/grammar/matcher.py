@@ -17,6 +17,10 @@ from ds4mlx.errors import InputError
 from ds4mlx.text.tokenizer import Tokenizer
 
 _LIMITS = llguidance.LLParserLimits(max_items_in_row=20_000, verbose_errors=False)
+# A real mask follows many tokens at once, so a trial that follows one byte gets a tenth of the usual fuel.
+_TRIAL_LIMITS = llguidance.LLParserLimits(step_lexer_fuel=20_000, verbose_errors=False)
+_TRIAL_LENGTH = 128
+_TRIAL_BYTES = b"a0A" + bytes(range(128))  # in order of preference
 
 _vocabularies: WeakKeyDictionary[Tokenizer, llguidance.LLTokenizer] = WeakKeyDictionary()
 _building = threading.Lock()
@@ -76,6 +80,20 @@ class Matcher:
 def compile_error(lark: str) -> str:
     """Why a grammar without token ids does not compile, or nothing if it does."""
     return _reason(llguidance.LLMatcher.validate_grammar(lark, limits=_LIMITS))
+
+
+def exhausts_lexer(lark: str) -> bool:
+    """Whether a grammar that compiles would pass llguidance's limit on a mask's work in mid-reply.
+
+    Nested counted repetitions do, if a text can be split among them in many ways. A trial writes one short text.
+    """
+    trial = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), lark, log_level=0, limits=_TRIAL_LIMITS)
+    for _ in range(_TRIAL_LENGTH):
+        allowed = trial.compute_logit_bias()
+        byte = next((byte for byte in _TRIAL_BYTES if allowed[byte]), None)
+        if byte is None or not trial.consume_token(byte):
+            break
+    return "lexer error" in trial.get_error()
 
 
 class _Vocabulary:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from graphlib import CycleError, TopologicalSorter
@@ -12,8 +11,8 @@ from typing import Any, NamedTuple
 from referencing import Registry
 from referencing.jsonschema import DRAFT202012, specification_with
 
-from ds4mlx.grammar.lark import OverLimit, Unenforceable, compiles
-from ds4mlx.text.answers import ASSERTIONS
+from ds4mlx.grammar.lark import OverLimit, Unenforceable, check_pattern, compiles
+from ds4mlx.text.answers import ASSERTIONS, escaped
 from ds4mlx.text.json_values import Json, as_list, as_object
 
 MAX_SUBSCHEMAS = 50_000
@@ -32,7 +31,6 @@ _FORMATS = "date-time", "time", "date", "duration", "email", "hostname", "ipv4",
 _MAX_INTEGER = 9 * 10**18  # llguidance cannot take the bounds of a 64-bit integer, which some generators spell out
 _ZOD_EMAIL_DOTS = r"(?!\.)(?!.*\.\.)"  # look-aheads against misplaced dots, which the format rules out as well
 _MAX_UNORDERED_KEYS = 32  # of one object, since they become patterns
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")
 
 
 class Form(NamedTuple):
@@ -251,9 +249,18 @@ def assertions(schema: Json) -> Json:
     return kept
 
 
+def _exact(schema: Json) -> Json:
+    check_pattern(schema.get("pattern"))
+    return schema
+
+
 def _enforceable(schema: Json) -> Json:
     """A schema object without each keyword that llguidance refuses by itself, such as a pattern with a look-ahead."""
     kept = {keyword: value for keyword, value in schema.items() if compiles(_alone(schema, keyword))}
+    try:
+        check_pattern(kept.get("pattern"))
+    except Unenforceable:
+        del kept["pattern"]
     if "patternProperties" in schema.keys() - kept.keys():
         kept.pop("additionalProperties", None)  # it would apply to the patterns' keys too
     return kept
@@ -293,11 +300,6 @@ def _unordered_shape(schema: Json) -> Json:
     return kept
 
 
-def escaped(text: str) -> str:
-    """A regular expression that matches just this text. Rust refuses some of the escapes that `re.escape` writes."""
-    return _REGEX_SYNTAX.sub(r"\\\g<0>", text)
-
-
 def _longest_path(links: list[dict[int, int]]) -> int:
     """An upper bound on the levels of any path through the definitions that enters none of them twice."""
     depths: dict[int, int] = {}  # of the definitions that lead to no cycle
@@ -312,7 +314,7 @@ def _longest_path(links: list[dict[int, int]]) -> int:
     return sum(recursive) + max(depths.values(), default=0)
 
 
-EXACT = Form(dict, strict=True)
+EXACT = Form(_exact, strict=True)
 
 COARSE_FORMS = Form(_shape, merged=True, max_keys=1000), Form(_shape, merged=True, max_keys=1)
 

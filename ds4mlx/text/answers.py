@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -74,6 +75,11 @@ def schema_format(schema: Any, strict: bool = False) -> AnswerFormat:
             'like {"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}.'
         )
     return AnswerFormat(schema, strict=strict)
+
+
+def escaped(text: str) -> str:
+    """A regular expression that matches just this text. llguidance refuses some of the escapes of `re.escape`."""
+    return re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", text)
 
 
 def _unwrapped(schema: Json) -> Json:

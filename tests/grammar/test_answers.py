@@ -53,6 +53,12 @@ def test_a_regular_expression(tokenizer):
     assert can_write(tokenizer, prompt, "12/né" + END) and not can_write(tokenizer, prompt, "12/" + END)
 
 
+def test_nested_repetitions_are_enforced_unless_they_would_fail_in_mid_reply(tokenizer):
+    text = "Twenty lines. " * 7
+    assert can_write(tokenizer, ask_for(tokenizer, regex=r"(.{1,80}\n?){1,20}"), text + END)
+    assert not can_write(tokenizer, ask_for(tokenizer, regex=r"(.{1,80}\n){1,20}"), text)
+
+
 @pytest.mark.parametrize(
     "grammar", ['root ::= "(" item ("," item)* ")"\nitem ::= [a-z]+', 'start: "(" ITEM ("," ITEM)* ")"\nITEM: /[a-z]+/']
 )
@@ -73,6 +79,7 @@ def test_a_grammar_that_cannot_be_used_is_refused(tokenizer, grammar):
         ({"type": "array", "uniqueItems": True, "maxItems": 2}, [1, 2], [1, 2, 3]),
         ({"type": "array", "contains": {"const": 1}}, [1], 1),
         ({"type": "string", "pattern": "(?=a)", "maxLength": 2}, "ab", "abc"),
+        ({"type": "string", "pattern": r"^(.{1,80}\n?){1,20}$", "maxLength": 99}, "Twenty lines. " * 7, "x" * 100),
         ({"type": "string", "not": {"const": "a"}}, "b", 1),
         ({"oneOf": [{"type": "number", "minimum": 0}, {"type": "integer"}]}, -1, -0.5),
         ({"type": "object", "patternProperties": {"a": {}, "b": {}}, "additionalProperties": False}, {"ab": 1}, []),
@@ -130,6 +137,7 @@ def test_an_answer_that_the_caller_began_is_continued(tokenizer, begun, rest):
         ({"type": "string", "pattern": "(?=a)b"}, "in a pattern, look-around"),
         ({"oneOf": [{"type": "number"}, {"type": "integer"}]}, "oneOf may overlap"),
         ({"type": "array", "uniqueItems": True}, "uniqueItems"),
+        ({"type": "string", "pattern": r"^(\w{1,20}\s?){1,150}$"}, "too many ways"),
         ({"$ref": "other.json"}, "other.json"),
     ],
 )

@@ -8,13 +8,12 @@ from __future__ import annotations
 
 import json
 import logging
-import re
 from itertools import count
 from typing import Any
 
 from ds4mlx.errors import ContextError, InputError
 from ds4mlx.options import EFFORTS, GenerationOptions
-from ds4mlx.text.answers import AnswerFormat, schema_format
+from ds4mlx.text.answers import AnswerFormat, escaped, schema_format
 from ds4mlx.text.json_values import Json, as_list, as_object, as_text, first_given, is_json, whole_as_int
 
 MAX_CHOICES = 128
@@ -241,8 +240,7 @@ def read_answer_format(body: Json) -> AnswerFormat | None:
     if regex := details.get("regex") or option(body, "guided_regex", "structured_outputs.regex"):
         return AnswerFormat(regex=as_text(regex), strict=strict)
     if choices := as_list(option(body, "guided_choice", "structured_outputs.choice")):
-        literals = (re.sub(r"[\\.+*?()|\[\]{}^$]", r"\\\g<0>", as_text(choice)) for choice in choices)
-        return AnswerFormat(regex="|".join(literals), strict=strict)
+        return AnswerFormat(regex="|".join(escaped(as_text(choice)) for choice in choices), strict=strict)
     schema = first_given(
         details.get("schema"), option(body, "guided_json", "structured_outputs.json", "json_schema", "format")
     )

@@ -111,7 +111,8 @@ def test_a_file_that_is_no_batch_of_replies_is_left_alone(batch, tmp_path):
     assert "holds no prompts" in batch([" ", ""]).err
 
 
-def test_a_grammar_that_fails_in_mid_reply_costs_only_its_line(batch):
+def test_a_grammar_that_fails_in_mid_reply_costs_only_its_line(batch, monkeypatch):
+    monkeypatch.setattr("ds4mlx.grammar.schemas.check_pattern", lambda pattern: None)
     text = {"type": "string", "pattern": r"^(.{1,80}\n?){1,20}$"}  # it compiles, and then passes a limit of llguidance
     schema = {"type": "object", "properties": {"a": text}, "required": ["a"]}
     result = batch(

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ds4mlx.errors import InputError
 from ds4mlx.memo import current_caller
-from ds4mlx.server.errors import ApiError
+from ds4mlx.server.errors import ApiError, report
 from ds4mlx.server.native import PRIVATE_PREFIX
 
 OWNER = ""
@@ -91,7 +91,8 @@ class Guard:
         else:
             await self._with_cors(scope, receive, send)
             return
-        await ApiError(403, message).response(scope["path"])(scope, receive, send)
+        path = scope["path"]
+        await report(ApiError(403, message), path).response(path)(scope, receive, send)  # a browser hides the answer
 
     async def _check_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         """The key is checked after CORS, since a browser sends none with its preflight."""

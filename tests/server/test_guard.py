@@ -66,10 +66,12 @@ def test_an_origin_that_is_let_in_passes_a_browsers_preflight(serve, origin, all
         ("chrome-extension://abcdef", 403),
     ],
 )
-def test_a_desktop_apps_origin_can_be_let_in_and_a_refusal_names_the_origin(serve, origin, status):
+def test_a_desktop_apps_origin_can_be_let_in_and_a_refusal_names_the_origin(serve, origin, status, caplog):
+    caplog.set_level("INFO", "ds4mlx.server")
     served = serve(names=["vscode-webview://*", "app://obsidian.md/"])
     seen, reply = served.ask(Chat.path, HI, {"Origin": origin})
     assert seen == status and (status == 200 or origin in reply["error"]["message"])
+    assert (origin in caplog.text) == (status == 403)
 
 
 @pytest.mark.parametrize("name", ["*", "https://*", "HTTP://*", "*://*", "*.example"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import re
 import time
@@ -193,7 +194,8 @@ class GenerationResponse(Response):
         elif job.is_streamed:
             event = job.request.writer.failure_event if job.request else error_event
             await self._send(send, event(error.document(path)), more=False)
-        # Otherwise a 200 has gone out with the blank lines, and only a broken connection can still say that it failed.
+        else:  # a 200 has gone out with the blank lines, so the connection is broken after the error
+            await self._send(send, json.dumps(error.document(path)))
 
     async def _next_text(self) -> str | None:
         """The job's next text, or a keep-alive if none comes in time, or None once the job has ended."""

@@ -129,8 +129,9 @@ def test_a_failure_after_keep_alives_is_not_taken_for_success(serve):
     served.engine.executor.fail = fail
     response = occupy(served, stream=False).getresponse()
     served.engine.executor.hold_prefill = False
-    with pytest.raises(IncompleteRead):
+    with pytest.raises(IncompleteRead) as broken:
         response.read()
+    assert "Out of memory" in json.loads(broken.value.partial)["error"]["message"]
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ class ReplyParser:
         if token == self._tokenizer.eos_id or self.stopped:
             return []
         self._tokens.append(token)
-        if self.part == "answer" and self._loops and self._loops.push(token):
+        if self.part == "answer" and self._loops and self._loops.push(token) and len(self._tokens) > self._min_tokens:
             self.finish_detail = "loop"
             return []
         if token == self._tokenizer.think_end_id and self.part == "reasoning":

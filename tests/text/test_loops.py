@@ -6,6 +6,8 @@ from random import Random
 import pytest
 
 from ds4mlx.text.loops import CHECK_INTERVAL, LOOP_TOKENS, MAX_PERIOD, LoopDetector
+from tests.support.scripted import encode_prompt
+from tests.text.scripted import parse
 
 
 def noticed_after(tokenizer, ids):
@@ -59,3 +61,10 @@ def test_repetitive_data_that_ends_is_no_loop(tokenizer, text):
 def test_data_and_code_that_never_end_are_loops(tokenizer, opening, row, kind):
     ids = tokenizer.encode(opening) + tokenizer.encode(row) * 34_000
     assert 0 <= noticed_after(tokenizer, ids) - LOOP_TOKENS[kind] <= CHECK_INTERVAL
+
+
+def test_a_loop_does_not_end_a_reply_before_min_tokens(tokenizer):
+    prompt = encode_prompt(tokenizer, "Hi", think=False)
+    word = words(tokenizer, 1, seed=0)
+    parser, _ = parse(tokenizer, prompt, word * 4000, min_tokens=3000)
+    assert parser.finish_detail == "loop" and parser.text.startswith(tokenizer.decode(word * 3000))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Protocol
@@ -12,7 +13,7 @@ from ds4mlx.engine.thread import EngineThread
 from ds4mlx.logprobs import token_logprob
 from ds4mlx.outputs import Done, Event, Progress, PromptLogprobs, Reply, TokenLogprob
 from ds4mlx.streams import ReplyStream
-from ds4mlx.text.answers import InvalidAnswer
+from ds4mlx.text.answers import AnswerFormat, InvalidAnswer
 from ds4mlx.text.prompt import InputProcessor
 from ds4mlx.text.reply import ReplyParser
 
@@ -48,7 +49,9 @@ class RequestStream(ReplyStream):
     def _abandon(self) -> None:
         self._thread.finish(self.request)
 
-    def _process(self, output: Output) -> Sequence[Event]:
+    def _process(self, output: Output | Done) -> Sequence[Event]:
+        if isinstance(output, Done):
+            return [output]
         if output is Signal.FINISHED:
             return self._last_events()
         if self._finishing:  # the engine ran on past a stop string
@@ -102,16 +105,33 @@ class RequestStream(ReplyStream):
             self._engine.inputs.remember_calls(self.request.prompt, reply)
         deltas = parser.call_deltas if self._call_deltas else []
         texts = pieces[: len(pieces) - len(reply.tool_calls)]
-        return [*texts, *deltas, *reply.tool_calls, Done(self._with_parsed_answer(reply))]
+        return [*texts, *deltas, *reply.tool_calls, *self._done(reply)]
 
-    def _with_parsed_answer(self, reply: Reply) -> Reply:
-        """Check a whole answer against all of its schema, of which the grammar may enforce only a part."""
+    def _done(self, reply: Reply) -> list[Done]:
+        """The last event, or nothing if it follows through the queue.
+
+        A whole answer is checked against all of its schema, of which the grammar may enforce only a part. That can take
+        seconds, in which the reader's event loop must serve its other replies.
+        """
         prompt = self.request.prompt
         is_whole = reply.finish_reason == "stop" and not reply.stop_string and not prompt.continues
         if not (prompt.answer_format and is_whole):
-            return reply
+            return [Done(reply)]
+        if prompt.answer_format.model:  # its validators are the caller's code, and stay on the caller's thread
+            return [_checked(reply, prompt.answer_format)]
+        threading.Thread(target=self._check, args=(reply, prompt.answer_format), daemon=True).start()
+        return []
+
+    def _check(self, reply: Reply, answer_format: AnswerFormat) -> None:
         try:
-            return replace(reply, parsed=prompt.answer_format.parse(reply.text))
-        except InvalidAnswer as error:
-            log.warning("%s", error)
-            return replace(reply, finish_detail="invalid_answer", answer_error=str(error))
+            self._outputs.put(_checked(reply, answer_format))
+        except Exception as error:
+            self._outputs.put(error)
+
+
+def _checked(reply: Reply, answer_format: AnswerFormat) -> Done:
+    try:
+        return Done(replace(reply, parsed=answer_format.parse(reply.text)))
+    except InvalidAnswer as error:
+        log.warning("%s", error)
+        return Done(replace(reply, finish_detail="invalid_answer", answer_error=str(error)))

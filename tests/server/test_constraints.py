@@ -1,6 +1,7 @@
 """Schemas, tool choices, budgets and biases reach the sampler. The model's weights are random."""
 
 import json
+import threading
 
 import pytest
 
@@ -73,6 +74,21 @@ def test_an_answer_that_breaks_the_part_which_was_not_enforced_is_an_error(serve
     status, reply = served.ask(api.path, body)
     assert status == 422 and "uniqueItems" in reply["error"]["message"]
     assert served.events(api.path, body)[-1]["error"] == reply["error"]
+
+
+def test_an_answer_that_is_slow_to_check_holds_up_no_other_request(served, monkeypatch):
+    checking, release = threading.Event(), threading.Event()
+
+    def check(value, schema):
+        checking.set()
+        return "" if release.wait(10) else "it was never released"
+
+    monkeypatch.setattr("ds4mlx.text.validation.schema_error", check)
+    served.engine.script = f"</think>[1]{END}"
+    slow = served.open(Chat.path, HI | formatted(Chat, {"type": "array"}))
+    assert checking.wait(10) and served.ask(Chat.path, HI)[0] == 200
+    release.set()
+    assert json.load(slow.getresponse())["choices"][0]["message"]["content"] == "[1]"
 
 
 @pytest.mark.parametrize("api", APIS)

@@ -150,7 +150,7 @@ def test_text_has_a_limit_of_its_own(serve, v41_vision):
     ("module", "decoder", "data"),
     [
         (processor, "_canvas", saved(noise(20, 20))),
-        (decoding, "_slices", saved(noise(8, 3000))),
+        (decoding, "_slices", saved(noise(8, 5000))),
         (pdf, "_read", documents.pdf("A shed")),
     ],
     ids=["an image", "a tall image", "a PDF"],

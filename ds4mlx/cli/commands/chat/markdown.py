@@ -5,11 +5,9 @@ the lines before it, so it is drawn once, when it ends. Only a table waits, for 
 """
 
 import re
-import unicodedata
 from itertools import zip_longest
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_inline import StateInline, emphasis
 from pygments.lexers import TextLexer, get_lexer_by_name
 from pygments.token import Comment, Generic, String, _TokenType
 from pygments.util import ClassNotFound
@@ -20,6 +18,7 @@ from rich.text import Text
 
 from ds4mlx.cli.ui.display import table
 from ds4mlx.cli.ui.wording import printable
+from ds4mlx.text.markdown import inline_parser
 
 FENCE = re.compile(r"(\s*)(`{3,}(?=[^`]*$)|~{3,})\s*(\S*)")
 HEADING = re.compile(r" {0,3}(#{1,6})\s+(.*)")
@@ -27,8 +26,6 @@ RULE = re.compile(r" {0,3}([-*_])(?: *\1){2,}\s*")
 MARGIN = re.compile(r"((?: {0,3}> ?)*)(\s*)(?:([-*+]|\d{1,9}[.)]) +)?(.*)")  # quote marks, indent, list marker
 TABLE_RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 CELL_EDGE = re.compile(r"(?<!\\)\|")
-LITERAL_MARKS = re.compile(r"_+|(?<=[A-Za-z0-9)\]])\*+(?=[A-Za-z0-9(\[])|(?<=/)\*+(?=[/.])")
-"""What Markdown would take for emphasis, and a model means as written: `__init__.py`, `2*3*4`, `a/*/b/*.py`."""
 SPANS = {"strong": "bold", "em": "italic", "s": "strike", "link": "underline"}
 
 LONGEST_LINE = 4000
@@ -85,10 +82,7 @@ class Markdown:
     def __init__(self, console: Console, margin: int = 0) -> None:
         self._console = console
         self._margin = margin
-        # With these rules off, <tags>, &entities; and the backslashes of TeX and of paths stay as they were written.
-        self._inline = MarkdownIt("zero").enable(["emphasis", "strikethrough", "backticks", "link"])
-        self._inline.inline.ruler.before("emphasis", "literal_marks", _literal_marks)
-        self._inline.inline.ruler.at("emphasis", _emphasis_marks)
+        self._inline = inline_parser()
         self._line = ""
         self._fence = self._fence_indent = ""
         self._code: Highlighter | None = None
@@ -237,33 +231,6 @@ class Markdown:
 
 def _least_width(column: tuple[str, ...]) -> int:
     return min(max((cell_len(word) for cell in column for word in cell.split()), default=1), NARROWEST_COLUMN)
-
-
-def _literal_marks(state: StateInline, silent: bool) -> bool:
-    """A rule for markdown-it that takes `LITERAL_MARKS` as text."""
-    if not (marks := LITERAL_MARKS.match(state.src, state.pos, state.posMax)):
-        return False
-    if not silent:
-        state.pending += marks[0]
-    state.pos = marks.end()
-    return True
-
-
-def _emphasis_marks(state: StateInline, silent: bool) -> bool:
-    """markdown-it's rule for emphasis, relaxed for Chinese and Japanese.
-
-    CommonMark wants a space between punctuation inside the marks and a letter outside them. Those scripts have none.
-    """
-    start = state.pos
-    if not emphasis.tokenize(state, silent):
-        return False
-    before = state.src[start - 1 : start] or " "
-    after = state.src[state.pos : state.pos + 1] or " "
-    if any(unicodedata.east_asian_width(character) in ("W", "F") for character in before + after):
-        for mark in state.delimiters[start - state.pos :]:
-            mark.open = not after.isspace()
-            mark.close = not before.isspace()
-    return True
 
 
 def code_blocks(text: str) -> list[str]:

@@ -174,14 +174,12 @@ def _with_instance(done: Done, answer_format: AnswerFormat) -> Done:
 
 def _request(prompt: Any, options: GenerationOptions) -> NativeRequest:
     """A request in JSON values. Files are read here, since a path means nothing in the server's folder."""
-    from ds4mlx.attachments import read_attachments, user_content
-
     values = options.given()
-    if isinstance(prompt, str):
-        attachments = read_attachments(values.pop("images", None)) + read_attachments(values.pop("files", None))
-        if attachments:
-            system = [{"role": "system", "content": values.pop("system")}] if options.system is not None else []
-            prompt = [*system, {"role": "user", "content": user_content(prompt, attachments)}]
+    if isinstance(prompt, str) and values.keys() & {"images", "files"}:
+        from ds4mlx.text.prompt import as_messages
+
+        prompt = as_messages(prompt, options)
+        values = replace(options, system=None, images=None, files=None).given()
     if options.schema is not None and not isinstance(options.schema, Mapping):
         values["schema"] = schema_format(options.schema).schema
     plain_prompt, plain_values = json.loads(json.dumps([prompt, values], default=_json_value))

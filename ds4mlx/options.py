@@ -147,8 +147,12 @@ class Options:
 
     def given(self) -> dict[str, Any]:
         """The options that differ from their defaults, by name."""
-        values = {name: getattr(self, name) for name in self.declared()}
-        return {name: value for name, value in values.items() if value != self.declared()[name].default}
+        given = {}
+        for name, declared in self.declared().items():
+            value = getattr(self, name)
+            if type(value) is not type(declared.default) or value != declared.default:  # an effort of 1 is not True
+                given[name] = value
+        return given
 
 
 def parse_count(text: str) -> int:
@@ -304,7 +308,8 @@ class GenerationOptions(Options):
     @property
     def is_repeatable(self) -> bool:
         """Whether the reply is seeded or greedy, and so must depend on nothing but its prompt."""
-        return self.seed is not None or self.temperature == 0 or self.top_k == 1
+        is_greedy = self.temperature == 0 or self.top_k == 1 or self.top_p == 0 or self.min_p == 1
+        return is_greedy or self.seed is not None
 
 
 _SIZE = "a size such as 96GB or 96GiB, or a number of bytes"

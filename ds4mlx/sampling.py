@@ -117,10 +117,8 @@ class _RecentTokens:
     """The tokens that the repetition penalty covers: the latest `size` of the prompt and the reply, or all of them."""
 
     def __init__(self, prompt: Sequence[int], vocab: int, size: int | None) -> None:
-        self._size = math.inf if size is None else size
-        self._tokens = deque(
-            [token for token in prompt if token >= 0], maxlen=size and min(size, sys.maxsize)
-        )  # images have negative ids
+        self._size = sys.maxsize if size is None else min(size, sys.maxsize)
+        self._tokens = deque((token for token in prompt if token >= 0), self._size)  # images have negative ids
         self._counts = np.bincount(np.array(self._tokens, np.int64), minlength=vocab)
 
     def append(self, token: int) -> None:

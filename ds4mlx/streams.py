@@ -103,7 +103,7 @@ class ReplyStream(ABC):
         """Read the rest of the events, and return the reply."""
         deque(self, maxlen=0)
         if self._reply is None:
-            raise InputError("This reply was cancelled, so it has no result.")
+            raise InputError("This reply was cancelled or has failed, so it has no result.")
         return self._reply
 
     def add_done_callback(self, callback: Callable[[Reply], object]) -> None:

@@ -55,6 +55,10 @@ def test_numpys_numbers_become_pythons():
     assert [type(value) for value in options.values()] == [int, float, float, dict, bool]
 
 
+def test_the_lowest_effort_is_not_taken_for_the_default():
+    assert GenerationOptions(think=1, temperature=1).given() == {"think": 1}
+
+
 @pytest.mark.parametrize(
     ("name", "text", "value"),
     [

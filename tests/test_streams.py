@@ -43,6 +43,27 @@ def test_async_for_gives_the_events_of_for_with_no_thread_for_a_reply(engine):
     assert threads <= before and expected[-1].reply.model == "scripted"
 
 
+def test_starting_a_reply_does_not_wait_for_the_step_under_way(engine):
+    """Or one slow layer would hold up a whole event loop."""
+    in_step = threading.Event()
+    submitted = threading.Event()
+    waits = []
+    engine.executor.fail = lambda *_: in_step.set() or waits.append(submitted.wait(1))
+    first = ds4mlx.stream_generate(engine, "Hi")
+    in_step.wait()
+    second = engine.session().stream_generate("Hello")
+    third = ds4mlx.stream_generate(engine, "Hey")
+    submitted.set()
+    assert {stream.result().text for stream in (first, second, third)} == {"Hello."} and all(waits)
+
+
+def test_a_request_that_races_with_close_is_told_so(engine, monkeypatch):
+    add = engine._thread.add
+    monkeypatch.setattr(engine._thread, "add", lambda request: engine.close() or add(request))
+    with pytest.raises(ds4mlx.InputError, match="closed"):
+        ds4mlx.generate(engine, "Hi")
+
+
 def test_a_wait_that_times_out_loses_nothing(engine):
     async def read():
         stream = ds4mlx.stream_generate(engine, "Hi")

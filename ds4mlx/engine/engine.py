@@ -35,7 +35,7 @@ R = TypeVar("R")
 class Engine:
     """A loaded model. Any number of threads may call it at once, and their replies run as one batch.
 
-    `held` is what `load` opened for it, and is released when it closes.
+    `resources` holds what `load` opened for it, and is released when it closes.
     """
 
     def __init__(
@@ -46,7 +46,7 @@ class Engine:
         inputs: InputProcessor,
         thread: EngineThread,
         files: SessionFiles,
-        held: ExitStack,
+        resources: ExitStack,
     ) -> None:
         self.name = name
         self.checkpoint = checkpoint
@@ -56,7 +56,7 @@ class Engine:
         self._thread = thread
         self._executor = thread.scheduler.executor
         self._files = files
-        self._held = held
+        self._resources = resources
         weakref.finalize(self, _release, thread).atexit = False
 
     @property
@@ -79,10 +79,11 @@ class Engine:
     ) -> RequestStream:
         """Check a request, hand it to the scheduler, and return the stream of its reply. Every generation starts here.
 
+        It does not wait for the engine thread, so an event loop may call it while other requests run.
         With `prefill_only` the reply has no tokens, and with `call_deltas` the stream has ToolCallDelta events.
         A session passes its own `sequence`. Unless `shared`, the prefix cache is neither read nor written.
         """
-        with self._thread.checking():
+        with self._thread.validating():
             options = GenerationOptions.of(options)
             if not isinstance(prompt, Prompt):
                 prompt = self.inputs.encode(prompt, options, limit=self.plan.context)
@@ -92,9 +93,9 @@ class Engine:
                 raise InputError("An image has no log probability. Leave out prompt_logprobs, or the image.")
             grammar = reply_grammar(self.tokenizer, prompt, options)
             sampler = Sampler(options, self.tokenizer.size, prompt.ids, grammar, self.tokenizer.eos_id)
-        if options.cache_salt:
+        if options.cache_salt is not None:
             prompt = prompt.salted(options.cache_salt)
-        sequence = sequence or self.apply(lambda executor: executor.new_sequence())
+        sequence = sequence or self._executor.new_sequence()
         scope = CacheScope(options.cache_salt, options.cache_tag) if shared else None
         if prefill_only:
             request = PrefillRequest(sequence, prompt, options, scope)
@@ -111,7 +112,8 @@ class Engine:
 
     def session(self, *, shared: bool = True) -> Session:
         """A new, empty sequence. Unless `shared`, it neither draws on the prefix cache nor adds to it."""
-        sequence = self.apply(lambda executor: executor.new_sequence())
+        self._thread.check_open()
+        sequence = self._executor.new_sequence()
         return Session(sequence, partial(self.submit, shared=shared), self._thread, self.inputs, self._files)
 
     def restore(self, path: PathLike, *, shared: bool = True) -> Session:
@@ -133,7 +135,7 @@ class Engine:
         """Free the weights and stop the threads. Open streams end. Sessions keep their tokens, but can run no more."""
         if not self._thread.closed:
             self._thread.close()
-            self._held.close()
+            self._resources.close()
             mx.clear_cache()
 
     def __enter__(self) -> Self:

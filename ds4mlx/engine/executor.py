@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import cast
@@ -9,7 +10,7 @@ from typing import cast
 import mlx.core as mx
 
 from ds4mlx.dspark.policy import Policy
-from ds4mlx.engine.forward import Forward, Pass, run_forward
+from ds4mlx.engine.forward import Forward, ForwardPass, run_forward
 from ds4mlx.engine.runner import ModelRunner, Segment
 from ds4mlx.engine.sequence import Sequence
 from ds4mlx.engine.store.prefix_cache import CacheScope, PrefixCache
@@ -17,7 +18,7 @@ from ds4mlx.offload.manager import ExpertCacheManager
 from ds4mlx.sampling import Sampler
 
 DecodeBatch = list[tuple[Sequence, list[int]]]
-"""The members of a decode step, each with its drafts."""
+"""The sequences of a decode step, each with its drafts."""
 
 
 class Executor:
@@ -30,19 +31,20 @@ class Executor:
         self, runner: ModelRunner, context: int, prefix_cache: PrefixCache, expert_caches: ExpertCacheManager | None
     ) -> None:
         self.runner = runner
-        self.context = context
         self.prefix_cache = prefix_cache
         self.expert_caches = expert_caches
         self.draft_policy = Policy()
+        self._empty_cache = runner.new_cache(context)
 
     @property
     def can_draft(self) -> bool:
         return self.runner.drafter is not None
 
     def new_sequence(self) -> Sequence:
-        return Sequence(self.runner.new_cache(self.context))
+        """An empty sequence. Its arrays are copied on write, so this does no MLX work and any thread may call it."""
+        return Sequence(copy.deepcopy(self._empty_cache))
 
-    def forward(self, sequence: Sequence, forward: Forward) -> Pass:
+    def forward(self, sequence: Sequence, forward: Forward) -> ForwardPass:
         return run_forward(self.runner, sequence, forward)
 
     def draft(self, sequence: Sequence, noise: Callable[[int], mx.array | None]) -> tuple[list[int], list[float]]:
@@ -53,11 +55,11 @@ class Executor:
         return cast(list[int], tokens.tolist()), cast(list[float], confidences.tolist())
 
     def step(self, batch: DecodeBatch) -> mx.array:
-        """The lazy logits of each member's last token and drafts. Their rows are written past the caches' lengths."""
+        """The lazy logits of each sequence's last token and drafts. Their rows are written past the caches' lengths."""
         return self.runner.step([Segment(sequence.cache, [sequence.tokens[-1], *drafts]) for sequence, drafts in batch])
 
     def sample(self, sampler: Sampler, logits: mx.array, drafts: list[int]) -> mx.array:
-        """One member's lazy choices: a token to follow its last, and one to follow each draft."""
+        """One sequence's lazy choices: a token to follow its last, and one to follow each draft."""
         return sampler.choose(logits, drafts)
 
     def commit(self, sequence: Sequence, tokens: list[int]) -> None:
@@ -65,12 +67,12 @@ class Executor:
         sequence.commit(tokens)
 
     def discard(self, sequence: Sequence) -> None:
-        """Drop a sequence's state, which is spoilt, and keep its tokens."""
+        """Drop a sequence's state, which is corrupted, and keep its tokens."""
         sequence.discard_state()
 
-    def finish(self, sequence: Sequence, length: int, slack: int, scope: CacheScope | None) -> None:
-        """End a generation at `length` tokens, as `Sequence.finish` does. With a scope, the prefix cache keeps it."""
-        sequence.finish(length, slack)
+    def finish(self, sequence: Sequence, length: int, max_rollback: int, scope: CacheScope | None) -> None:
+        """End a generation as `Sequence.finish` does. With a scope, the prefix cache keeps its state."""
+        sequence.finish(length, max_rollback)
         if scope:
             self.prefix_cache.insert(sequence, scope)
 
@@ -100,5 +102,5 @@ class Executor:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Around everything that the scheduler does."""
+        """The context of all of the scheduler's work, in which several ranks watch for a lost peer."""
         yield

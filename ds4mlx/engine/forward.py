@@ -18,45 +18,52 @@ from ds4mlx.kv_cache.sequence_state import Landmarks
 from ds4mlx.logprobs import score_hidden_states
 from ds4mlx.models.block import ForwardState
 
-Pass = Generator[int, None, mx.array | None]
+ForwardPass = Generator[int, None, mx.array | None]
 """Yields the length that it has covered, first before any work and then after each layer. Returns its output."""
 
 
 class Forward(NamedTuple):
     """A forward pass: prefill the first `start` tokens, and then compute `output` for the others.
 
-    The outputs are "logits" [tokens, vocab], "hidden_states" [tokens, hidden], and "scores", which is `logprobs.score`
-    of each token after `start`. It holds only JSON values, so that it can be sent to other ranks.
+    The outputs are "logits" [tokens, vocab], "hidden_states" [tokens, hidden], and "scores", the log probabilities
+    of each token after `start`. "replay" has no output: it takes a reply's tokens but the last through decode steps,
+    which gives their KV rows the bits that generating them gave.
+
+    It holds only JSON values, so that it can be sent to other ranks.
     """
 
     start: int
-    output: Literal["logits", "hidden_states", "scores"] | None = None
+    output: Literal["logits", "hidden_states", "scores", "replay"] | None = None
     alternatives: int = 0  # for each of the scores
     prefilled_only: bool = False  # rows that decode steps wrote are computed again
-    turn_start: int = 0  # snapshots are left here,
-    forks: tuple[int, ...] = ()  # and here
+    turn_start: int = 0  # as in Landmarks: the prefill leaves a snapshot there
+    branch_points: tuple[int, ...] = ()  # the same
 
 
-def run_forward(runner: ModelRunner, sequence: Sequence, forward: Forward) -> Pass:
+def run_forward(runner: ModelRunner, sequence: Sequence, forward: Forward) -> ForwardPass:
     yield from _prefill(runner, sequence, forward)
     end = len(sequence.tokens)
     match forward.output:
         case "logits" if end - forward.start <= MAX_DECODE_TOKENS and min(sequence.tokens[forward.start :]) >= 0:
-            return _step_logits(runner, sequence)  # a step takes no image
+            return _step_logits(runner, sequence, end)  # a step takes no image
         case "logits":
             return (yield from _outputs(runner, sequence, runner.model.logits, end))
         case "hidden_states":
             return (yield from _outputs(runner, sequence, runner.model.hidden_states, end))
         case "scores":
             return (yield from _scores(runner, sequence, forward.alternatives))
+        case "replay":
+            while sequence.cache.length < end - 1:
+                _step_logits(runner, sequence, min(sequence.cache.length + MAX_DECODE_TOKENS, end - 1))
+                yield sequence.cache.length
     return None
 
 
 def _prefill(runner: ModelRunner, sequence: Sequence, forward: Forward) -> Iterator[int]:
-    """Make the state whole at `forward.start`, by the cheapest exact route, with whole snapshots at the landmarks."""
+    """Prefill up to `forward.start` from the nearest state, and leave a snapshot at each of the landmarks."""
     end = forward.start
     sequence.seek(end, end, forward.prefilled_only)
-    sequence.landmarks = Landmarks(forward.turn_start, end, tuple(forward.forks))
+    sequence.landmarks = Landmarks(forward.turn_start, end, tuple(forward.branch_points))
     if pending := sequence.pending_prefill:
         yield pending.covered
         start, min_prompt_length = pending.end, pending.chunks[-1].whole_at or 0
@@ -74,15 +81,15 @@ def _prefill(runner: ModelRunner, sequence: Sequence, forward: Forward) -> Itera
     sequence.take_snapshot()
 
 
-def _step_logits(runner: ModelRunner, sequence: Sequence) -> mx.array:
-    """The logits of the few tokens past the cache's length, by one decode step."""
+def _step_logits(runner: ModelRunner, sequence: Sequence, end: int) -> mx.array:
+    """The logits of the few tokens from the cache's length to `end`, by one decode step."""
     cache = sequence.cache
     sequence.check_finite()
-    logits = runner.step([Segment(cache, sequence.tokens[cache.length :])])
+    logits = runner.step([Segment(cache, sequence.tokens[cache.length : end])])
     sequence.checksum = logits.max()
     mx.eval(logits, sequence.checksum, cache.arrays)
     sequence.check_finite()
-    sequence.keep_decoded(len(sequence.tokens))
+    sequence.keep_decoded(end)
     return logits
 
 

@@ -79,7 +79,7 @@ def load(
     machine.configure_mlx()
     ref = hub.ModelRef("demo" if source is None else source, revision, download_dir)
     ranks = None if group is None else Ranks(group)
-    return ModelLoader(LoadOptions.of(options), progress, ranks, same_calls=True).load(ref)
+    return ModelLoader(LoadOptions.of(options), progress, ranks, spmd=True).load(ref)
 
 
 def load_random(config: Config, options: LoadOptions) -> Engine:
@@ -88,9 +88,9 @@ def load_random(config: Config, options: LoadOptions) -> Engine:
 
 
 class ModelLoader:
-    """The stages of one `load`. Whatever they open goes on `_held`, so a failure at any stage releases it all.
+    """The stages of one `load`. Whatever they open goes on `_resources`, so a failure at any stage releases it all.
 
-    With `same_calls`, the program of every rank calls its own engine. Otherwise only rank 0's does.
+    With `spmd`, every rank runs the same program and calls its own engine. Otherwise only rank 0 does.
     """
 
     def __init__(
@@ -98,7 +98,7 @@ class ModelLoader:
         options: LoadOptions,
         progress: ProgressCallback | None = None,
         ranks: Ranks | None = None,
-        same_calls: bool = False,
+        spmd: bool = False,
     ) -> None:
         machine.configure_mlx()
         machine.check_macos()
@@ -106,29 +106,29 @@ class ModelLoader:
         self._options = options
         self._progress = progress
         self._ranks = ranks if ranks and ranks.size > 1 else None
-        self._same_calls = same_calls
-        self._alone = self._ranks.all_or_none if self._ranks else nullcontext  # for work that may fail on one rank
+        self._spmd = spmd
+        self._all_or_none = self._ranks.all_or_none if self._ranks else nullcontext
         self._budget = Budget.here(options.memory)
         self._cache_bytes = parse_size(options.cache_size, allow_zero=True)
-        self._held = ExitStack()
+        self._resources = ExitStack()
 
     def load(self, ref: hub.ModelRef) -> Engine:
-        with translate_gpu_errors(), self._held, machine.awake():
-            with self._alone():
+        with translate_gpu_errors(), self._resources, machine.awake():
+            with self._all_or_none():
                 model = hub.resolve(ref, confirm=self._require_fit, progress=self._progress)
-                checkpoint = self._held.enter_context(Checkpoint(model.folder))
+                checkpoint = self._resources.enter_context(Checkpoint(model.folder))
                 require_intact(checkpoint.files, self._progress)
             if self._ranks:
                 agree_on_vision(self._ranks, checkpoint)
-            with self._alone():
+            with self._all_or_none():
                 tokenizer = Tokenizer(model.folder, checkpoint.config)
             plan = self._make_plan(model.name, checkpoint)
-            with self._alone():
+            with self._all_or_none():
                 runner, expert_caches = self._read_weights(checkpoint, plan, tokenizer)
             engine = self._assemble(model.name, checkpoint, plan, tokenizer, runner, expert_caches)
-            self._held.callback(engine.close)
+            self._resources.callback(engine.close)
             self._warm_up(engine, runner, expert_caches)
-            self._held.pop_all()
+            self._resources.pop_all()
         return engine
 
     def load_random(self, config: Config) -> Engine:
@@ -136,10 +136,10 @@ class ModelLoader:
         plan = make_plan(Footprint.of_released(config), self._budget, **self._plan_options)
         if plan.slots:
             raise ResourceError(f"The random weights do not fit in {self._budget.description}.")
-        with translate_gpu_errors(), self._held:
-            demo = self._held.enter_context(Checkpoint(hub.resolve(hub.ModelRef("demo")).folder))
+        with translate_gpu_errors(), self._resources:
+            demo = self._resources.enter_context(Checkpoint(hub.resolve(hub.ModelRef("demo")).folder))
             if options.wire:
-                self._held.enter_context(machine.wired())
+                self._resources.enter_context(machine.wired())
             ops = Ops(options.kernels, options.exact)
             classes = np.arange(config.vocab_size) % config.engram.compressed_vocab_size if config.engram else None
             ctx = BuildContext(config, RandomWeights(config), ops, getattr(mx, options.dtype))
@@ -175,19 +175,19 @@ class ModelLoader:
             executor = Executor(runner, plan.context, prefix_cache, expert_caches)
         sequences = options.max_sequences or _default_sequences(plan)
         limits = Limits(sequences, plan.items["cache"] + plan.items["prefixes"], plan.footprint.state)
-        if ranks and self._same_calls:  # between two calls, the other ranks do not follow
+        if ranks and self._spmd:  # between two calls, the other ranks do not follow
             scheduler = Scheduler(executor, limits._replace(sequences=1, idle_prefills=0))
             thread: EngineThread = DistributedEngineThread(scheduler, ranks)
         else:
             thread = EngineThread(Scheduler(executor, limits))
         inputs = InputProcessor(tokenizer, plan.context, tool_calls)
-        return Engine(name, checkpoint, plan, inputs, thread, files, self._held.pop_all())
+        return Engine(name, checkpoint, plan, inputs, thread, files, self._resources.pop_all())
 
     def _make_plan(self, name: str, checkpoint: Checkpoint) -> Plan:
         """Decide what stays in memory, beside any other ds4mlx, and say if the user could do better."""
         budget = self._budget
-        with self._alone():
-            plan = self._held.enter_context(claiming(name, budget, partial(self._planned, checkpoint)))
+        with self._all_or_none():
+            plan = self._resources.enter_context(claiming(name, budget, partial(self._planned, checkpoint)))
         is_crowded = plan.budget != budget
         if self._ranks:
             plan = common_plan(self._ranks, checkpoint, plan, self._options.exact, **self._plan_options)
@@ -215,9 +215,11 @@ class ModelLoader:
         ranks = self._ranks
         mirrors = open_mirrors(checkpoint, list(options.mirrors), self._progress)
         if options.wire:
-            self._held.enter_context(machine.wired())
+            self._resources.enter_context(machine.wired())
         if 2 * plan.total > plan.budget.bytes:
-            self._held.enter_context(machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"]))
+            self._resources.enter_context(
+                machine.limited(plan.budget.bytes - plan.items["runtime"], plan.items["scratch"])
+            )
         nbytes = plan.items["dense"] + plan.items["drafter"] + (0 if plan.slots else plan.items["experts"])
         meter = Meter("Loading", nbytes, self._progress)
         config = replace(checkpoint.config, draft=None) if plan.drafter == "dropped" else checkpoint.config
@@ -227,7 +229,7 @@ class ModelLoader:
             config = weights.narrowed(config)
         expert_caches = None
         if plan.slots:
-            loader = self._held.enter_context(closing(ExpertLoader(mirrors, options.page_cache)))
+            loader = self._resources.enter_context(closing(ExpertLoader(mirrors, options.page_cache)))
             expert_caches = self._expert_caches(checkpoint, plan, weights, loader)
         ctx = BuildContext(
             config,
@@ -256,7 +258,7 @@ class ModelLoader:
         record = cache_folder() / "experts" / f"{checkpoint.identity}{share}.json"
         least = least_slots(plan.footprint)
         manager = ExpertCacheManager(layers, plan.prefill_slots, least, record, loader, plan.spare)
-        return self._held.enter_context(closing(manager))
+        return self._resources.enter_context(closing(manager))
 
     def _image_encoder(self, checkpoint: Checkpoint, plan: Plan, ctx: BuildContext) -> ImageEncoder:
         """An encoder that reads no weight before the first image. Its cache gets a quarter of the prefixes' room."""
@@ -275,7 +277,7 @@ class ModelLoader:
 
             nbytes = engine.plan.items["dense"]
             warm_up(runner, runner.model.ops, expert_caches, self._ranks, self._progress, nbytes, run)
-        with self._alone():
+        with self._all_or_none():
             if expert_caches:
                 expert_caches.warm(self._progress, remember=self._options.remember_experts)
 

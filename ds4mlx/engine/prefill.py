@@ -20,14 +20,17 @@ from ds4mlx.offload.model import PromptExperts
 
 
 class Chunk(NamedTuple):
-    """The tokens of a prompt that one forward pass takes, by position."""
+    """The tokens of a prompt that one forward pass takes, by position.
+
+    The upper layers attend only to a sliding window, so they skip all tokens but the last few before `whole_at`.
+    """
 
     start: int
     end: int
-    whole_at: int | None  # the next length at which the state must be whole; None keeps every token in every layer
+    whole_at: int | None  # the next length at which every layer's KV cache must be complete; None skips no token
 
     def kept(self, reach: float) -> int:
-        """How many of its tokens a layer must output, if it must output the `reach` before `whole_at`."""
+        """How many of its tokens a layer must output, if that layer needs the last `reach` before `whole_at`."""
         first = -math.inf if self.whole_at is None else self.whole_at - reach
         return int(max(0, self.end - max(self.start, first)))
 
@@ -53,7 +56,7 @@ class LayerwisePrefill:
         self._images = images
         self._embedded = 0  # how many chunks have their images' embeddings
         self._after: list[list[LayerCache]] = [[] for _ in chunks]  # each layer's cache as each chunk left it
-        self._dropped: list[list[mx.array]] = [[] for _ in chunks]  # sums of the streams of tokens that went no further
+        self._dropped: list[list[mx.array]] = [[] for _ in chunks]  # for `checksum`, of the tokens that a layer skipped
         mx.eval([state.streams for state in self.states])
 
     @property
@@ -62,7 +65,7 @@ class LayerwisePrefill:
 
     @property
     def covered(self) -> int:
-        """The length that the work done so far amounts to."""
+        """Its progress as a length: the share of its layers' work that is done, spread over its tokens."""
         return self._covered(len(self.chunks))
 
     @property
@@ -99,7 +102,7 @@ class LayerwisePrefill:
         return mx.stack([*last, *chain.from_iterable(self._dropped)]).sum()
 
     def run(self) -> Iterator[None]:
-        """Yields after each block of the vision tower and each layer of each chunk, with nothing left unevaluated."""
+        """Yields after each block of the vision model and each layer of each chunk, with nothing left unevaluated."""
         streamed = self.runner.streamed
         with streamed.prompt(self.start, self.end, self._kept(self.chunks)) if streamed else nullcontext() as experts:
             yield from self._embed_images()

@@ -37,13 +37,13 @@ class Token(NamedTuple):
 
     id: int
     accepted: bool  # it was a draft
-    step_tokens: int  # how many its step ran, if it is that step's first, and otherwise 0
+    step_tokens: int  # on a step's first token: how many rows the request had in that step. Otherwise 0
     seconds: float  # since decoding began
-    scores: Scores | None = None
+    scores: Scores | None = None  # its log probability and those of the alternatives
 
 
 class PromptScores(NamedTuple):
-    """The scores of a prompt's tokens but the first."""
+    """The log probabilities of a prompt's tokens but the first."""
 
     scores: Scores
 
@@ -65,22 +65,23 @@ class Request:
         self.sequence = sequence
         self.outputs: OutputQueue[Output] = OutputQueue()
         self.stats = Stats()
-        self.prefill: Iterator[None] | None = None  # from its start until it is through
-        self.long = False  # whether that prefill is more than a chunk
+        self.is_started = False  # it has changed its sequence, and `finish` has yet to be called
+        self.prefill: Iterator[None] | None = None  # while that is under way; each item is one layer's work
+        self.is_long = False  # that prefill is more than a chunk
         self.overtaken = 0  # by how many later requests, while it waited for memory
-        self.retried = False  # after macOS killed its prefill
+        self.may_retry = True  # if macOS kills its work
         self.done = False  # it needs no more of the model
         self.error: BaseException | None = None
         self.last_read = 0.0  # on the scheduler's clock
 
     @property
     def length(self) -> int:
-        """The tokens that its cache must hold."""
+        """How many tokens its KV cache must hold."""
         raise NotImplementedError
 
     @property
     def read_length(self) -> int:
-        """The tokens that its sequence would keep if it were cancelled now."""
+        """How many tokens its sequence would keep if it were cancelled now: those that the caller has read."""
         raise NotImplementedError
 
     @property
@@ -93,16 +94,23 @@ class Request:
         raise NotImplementedError
 
     def start(self, executor: Executor) -> None:
-        """Set `prefill`. It is called again if the sequence's state is lost."""
+        """Set `prefill`. It is called again after `preempt`."""
         raise NotImplementedError
 
+    def preempt(self) -> None:
+        """Stop, as the sequence has lost its state. Its tokens stay, and `start` computes the state again."""
+        self.deliver()
+        self.prefill = None
+        self.may_retry = False
+
     def deliver(self) -> None:
-        """Put the outputs that have been held back into the queue."""
+        """Put the last step's tokens into `outputs`. The scheduler calls this once the GPU has its next work."""
 
     def mark_read(self, output: Output) -> None:
         """Note that the caller has read an output."""
 
     def fail(self, error: BaseException) -> None:
+        """End with an error, which the caller gets after the outputs that came before it."""
         self.deliver()
         self.done = True
         self.error = error
@@ -121,22 +129,22 @@ class ForwardRequest(Request):
         super().__init__(sequence)
         self._ids = ids
         self._forward = forward
-        self._held = len(sequence.tokens)
+        self._old_length = len(sequence.tokens)
         self._is_read = False
 
     @property
     def length(self) -> int:
-        return self._held + len(self._ids)
+        return self._old_length + len(self._ids)
 
     @property
     def read_length(self) -> int:
-        return self.length if self._is_read else self._held
+        return self.length if self._is_read else self._old_length
 
     def new_tokens(self, executor: Executor) -> int:
         return self.length - self.sequence.cache.length
 
     def start(self, executor: Executor) -> None:
-        self.sequence.tokens[self._held :] = self._ids
+        self.sequence.tokens[self._old_length :] = self._ids
         self.prefill = self._run(executor)
 
     def mark_read(self, output: Output) -> None:
@@ -166,7 +174,8 @@ class PrefillRequest(Request):
         self.scope = scope
         self.stats.prompt_tokens = len(prompt.ids)
         self._ids = np.array(prompt.ids, np.int32)
-        self._lookup = (-1, 0)  # the prefix cache's version, and the new tokens that it left
+        self._cached = 0  # the tokens that would need no prefill, as of the prefix cache's `_cache_version`
+        self._cache_version: int | None = None
 
     @property
     def length(self) -> int:
@@ -177,17 +186,26 @@ class PrefillRequest(Request):
         return len(self._ids)
 
     def new_tokens(self, executor: Executor) -> int:
-        if self.options.prompt_logprobs is not None:
-            return len(self._ids)
         cache = executor.prefix_cache
-        if self._lookup[0] != cache.version:
-            held = self.sequence.reusable(self._ids, self.options.is_repeatable)
+        if self._cache_version != cache.version and self.options.prompt_logprobs is None:
+            self._cache_version = cache.version
+            self._cached = self.sequence.resumable(self._ids, self.options.is_repeatable)
             if self.scope:
-                held = max(held, cache.lookup(self._ids, self.scope, self.options.is_repeatable))
-            self._lookup = (cache.version, len(self._ids) - held)
-        return self._lookup[1]
+                self._cached = max(self._cached, cache.lookup(self._ids, self.scope, self.options.is_repeatable))
+        return self.length - self._cached
 
     def start(self, executor: Executor) -> None:
+        self.prefill = self._prefill(executor, self._reuse_prefix(executor))
+
+    def preempt(self) -> None:
+        super().preempt()
+        self._cache_version = None
+
+    def finish(self, executor: Executor) -> None:
+        executor.finish(self.sequence, self.read_length, 0, self.scope)
+
+    def _reuse_prefix(self, executor: Executor) -> Forward:
+        """Give the sequence the prompt's tokens and the best cached state for them. Returns the pass that is left."""
         sequence = self.sequence
         prefilled_only = self.options.is_repeatable  # a decode step rounds otherwise than a prefill does
         shared_length = 0
@@ -195,17 +213,15 @@ class PrefillRequest(Request):
             sequence.rewind(0)
         elif self.scope:
             shared_length = executor.prefix_cache.match(sequence, self._ids, self.scope, prefilled_only)
-        forks = (*sequence.adopt(self._ids, shared_length), *self.prompt.forks)
+        branch_points = (*sequence.set_prompt(self._ids, shared_length), *self.prompt.branch_points)
         sequence.images = self.prompt.images
         end = len(self._ids) - 1
-        if self.scope:  # what it has taken over stays on offer during its prefill
+        if self.scope:  # other requests can still use the prefix during this prefill
             sequence.seek(end, end, prefilled_only)
             executor.prefix_cache.publish(sequence, self.scope)
-        forward = Forward(end, prefilled_only=prefilled_only, turn_start=self.prompt.turn_start, forks=forks)
-        self.prefill = self._prefill(executor, forward)
-
-    def finish(self, executor: Executor) -> None:
-        executor.finish(self.sequence, self.read_length, 0, self.scope)
+        return Forward(
+            end, prefilled_only=prefilled_only, turn_start=self.prompt.turn_start, branch_points=branch_points
+        )
 
     def _after_prefill(self) -> None:
         self.done = True
@@ -263,8 +279,8 @@ class GenerationRequest(PrefillRequest):
         self._limit = limit
         self._generated = 0
         self._read = 0  # of the generated tokens
-        self._held: list[Token | Signal] = []
-        self._decoding_since = 0.0
+        self._undelivered: list[Token | Signal] = []
+        self._decoding_since = 0.0  # stays 0 until the prefill is through
 
     @property
     def length(self) -> int:
@@ -279,13 +295,19 @@ class GenerationRequest(PrefillRequest):
         return self.done or self._generated - self._read > MAX_UNREAD
 
     def start(self, executor: Executor) -> None:
+        if self._decoding_since:
+            reply = self.sequence.tokens[len(self._ids) :]
+            forward = self._reuse_prefix(executor)
+            self.sequence.tokens.extend(reply)
+            self.prefill = self._recompute(executor, forward._replace(output="replay"))
+            return
         super().start(executor)
         mode = executor.can_draft and self.options.draft
         guess = partial(executor.draft, self.sequence, self.sampler.noise)
         self._speculation = Speculation(mode, executor.draft_policy, guess, self.prompt.ids)
 
     def propose(self, room: int, others: int) -> None:
-        """Choose at most `room` drafts for a step that has `others` other members."""
+        """Choose at most `room` drafts for a step that `others` other requests share."""
         # A step ends where a snapshot is due, so that drafting does not move the snapshots.
         until_snapshot = -self.length % SNAPSHOT_INTERVAL
         self.drafts = self._speculation.propose(min(room, self._limit - self.length - 1, until_snapshot), others)
@@ -309,25 +331,32 @@ class GenerationRequest(PrefillRequest):
         for place, token in enumerate(new):
             step_tokens = len(chosen) if place == 0 else 0
             own_scores = None if scores is None else scores[place]
-            self._held.append(Token(token, place < accepted, step_tokens, seconds, own_scores))
+            self._undelivered.append(Token(token, place < accepted, step_tokens, seconds, own_scores))
         if new[-1] == eos or self.length >= self._limit:
             self.done = True
-            self._held.append(Signal.END)
+            self._undelivered.append(Signal.END)
         return new
 
     def deliver(self) -> None:
-        for output in self._held:
+        for output in self._undelivered:
             self.outputs.put(output)
-        self._held.clear()
+        self._undelivered.clear()
 
     def mark_read(self, output: Output) -> None:
         if isinstance(output, Token):
             self._read += 1
 
     def finish(self, executor: Executor) -> None:
-        # A reply that was read to its end never ran ahead of its reader, and so has spare rows left.
+        # Only a reply that was read to its end has used none of the ring buffers' spare rows to roll back.
         is_whole = self.done and not self.error and self._read == self._generated
         executor.finish(self.sequence, self.read_length, MAX_UNREAD if is_whole else 0, self.scope)
 
     def _after_prefill(self) -> None:
         self._decoding_since = time.perf_counter()
+
+    def _recompute(self, executor: Executor, forward: Forward) -> Iterator[None]:
+        """Rebuild the state of a reply that was preempted. Its caller sees only a pause."""
+        for _ in executor.forward(self.sequence, forward):
+            self.sequence.check_finite()
+            yield
+        self.sequence.check_finite()

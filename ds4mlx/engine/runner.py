@@ -51,8 +51,8 @@ class ModelRunner:
         self.drafter = Drafter(ctx, config.draft, self.model.head.matrix) if config.draft else None
         self.image_encoder = image_encoder
         self.depth = len(config.layers)
-        self.reach = reach(config)
-        self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))
+        self.reach = reach(config)  # for each layer, how many of a prompt's last tokens it must output
+        self.tail = int(max(tokens for tokens in self.reach if tokens < math.inf))  # of the layers that skip tokens
         self.chunk = chunk or chunk_rows(mx.default_device() == mx.gpu)
         self._layerwise = layerwise
         self.blocks = [*self.model.layers, *(self.drafter.stages if self.drafter is not None else ())]

@@ -6,7 +6,7 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import accumulate
@@ -19,16 +19,17 @@ from ds4mlx.engine.executor import Executor
 from ds4mlx.engine.request import GenerationRequest, Output, PrefillRequest, Request
 from ds4mlx.engine.sequence import NotFinite
 from ds4mlx.engine.store.prefix_cache import CacheScope
+from ds4mlx.errors import InputError
 from ds4mlx.metal.errors import CommandBufferKilled, GPUBanned, gpu_failure, translate_gpu_error
 from ds4mlx.options import GenerationOptions
 from ds4mlx.text.prompt import Prompt
 
 Work = Literal["decode", "short prefill", "long prefill"]
 
-_MOST_WHILE_DRAFTING = 3  # in a larger batch, a row is worth more as another sequence's token than as a draft
+_MAX_BATCH_FOR_DRAFTS = 3  # in a larger batch, a row is worth more as another sequence's token than as a draft
 _STALLED_SECONDS = 1.0
-_MOST_OVERTAKEN = 8  # times that a request which waits for memory lets a smaller one pass
-_SMALLEST_CHUNK = 64
+_MAX_OVERTAKEN = 8  # times that a request which waits for memory lets a smaller one pass
+_MIN_CHUNK = 64
 _PROMPTS_TO_RECOVER = 4  # good ones after a killed prefill, before the chunk grows back; each kill multiplies it
 _IDLE_SECONDS = 1.0  # without a request, before earlier replies are prefilled
 
@@ -36,7 +37,7 @@ log = logging.getLogger("ds4mlx")
 
 
 class Limits(NamedTuple):
-    """What requests may take."""
+    """The limits on running requests."""
 
     sequences: int
     cache_bytes: int  # for their caches and the prefix cache together
@@ -45,7 +46,7 @@ class Limits(NamedTuple):
 
 
 class DecodedReply(NamedTuple):
-    """A finished conversation whose last `length` tokens have rows from decode steps."""
+    """A finished conversation that waits for an idle prefill. Decode steps wrote its last `length` tokens' KV rows."""
 
     prompt: Prompt
     length: int
@@ -81,7 +82,7 @@ class Scheduler:
 
     @property
     def has_delayed_work(self) -> bool:
-        """Whether a step may find work later with nothing to announce it."""
+        """Whether the mere passing of time may give `step` work, so that its caller must poll."""
         return bool(self.waiting or self._decoded_replies)
 
     @property
@@ -93,10 +94,11 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         if self.failure:
-            raise self.failure
-        self._end_idle_prefill()
+            request.outputs.abort(self.failure)
+            return
         request.last_read = self._clock()
         self.waiting.append(request)
+        self._end_idle_prefill()
 
     def mark_read(self, request: Request, output: Output) -> None:
         """Note that a request's caller has read an output."""
@@ -113,7 +115,7 @@ class Scheduler:
             ready: dict[Work, list[Request]] = {"decode": [*batch]} if batch else {}
             for request in self.running:
                 if request.prefill:
-                    ready["long prefill" if request.long else "short prefill"] = [request]
+                    ready["long prefill" if request.is_long else "short prefill"] = [request]
             if not ready:
                 self._deliver()
                 return self._step_idle_prefill()
@@ -127,14 +129,17 @@ class Scheduler:
 
     def finish(self, request: Request) -> None:
         """Take a request out, whether its caller has read all of it or has cancelled it."""
-        if request in self.waiting:
-            self.waiting.remove(request)
-        if request in self.running:
-            self.running.remove(request)
-            self._release(request)
-            self._idle_since = self._clock()
-            if isinstance(request, GenerationRequest):
-                self._note_decoded_reply(request)
+        for queue in self.waiting, self.running:
+            if request in queue:
+                queue.remove(request)
+        if not request.is_started:
+            return
+        self._release(request)
+        self._idle_since = self._clock()
+        if request.sequence.pending_prefill:  # it was cancelled, and may be resumed, unless idle work takes it apart
+            self._decoded_replies.clear()
+        elif isinstance(request, GenerationRequest):
+            self._note_decoded_reply(request)
 
     def stop(self, error: BaseException) -> None:
         """Give `error` to every request, and to all that come later."""
@@ -162,15 +167,15 @@ class Scheduler:
         """
         too_large: list[Request] = []
         for request in list(self.waiting):
-            prefilling = {other.long for other in self.running if other.prefill}
+            prefilling = {other.is_long for other in self.running if other.prefill}
             if len(prefilling) == 2 or sum(not other.paused for other in self.running) >= self.limits.sequences:
                 return
-            request.long = request.new_tokens(self.executor) > self.executor.runner.chunk
-            if request.long in prefilling:
+            request.is_long = request.new_tokens(self.executor) > self.executor.runner.chunk
+            if request.is_long in prefilling:
                 continue
             used = self.cache_bytes
             if used and used + self._bytes(request) > self.limits.cache_bytes:
-                if request.overtaken >= _MOST_OVERTAKEN:
+                if request.overtaken >= _MAX_OVERTAKEN:
                     return
                 too_large.append(request)
                 continue
@@ -181,13 +186,15 @@ class Scheduler:
             self._start(request)
 
     def _start(self, request: Request) -> None:
+        request.is_started = True
         self.executor.prefix_cache.withdraw(request.sequence)
         try:
             request.start(self.executor)
         except BaseException as error:
-            self._fail(request, error)
+            self._fail([request], error)
 
     def _release(self, request: Request) -> None:
+        request.is_started = False
         request.prefill = None
         self.executor.prefix_cache.withdraw(request.sequence)
         with self.executor.running():
@@ -233,18 +240,21 @@ class Scheduler:
             self._deliver()  # the last step's tokens: what callers do with them now costs the GPU no time
             mx.eval(*results)
         except BaseException as error:
-            self._retry_alone(batch, error)
+            self._handle_failed_step(batch, error)
             return
         for request, tokens in choices.items():
             try:
                 new = request.verify(cast(list[int], tokens.tolist()), rows[request])
                 self.executor.commit(request.sequence, new)
+            except InputError as error:  # of its grammar; the model has not been interrupted
+                request.fail(error)
             except BaseException as error:
-                self._fail(request, error)
+                request.may_retry = False  # its sampler may have moved on
+                self._fail([request], error)
 
     def _propose(self, batch: list[GenerationRequest]) -> None:
-        """Give the step's spare rows to one member's drafts. The members take turns."""
-        modes = (True, "auto") if len(batch) <= _MOST_WHILE_DRAFTING else (True,)
+        """Give the step's spare rows to one request's drafts. The requests take turns."""
+        modes = (True, "auto") if len(batch) <= _MAX_BATCH_FOR_DRAFTS else (True,)
         willing = [request for request in batch if request.options.draft in modes]
         self._steps += 1
         drafting = willing[self._steps % len(willing)] if willing else None
@@ -253,27 +263,26 @@ class Scheduler:
             request.propose(room, others=len(batch) - 1)
 
     def _sample(self, rows: dict[GenerationRequest, mx.array]) -> dict[GenerationRequest, mx.array]:
-        """Each member's lazy choices. A member whose sampler fails is ended alone."""
+        """Each request's lazy choices. A request whose sampler fails is ended alone."""
         choices = {}
         for request, logits in rows.items():
             try:
                 choices[request] = self.executor.sample(request.sampler, logits, request.drafts)
             except Exception as error:
-                if gpu_failure(error):  # which may have spoilt the whole step
+                if gpu_failure(error):  # which may have corrupted the whole step
                     raise
                 request.fail(error)
         return choices
 
-    def _retry_alone(self, batch: list[GenerationRequest], error: BaseException) -> None:
+    def _handle_failed_step(self, batch: list[GenerationRequest], error: BaseException) -> None:
         """Find whom a failed step's error belongs to. A step writes only past the caches' lengths, so it can repeat."""
-        batch = [request for request in batch if not request.done]
         if len(batch) == 1 or gpu_failure(error):
-            for request in batch:
-                self._fail(request, error)
+            self._fail(batch, error)
             return
         self._recover(error)
         for request in batch:
-            self._decode([request])
+            if not request.done:
+                self._decode([request])
 
     def _deliver(self) -> None:
         for request in self.running:
@@ -282,7 +291,7 @@ class Scheduler:
     # Prefill
 
     def _prefill(self, request: Request) -> None:
-        """One layer of one chunk. If macOS kills it, the prefill is tried once more: a third kill can bring a ban."""
+        """One layer of one chunk."""
         assert request.prefill
         self._deliver()
         try:
@@ -293,28 +302,22 @@ class Scheduler:
             if self._good_prompts >= _PROMPTS_TO_RECOVER**self._kills:
                 self.executor.runner.chunk = self._full_chunk
         except BaseException as error:
-            if request.retried or not isinstance(gpu_failure(error), CommandBufferKilled):
-                self._fail(request, error)
-                return
-            self._shrink_chunk(request.length - request.sequence.cache.length)
-            request.retried = True
-            request.sequence.discard_state()
-            self._recover(error)
-            self._start(request)
+            remaining = request.length - request.sequence.cache.length
+            self._fail([request], error)
+            if not request.done:  # it is to be tried again
+                self._shrink_chunk(remaining)
 
     def _shrink_chunk(self, remaining: int) -> None:
         """Halve the size of a killed prefill's chunk, which had `remaining` tokens to go."""
         runner = self.executor.runner
         failed = min(runner.chunk, remaining)
-        if failed <= _SMALLEST_CHUNK:  # so its size was not the cause
-            log.warning("macOS stopped the GPU's work on a prompt, which is tried once more.")
+        if failed <= _MIN_CHUNK:  # so its size was not the cause
             return
-        runner.chunk = max(failed // 2, _SMALLEST_CHUNK)
+        runner.chunk = max(failed // 2, _MIN_CHUNK)
         self._kills += 1
         self._good_prompts = 0
         log.warning(
-            "macOS stopped the GPU's work on a prompt, so the next prompts are read %s tokens at a time. "
-            "--prefill-chunk %s always reads them that way.",
+            "The next prompts are read %s tokens at a time. --prefill-chunk %s always reads them that way.",
             f"{runner.chunk:,}",
             runner.chunk,
         )
@@ -326,9 +329,9 @@ class Scheduler:
         length = request.read_length - len(prompt.ids)
         if request.scope and request.options.is_repeatable and prompt.keeps_reply and length and not request.error:
             # A retry of this turn still needs the snapshot at the end of its prompt.
-            forks = (*prompt.forks, len(prompt.ids) - 1)
-            whole = Prompt(list(request.sequence.tokens), turn_start=prompt.turn_start, forks=forks)
-            self._decoded_replies.append(DecodedReply(whole, length, replace(request.scope, on_disk=False)))
+            branch_points = (*prompt.branch_points, len(prompt.ids) - 1)
+            whole = Prompt(list(request.sequence.tokens), turn_start=prompt.turn_start, branch_points=branch_points)
+            self._decoded_replies.append(DecodedReply(whole, length, replace(request.scope, is_idle_work=True)))
 
     def _step_idle_prefill(self) -> bool:
         """Take the next step of prefilling an earlier reply, if one is due. Returns False if none is."""
@@ -343,8 +346,8 @@ class Scheduler:
         reply = self._decoded_replies.pop()
         request = PrefillRequest(self.executor.new_sequence(), reply.prompt, GenerationOptions(seed=0), reply.scope)
         # With one new token it has been prefilled since, and with more than the reply's its prompt has been evicted.
-        is_needed = 1 < request.new_tokens(self.executor) <= reply.length + 1
-        if is_needed and not self.executor.prefix_cache.has_cancelled_prefill:
+        if 1 < request.new_tokens(self.executor) <= reply.length + 1:
+            request.may_retry = False  # nobody waits for it, so it is not worth the risk of a ban
             self._idle_prefill = request
             self._start(request)
             if request.error:
@@ -358,19 +361,35 @@ class Scheduler:
 
     # Failures and accounting
 
-    def _fail(self, request: Request, error: BaseException) -> None:
-        """End one request with an error. State that the error may have spoilt is dropped, and so never stored."""
-        if isinstance(error, NotFinite):
-            self.executor.discard(request.sequence)
-        else:
-            if gpu_failure(error):
+    def _fail(self, requests: Collection[Request], error: BaseException) -> None:
+        """End the requests whose work has raised an error. State that it may have corrupted is dropped, never stored.
+
+        If macOS has killed the work, each request is instead preempted once: it goes back to the head of the queue,
+        and its state is computed again. There is no third try, as repeated kills get a process banned from the GPU.
+        """
+        for request in requests:
+            self.executor.prefix_cache.withdraw(request.sequence)
+            if isinstance(error, NotFinite):
+                self.executor.discard(request.sequence)
+            elif gpu_failure(error):
                 request.sequence.discard_state()
+        if not isinstance(error, NotFinite):
             self._recover(error)
-        self.executor.prefix_cache.withdraw(request.sequence)
-        request.fail(translate_gpu_error(error))
+        is_killed = isinstance(gpu_failure(error), CommandBufferKilled)
+        preempted = []
+        for request in [request for request in requests if not request.done]:
+            if is_killed and request.may_retry:
+                request.preempt()
+                self.running.remove(request)
+                preempted.append(request)
+            else:
+                request.fail(translate_gpu_error(error))
+        if preempted:
+            log.warning("macOS stopped the GPU's work, which is tried once more.")
+            self.waiting[:0] = preempted
 
     def _recover(self, error: BaseException) -> None:
-        """Make ready for other work. If macOS has banned the process from the GPU, this raises and so stops all."""
+        """Prepare for other work after an error. If macOS has banned the process from the GPU, this raises."""
         if isinstance(gpu_failure(error), GPUBanned):
             for request in self.running:
                 request.sequence.discard_state()

@@ -1,4 +1,8 @@
-"""One sequence: its tokens, its KV cache, and the snapshots that let it go back without starting again."""
+"""One sequence: its tokens, its KV cache, and the snapshots that let it go back without starting again.
+
+A KV cache cannot simply be truncated, as its sliding windows are ring buffers that forget. So going back further than
+a few tokens means restoring a snapshot of those buffers, and prefilling from there.
+"""
 
 from __future__ import annotations
 
@@ -47,7 +51,7 @@ class Sequence:
         self.snapshots: list[Snapshot] = []  # by length, none past the cache's
         self.pending_prefill: LayerwisePrefill | None = None  # the part of a prefill that has not reached the cache yet
         self.landmarks = Landmarks()
-        self.decoded_from: int | None = None  # as in StateInfo
+        self.decoded_from: int | None = None  # the first position whose KV rows a decode step wrote
         self.checksum: mx.array | None = None  # of the latest prefill's activations, until `check_finite` has read it
 
     @property
@@ -72,7 +76,7 @@ class Sequence:
 
     # Reusing state
 
-    def reusable(self, prompt: Tokens, prefilled_only: bool = False) -> int:
+    def resumable(self, prompt: Tokens, prefilled_only: bool = False) -> int:
         """How many of a prompt's tokens would need no prefill here. The last is always run, for its logits."""
         end = len(prompt) - 1
         shared = min(common_length(np.array(self.tokens, np.int32), prompt), end)
@@ -80,16 +84,16 @@ class Sequence:
             shared = min(shared, self.decoded_from)
         if self.pending_prefill and (covered := self.pending_prefill.covered_within(shared, end)):
             return covered
-        return self._resumable(shared, end)
+        return self._nearest_state(shared, end)
 
-    def adopt(self, prompt: Tokens, shared: int = 0) -> tuple[int, ...]:
+    def set_prompt(self, prompt: Tokens, shared: int = 0) -> tuple[int, ...]:
         """Make `prompt` the tokens, and keep the state that serves it.
 
         The prompt has `shared` tokens in common with an earlier one. If no snapshot serves the place where the two
         part, this returns the lengths at which to leave some.
         """
         common = common_length(np.array(self.tokens, np.int32), prompt)
-        served = self.reusable(prompt)
+        served = self.resumable(prompt)
         self.rewind(common)
         self.tokens.extend(prompt[common:].tolist())
         shared = max(shared, common)
@@ -98,7 +102,7 @@ class Sequence:
         return ()
 
     def rewind(self, length: int) -> None:
-        """Forget the tokens from `length` on, and fall back to the nearest state."""
+        """Forget the tokens from `length` on, and roll the KV cache back to the nearest state."""
         self.seek(length, math.inf)
         del self.tokens[length:]
         self.images = {start: image for start, image in self.images.items() if start < length}
@@ -107,11 +111,11 @@ class Sequence:
             self.cache.set_tables([table.data for table in self.cache.tables], length)
 
     def seek(self, length: int, end: float, prefilled_only: bool = False) -> None:
-        """Fall back to the longest state of the first `length` tokens that serves a prefill which goes on to `end`."""
+        """Roll the KV cache back to at most `length` tokens, to the longest state that can be prefilled on to `end`."""
         cache = self.cache
         if prefilled_only and self.decoded_from is not None:
             length = min(length, self.decoded_from)
-        target = self._resumable(length, end)
+        target = self._nearest_state(length, end)
         pending = self.pending_prefill
         if pending and not (target == pending.start and pending.truncate(length, end)):
             self.pending_prefill = None
@@ -146,7 +150,7 @@ class Sequence:
         return tuple(copy.copy(table.data) for table in self.cache.tables)
 
     def load_state(self, state: SequenceState) -> None:
-        """Take on a state. Whatever comes from a fork, a file or the prefix cache comes in here."""
+        """Replace the tokens and the KV cache by a state from a fork, a file or the prefix cache."""
         cache = self.cache
         self.snapshots = []
         self.pending_prefill = None
@@ -162,7 +166,7 @@ class Sequence:
             self.snapshots = list(state.snapshots)
 
     def take_over(self, other: Sequence) -> None:
-        """Take on all of `other`, its pending prefill too. That is bound to its cache, so `other` gets a copy."""
+        """Take `other`'s KV cache with the prefill that is pending on it, and leave `other` a copy of its state."""
         state = other.export_state()
         self.cache, other.cache = other.cache, self.cache
         self.snapshots = other.snapshots
@@ -173,7 +177,7 @@ class Sequence:
         other.load_state(state)
 
     def discard_state(self) -> None:
-        """Keep only the tokens. A failure of the GPU may have spoilt any of the arrays."""
+        """Keep only the tokens. A failure of the GPU may have corrupted any of the arrays."""
         self.snapshots = []
         self.pending_prefill = None
         self.decoded_from = None
@@ -195,8 +199,8 @@ class Sequence:
         if self.cache.length % SNAPSHOT_INTERVAL == 0:
             self.take_snapshot()
 
-    def finish(self, length: int, slack: int) -> None:
-        """End a generation with its first `length` tokens, in a state that can be moved back by just `slack`.
+    def finish(self, length: int, max_rollback: int) -> None:
+        """End a generation with its first `length` tokens, in a state that can go back by `max_rollback` more.
 
         That state depends neither on drafts nor on how far the engine ran ahead of the reader.
         """
@@ -204,7 +208,7 @@ class Sequence:
         self.seek(length - 1, math.inf)
         self.rewind(length)
         if self.cache.length == length - 1:
-            self.cache.min_length = max(self.cache.min_length, self.landmarks.prompt_end, length - 1 - slack)
+            self.cache.min_length = max(self.cache.min_length, self.landmarks.prompt_end, length - 1 - max_rollback)
             self.take_snapshot()
 
     def take_snapshot(self) -> None:
@@ -216,13 +220,14 @@ class Sequence:
         kept = [snapshot for snapshot in self.snapshots if snapshot.length < new[0].length] + new
         self.snapshots = thinned(kept, SNAPSHOT_BYTES // new[0].nbytes, (*self.landmarks.lengths, self.decoded_from))
 
-    def _resumable(self, length: int, end: float) -> int:
+    def _nearest_state(self, length: int, end: float) -> int:
+        """The length at which `seek` would leave the KV cache."""
         if self._can_move(length, end):
             return min(length, self.cache.length)
         return max((s.length for s in self.snapshots if s.length <= length and s.min_prompt_length <= end), default=0)
 
     def _can_move(self, length: int, end: float) -> bool:
-        """Whether the cache as it stands serves `length`, with no snapshot."""
+        """Whether the cache can be used at up to `length` without restoring a snapshot."""
         if length >= self.cache.length:
             return self.cache.min_prompt_length <= end
         return length >= self.cache.min_length

@@ -8,7 +8,7 @@ from collections import abc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import mlx.core as mx
 import numpy as np
@@ -19,13 +19,15 @@ from ds4mlx.engine.request import ForwardRequest, Request
 from ds4mlx.engine.sequence import Sequence
 from ds4mlx.engine.store.session_file import SessionFiles
 from ds4mlx.engine.thread import EngineThread
-from ds4mlx.errors import InputError
+from ds4mlx.errors import InputError, ResourceError
 from ds4mlx.files import PathLike, as_path
 from ds4mlx.kv_cache.conversation import Conversation
 from ds4mlx.kv_cache.sequence_state import SequenceState
 from ds4mlx.outputs import Reply, Stats
 from ds4mlx.streams import PromptLike, ReplyStream
 from ds4mlx.text.prompt import InputProcessor, checked_ids
+
+R = TypeVar("R")
 
 
 class Session:
@@ -62,7 +64,7 @@ class Session:
         """
 
         def read() -> list[int]:
-            if self._request and self._request in self._thread.scheduler.running:
+            if self._request and self._request.is_started:
                 return self._sequence.tokens[: self._request.read_length]
             return list(self._sequence.tokens)
 
@@ -119,12 +121,12 @@ class Session:
             held = self._length()
             if not isinstance(length, Integral) or not 0 <= length <= held:
                 raise InputError(f"Cannot rewind to {length!r}: the session holds {held} tokens.")
-            self._thread.call(self._sequence.rewind, int(length))
+            self._with_state(lambda: self._sequence.rewind(int(length)))
 
     def fork(self) -> Session:
         """A session that goes on from here by itself. The two share their memory until one of them moves."""
         state = self._export_state()
-        sequence = self._thread.call(self._thread.scheduler.executor.new_sequence)
+        sequence = self._thread.scheduler.executor.new_sequence()
         session = Session(sequence, self._submit, self._thread, self._inputs, self._files)
         session.load_state(state, copy.deepcopy(Conversation(self.messages, self.notes)))
         return session
@@ -139,13 +141,21 @@ class Session:
     def load_state(self, state: SequenceState, conversation: Conversation) -> None:
         """Take on the state and the conversation of a file or of another session."""
         with self._exclusive():
-            self._thread.call(self._sequence.load_state, state)
+            self._with_state(lambda: self._sequence.load_state(state))
             self.messages = conversation.messages
             self.notes = conversation.notes
 
     def _export_state(self) -> SequenceState:
         with self._exclusive():
-            return self._thread.call(self._sequence.export_state)
+            return self._with_state(self._sequence.export_state)
+
+    def _with_state(self, job: Callable[[], R]) -> R:
+        """Run a job that computes on the KV cache. If the GPU fails in it, only the tokens are kept."""
+        try:
+            return self._thread.call(job)
+        except ResourceError:
+            self._thread.call(self._sequence.discard_state)
+            raise
 
     def _length(self) -> int:
         return self._thread.call(lambda: len(self._sequence.tokens))
@@ -154,7 +164,7 @@ class Session:
         """Add ids, for good if the pass succeeds. `forward` gives that pass, by the old and the new length."""
         thread = self._thread
         with self._exclusive():
-            with thread.checking():
+            with thread.validating():
                 ids = checked_ids(self._inputs.tokenizer, ids)
                 held = self._length()
                 total = held + len(ids)

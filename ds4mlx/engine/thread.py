@@ -43,13 +43,17 @@ class EngineThread:
     # Requests. Any thread may call these.
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
-        """Around the checks of a new request's arguments."""
+    def validating(self) -> Iterator[None]:
+        """The context in which a new request's arguments are checked. Several ranks share a refusal through it."""
         self.check_open()
+        if self.scheduler.failure:
+            raise self.scheduler.failure
         yield
 
     def add(self, request: Request) -> None:
-        self.call(self._add, request)
+        """Hand a request to the scheduler, without waiting. If the engine stops first, its outputs say why."""
+        if not self._post_if_running(partial(self._add, request)):
+            self.call(self._add, request)
 
     def mark_read(self, request: Request, output: Output) -> None:
         """Say that the caller has read an output, without waiting."""
@@ -66,11 +70,7 @@ class EngineThread:
         if threading.current_thread() is self._thread:
             return function(*args, **kwargs)
         future: Future[R] = Future()
-        with self._lock:
-            stopped = self._stopped
-            if not stopped:
-                self._jobs.put(partial(self._resolve, future, partial(function, *args, **kwargs)))
-        if not stopped:
+        if self._post_if_running(partial(self._resolve, future, partial(function, *args, **kwargs))):
             return future.result()
         if self._exiting and threading.current_thread().daemon:
             threading.Event().wait()  # a daemon thread that is inside MLX as Python exits aborts the process
@@ -81,6 +81,12 @@ class EngineThread:
     def post(self, job: Callable[[], object]) -> None:
         """Queue a job without waiting. It takes no lock, so the garbage collector may call it on any thread."""
         self._jobs.put(job)
+
+    def _post_if_running(self, job: Callable[[], object]) -> bool:
+        with self._lock:
+            if not self._stopped:
+                self._jobs.put(job)
+            return not self._stopped
 
     # Ending
 

@@ -22,7 +22,7 @@ class Landmarks(NamedTuple):
 
     turn_start: int = 0  # where its last message begins, and so an edit departs
     prompt_end: int = 0  # before its last token, where a retry departs
-    forks: tuple[int, ...] = ()  # where text that other prompts share ends
+    branch_points: tuple[int, ...] = ()  # where text that other prompts share ends
 
     @classmethod
     def of(cls, lengths: Sequence[int]) -> Landmarks:
@@ -30,7 +30,7 @@ class Landmarks(NamedTuple):
 
     @property
     def lengths(self) -> tuple[int, ...]:
-        return self.turn_start, self.prompt_end, *self.forks
+        return self.turn_start, self.prompt_end, *self.branch_points
 
 
 @dataclass(frozen=True, eq=False)

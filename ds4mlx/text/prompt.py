@@ -26,13 +26,13 @@ from ds4mlx.text.tokenizer import Tokenizer
 from ds4mlx.text.tool_call_cache import ToolCallCache
 from ds4mlx.text.tools import Tool, ToolChoice, choose_tools, read_tools, unique
 
-_FORKS = (
+_BRANCHES = (
     re.compile(rb"^<env>|^ *Today's date", re.MULTILINE),  # tomorrow, and in another folder
     # The tool that starts subagents. They lack it, and in a plan mode it lists other agents.
     re.compile(rb'^\{"name": "(?i:task|agent)"', re.MULTILINE),
 )
-_EARLIEST_FORK = 1024  # a shorter prefix is not worth the work of a snapshot
-_LATEST_FORK = 32_768
+_EARLIEST_BRANCH = 1024  # a shorter prefix is not worth the work of a snapshot
+_LATEST_BRANCH = 32_768
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Prompt:
     images: Images = field(default_factory=dict)
     lenient: bool = False  # deliver a call to an undeclared tool, so that an agent can tell the model its mistake
     turn_start: int = 0  # where the last message begins
-    forks: tuple[int, ...] = ()  # other places where later prompts are likely to depart from this one
+    branch_points: tuple[int, ...] = ()  # other places where later prompts are likely to depart from this one
 
     @property
     def only_declared_tools(self) -> bool:
@@ -85,7 +85,7 @@ class InputProcessor:
         A text that is far over `limit` tokens raises ContextError before all of it has been read.
         """
         if isinstance(prompt, str):
-            return self._encode_messages(_as_messages(prompt, options), options, limit)
+            return self._encode_messages(as_messages(prompt, options), options, limit)
         if read_attachments(options.images) or read_attachments(options.files):
             raise InputError("files and images go with a prompt that is a string. In messages, use ds4mlx.file_parts.")
         if options.system is not None:
@@ -175,7 +175,9 @@ class InputProcessor:
 
     def _with_landmarks(self, prompt: Prompt) -> Prompt:
         turn_start = _after_last(prompt.ids, self.tokenizer.user_id)
-        return replace(prompt, turn_start=turn_start, forks=tuple(likely_forks(self.tokenizer, prompt.ids)))
+        return replace(
+            prompt, turn_start=turn_start, branch_points=tuple(likely_branch_points(self.tokenizer, prompt.ids))
+        )
 
 
 def checked_ids(tokenizer: Tokenizer, ids: Any) -> list[int]:
@@ -189,23 +191,24 @@ def checked_ids(tokenizer: Tokenizer, ids: Any) -> list[int]:
     return [int(token) for token in ids]
 
 
-def likely_forks(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
+def likely_branch_points(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """The places in the system prompt where an agent's other prompts are likely to depart from this one.
 
     The prefix cache would learn such a place only from the second prompt, which by then has had to start from the
     beginning. A snapshot that the first prompt leaves there spares it that.
     """
-    system = list(islice(takewhile(lambda token: token != tokenizer.user_id, ids), _LATEST_FORK))
-    if not _EARLIEST_FORK <= len(system) < len(ids):
+    system = list(islice(takewhile(lambda token: token != tokenizer.user_id, ids), _LATEST_BRANCH))
+    if not _EARLIEST_BRANCH <= len(system) < len(ids):
         return []
     pieces = list(map(tokenizer.token_bytes, system))
     text = b"".join(pieces)
     ends = list(accumulate(map(len, pieces)))
-    forks = (bisect_right(ends, found.start()) for pattern in _FORKS if (found := pattern.search(text)))
-    return [fork for fork in forks if fork >= _EARLIEST_FORK]
+    places = (bisect_right(ends, found.start()) for pattern in _BRANCHES if (found := pattern.search(text)))
+    return [place for place in places if place >= _EARLIEST_BRANCH]
 
 
-def _as_messages(text: str, options: GenerationOptions) -> list[dict[str, Any]]:
+def as_messages(text: str, options: GenerationOptions) -> list[dict[str, Any]]:
+    """The conversation for a prompt that is a string, with the options' system prompt and attachments."""
     if as_text(text) != text:
         raise InputError("The text is not valid Unicode. Save or send it as UTF-8.")
     opening = [{"role": "system", "content": options.system}] if options.system else []

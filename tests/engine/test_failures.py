@@ -13,6 +13,7 @@ from ds4mlx.engine.store.prefix_cache import PrefixCache
 from ds4mlx.logprobs import score
 from ds4mlx.sampling import Sampler
 from tests.checkpoint.editing import edited_tensors
+from tests.support.stepping import Stepper
 
 dry = pytest.mark.mac(dry=True)
 PROMPT = list(range(20, 300))
@@ -25,6 +26,24 @@ def test_after_a_killed_command_buffer_a_prefill_goes_on_in_smaller_chunks(mac, 
         assert len(ds4mlx.generate(engine, PROMPT, max_tokens=2, seed=0).token_ids) == 2
         assert engine._executor.runner.chunk == 128
     assert "read 128 tokens at a time" in caplog.text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("expert_slots", [None, 16])
+def test_replies_whose_step_is_killed_go_on_with_the_same_bits(mac, small, caplog, expert_slots):
+    def replies(killed_after):
+        stepper = Stepper(engine)
+        callers = [stepper.add(PROMPT[:length], 13, logprobs=1, draft=length == 5) for length in (5, 12)]
+        while len(callers[1].tokens) < killed_after and stepper.open:
+            stepper.step()
+        if stepper.open:
+            engine.apply(lambda _: mac.kill_command_buffer(kernel="pack_rows", after=1))
+        stepper.run()
+        return [(caller.error, caller.stream._logprobs) for caller in callers]
+
+    with ds4mlx.load(small, kernels="metal", expert_slots=expert_slots) as engine:
+        assert replies(killed_after=10) == replies(killed_after=99)
+    assert caplog.text.count("tried once more") == 1
 
 
 @dry
@@ -93,6 +112,19 @@ def test_a_failure_is_not_lost_where_the_host_reads_a_tokens_scores(mac, small, 
         monkeypatch.setattr("ds4mlx.engine.request.score", scoring)
         with pytest.raises(ds4mlx.ResourceError, match="out of memory"):
             ds4mlx.generate(engine, [5], max_tokens=2, logprobs=1)
+
+
+def test_state_that_the_gpu_failed_on_in_a_save_is_not_saved_by_the_next(small, tmp_path, monkeypatch):
+    def kill(*_):
+        raise RuntimeError("[METAL] Command buffer execution failed: Innocent Victim")
+
+    with ds4mlx.load(small) as engine:
+        session = engine.session(shared=False)
+        session.prefill(PROMPT[:4])
+        with monkeypatch.context() as patch, pytest.raises(ds4mlx.ResourceError):
+            patch.setattr("mlx.core.eval", kill)
+            session.save(tmp_path / "saved")
+        assert session.tokens == PROMPT[:4] and not session._export_state().snapshots
 
 
 @dry

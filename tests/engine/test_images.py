@@ -152,7 +152,7 @@ def test_paths_bytes_and_pillow_images_are_one_prompt(engine):
     ways = [path], str(path), [A], PIL.Image.open(path)
     prompts = [encode_prompt(engine.tokenizer, "Hi", images=way).ids for way in ways]
     assert prompts == [encode_prompt(engine.tokenizer, [user(ds4mlx.image_part(path), "Hi")]).ids] * 4
-    with pytest.raises(ds4mlx.InputError, match="image_part"):
+    with pytest.raises(ds4mlx.InputError, match="file_parts"):
         ds4mlx.generate(engine, CHAT, images=[A])
 
 

@@ -1,7 +1,7 @@
 """Who runs when, and whom a failure reaches. The model is a script, and the clock is fake."""
 
 from contextlib import ExitStack
-from itertools import repeat
+from itertools import count, repeat
 
 import pytest
 
@@ -183,6 +183,57 @@ def test_a_prompt_whose_work_is_always_killed_is_submitted_twice(start, length):
     assert len(stepper.engine.executor.log) == 2 and stepper.engine.status.failure is None
 
 
+def kill_steps(engine, numbers):
+    steps = count()
+
+    def fail(kind, _):
+        if kind == "step" and next(steps) in numbers:
+            raise RuntimeError(KILLED)
+
+    engine.executor.fail = fail
+
+
+@pytest.mark.parametrize("killed", [0, 3])
+def test_a_killed_step_changes_no_event_of_its_reply(small, killed):
+    def events():
+        return list(engine.session(shared=False).stream_generate("Hi", prompt_logprobs=0))
+
+    with ScriptedEngine(small) as engine:
+        expected = events()
+        kill_steps(engine, [killed])
+        assert events() == expected
+
+
+def test_the_replies_of_a_killed_step_are_recomputed_ahead_of_waiting_requests(start):
+    stepper = start(max_sequences=2, chunk=4096)
+    callers = [stepper.add([20 + n] * 10, max_tokens=30) for n in range(3)]
+    kill_steps(stepper.engine, [15])
+    stepper.run()
+    assert [len(caller.tokens) for caller in callers] == [30] * 3 and stepper.ended[-1] is callers[2]
+
+
+def test_a_reply_whose_steps_are_always_killed_is_tried_twice(stepper):
+    kill_steps(stepper.engine, range(3, 100))
+    caller = stepper.alone([5, 6], max_tokens=10)
+    assert isinstance(caller.error, ds4mlx.ResourceError) and caller.tokens == [30] * 3
+    assert len(stepper.batches) == 3 + 2
+
+
+@pytest.mark.parametrize("steps_later", [0, 2])
+def test_a_reply_that_is_cancelled_before_it_is_recomputed_keeps_what_was_read(stepper, steps_later):
+    kill_steps(stepper.engine, [5])
+    caller = stepper.add([5, 6], max_tokens=10)
+    while not caller.tokens:
+        stepper.step()
+    stepper.open.clear()
+    while len(stepper.batches) < 6:
+        stepper.step()
+    stepper.step(steps_later)
+    assert caller.session.tokens == [5, 6, 30]
+    caller.stream.cancel()
+    assert caller.session.tokens == [5, 6, 30] and not stepper.step()
+
+
 def test_the_chunk_grows_back_and_more_slowly_after_each_kill(start):
     stepper = start(chunk=1024)
     runner = stepper.engine.executor.runner
@@ -221,7 +272,11 @@ def idle(stepper):
 
 @pytest.mark.parametrize(
     ("options", "cached"),
-    [({"seed": None}, 59), ({"seed": 1}, 39), ({"seed": None, "temperature": 0}, 39), ({"seed": None, "top_k": 1}, 39)],
+    [
+        ({"seed": None}, 59),
+        ({"seed": 1}, 39),
+        *(({"seed": None} | greedy, 39) for greedy in ({"temperature": 0}, {"top_k": 1}, {"top_p": 0}, {"min_p": 1})),
+    ],
 )
 @pytest.mark.parametrize("same_session", [False, True])
 def test_only_a_reply_that_need_not_repeat_uses_decoded_rows(stepper, options, cached, same_session):
@@ -253,6 +308,20 @@ def test_that_work_gives_way_at_once_and_is_not_lost(stepper):
     stepper.alone([9] * 5, shared=True)
     assert prefills(stepper) == [range(4)]
     assert stepper.alone(SECOND, shared=True).stats.cached_tokens == 55
+
+
+def test_idle_work_that_macos_kills_is_not_tried_again(stepper):
+    stepper.alone(FIRST, 20, shared=True)
+    stepper.engine.executor.log.clear()
+    fail_prefills(stepper, KILLED)
+    idle(stepper)
+    assert len(stepper.engine.executor.log) == 1
+
+
+def test_an_unshared_session_gets_no_idle_work_and_prefills_its_reply_with_the_next_turn(stepper):
+    session = stepper.alone(FIRST, 20).session
+    idle(stepper)
+    assert stepper.alone(SECOND, session=session).stats.cached_tokens == 39
 
 
 @pytest.mark.parametrize(("prompt", "options"), [(FIRST, {"seed": None}), ("Hi", {"think": True})])

@@ -5,9 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
 
 import ds4mlx
+from ds4mlx.layers.module import _compiled
+from ds4mlx.metal.dispatch import Ops
 
 PROGRAM = """
 from ds4mlx.kv_cache.state import LayerCache
@@ -49,3 +52,15 @@ def test_replacing_weights_is_refused(small):
         head = engine._executor.runner.model.head
         with pytest.raises(TypeError, match="cannot be replaced"):
             head.update(head.parameters())
+
+
+def test_a_trace_runs_without_python_and_is_made_again_after_a_kernel_is_dropped():
+    calls = []
+    ops = Ops("ops")
+    replay = _compiled(lambda x: calls.append(len(x)) or mx.cumsum(x), ops)
+    assert [replay(mx.array([1, n])).tolist() for n in range(3)] == [[1, 1], [1, 2], [1, 3]]
+    assert calls == [2, 2]  # once for the self-checks, and once to be traced
+    ops.dropped["route"] = "wrong"
+    for rows in 2, 2, 9, 9:
+        replay(mx.ones(rows, mx.int32))
+    assert calls == [2, 2, 2, 9, 9]

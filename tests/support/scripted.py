@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -119,10 +119,10 @@ class ScriptedExecutor(Executor):
         self.step_seconds = 0.0  # of real time
 
     def forward(self, sequence, forward):
-        assert forward.output in (None, "scores")
+        assert forward.output in (None, "scores", "replay")
         cache, end = sequence.cache, forward.start
         sequence.seek(end, end, forward.prefilled_only)
-        sequence.landmarks = Landmarks(forward.turn_start, end, forward.forks)
+        sequence.landmarks = Landmarks(forward.turn_start, end, forward.branch_points)
         yield cache.length
         while self.hold_prefill:
             time.sleep(0.005)
@@ -135,7 +135,9 @@ class ScriptedExecutor(Executor):
                 yield cache.length
             cache.length = cache.min_prompt_length = cache.min_length = chunk.stop
             sequence.take_snapshot()
-        if forward.output:
+        if forward.output == "replay":
+            sequence.keep_decoded(len(sequence.tokens) - 1)
+        if forward.output == "scores":
             scores = np.zeros((len(sequence.tokens) - 1, 1 + forward.alternatives, 2), np.float32)
             scores[:, :, 0] = np.array(sequence.tokens[1:])[:, None]
             return mx.array(scores)
@@ -216,8 +218,8 @@ class ScriptedEngine(Engine):
             script = sampled(self.tokenizer, script)
         if isinstance(script, list):
             options = replace(options, max_tokens=min(options.max_tokens or len(script), len(script)))
-        sequence = sequence or self.apply(lambda executor: executor.new_sequence())
-        self.apply(lambda executor: executor.scripts.update({sequence: iter(script)}))
+        sequence = sequence or self.executor.new_sequence()
+        self._thread.post(partial(self.executor.scripts.update, {sequence: iter(script)}))
         stream = super().submit(prompt, options, sequence=sequence, **how)
         self.calls.append(call)
         self.started.set()

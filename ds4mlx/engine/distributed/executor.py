@@ -12,7 +12,7 @@ import numpy as np
 
 from ds4mlx.engine.distributed.group import Ranks
 from ds4mlx.engine.executor import DecodeBatch, Executor
-from ds4mlx.engine.forward import Forward, Pass
+from ds4mlx.engine.forward import Forward, ForwardPass
 from ds4mlx.engine.runner import ModelRunner
 from ds4mlx.engine.sequence import NotFinite, Sequence
 from ds4mlx.engine.store.prefix_cache import CacheScope, PrefixCache
@@ -42,7 +42,7 @@ class DistributedExecutor(Executor):
         self._unsent = []
         self._ranks.broadcast_object(commands)
 
-    def forward(self, sequence: Sequence, forward: Forward) -> Pass:
+    def forward(self, sequence: Sequence, forward: Forward) -> ForwardPass:
         self._known.add(id(sequence))
         self.send("begin", id(sequence), sequence.tokens, forward)
         align(self._ranks, sequence, forward)
@@ -72,11 +72,11 @@ class DistributedExecutor(Executor):
             self._unsent.append(["discard", id(sequence)])
         super().discard(sequence)
 
-    def finish(self, sequence: Sequence, length: int, slack: int, scope: CacheScope | None) -> None:
+    def finish(self, sequence: Sequence, length: int, max_rollback: int, scope: CacheScope | None) -> None:
         if id(sequence) in self._known:
             self._known.remove(id(sequence))
-            self.send("finish", id(sequence), length, slack, scope is not None)
-        super().finish(sequence, length, slack, scope)
+            self.send("finish", id(sequence), length, max_rollback, scope is not None)
+        super().finish(sequence, length, max_rollback, scope)
 
     def truncate(self, sequence: Sequence, length: int) -> None:
         if id(sequence) in self._known:
@@ -107,7 +107,7 @@ class Follower:
         self._new_sequence = new_sequence
         self._scope = CacheScope()
         self._sequences: dict[int, Sequence] = {}
-        self._passes: dict[int, Pass] = {}
+        self._passes: dict[int, ForwardPass] = {}
 
     def follow(self) -> Any:
         """Obey rank 0 until it sends a value with the command "return", and return that."""
@@ -126,7 +126,7 @@ class Follower:
         self._executor.prefix_cache.withdraw(sequence)
         if forward.output is None:
             self._executor.prefix_cache.match(sequence, tokens, self._scope, forward.prefilled_only)
-        sequence.adopt(tokens)
+        sequence.set_prompt(tokens)
         align(self._ranks, sequence, forward)
         self._passes[key] = self._executor.forward(sequence, forward)
 
@@ -141,8 +141,8 @@ class Follower:
     def _draft(self, key: int) -> None:
         self._executor.draft(self._sequences[key], lambda _: None)
 
-    def _step(self, members: list[tuple[int, list[int]]]) -> None:
-        batch = [(self._sequences[key], drafts) for key, drafts in members]
+    def _step(self, drafted: list[tuple[int, list[int]]]) -> None:
+        batch = [(self._sequences[key], drafts) for key, drafts in drafted]
         mx.eval(self._executor.step(batch), [sequence.cache.arrays for sequence, _ in batch])
 
     def _commit(self, key: int, tokens: list[int]) -> None:
@@ -151,8 +151,8 @@ class Follower:
     def _discard(self, key: int) -> None:
         self._executor.discard(self._sequences[key])
 
-    def _finish(self, key: int, length: int, slack: int, store: bool) -> None:
-        self._executor.finish(self._pop(key), length, slack, self._scope if store else None)
+    def _finish(self, key: int, length: int, max_rollback: int, store: bool) -> None:
+        self._executor.finish(self._pop(key), length, max_rollback, self._scope if store else None)
 
     def _truncate(self, key: int, length: int) -> None:
         self._executor.truncate(self._pop(key), length)

@@ -35,13 +35,17 @@ class DistributedEngineThread(EngineThread):
         super().__init__(scheduler)
 
     @contextmanager
-    def checking(self) -> Iterator[None]:
-        self.check_open()
-        try:
-            yield
-        except InputError as error:
-            self.call(self._begin_call, str(error))
-            raise
+    def validating(self) -> Iterator[None]:
+        with super().validating():
+            try:
+                yield
+            except InputError as error:
+                self.call(self._begin_call, str(error))
+                raise
+
+    def add(self, request: Request) -> None:
+        """Wait until every rank has accepted the call."""
+        self.call(self._add, request)
 
     def _begin_call(self, refusal: str | None) -> list[str | None]:
         """End the open call, and return each rank's reason for refusing the new one."""
@@ -73,7 +77,8 @@ class DistributedEngineThread(EngineThread):
         if request is self._open:
             self._open = None
             if not self._ranks.rank:
-                self._send({"failure": request.error and str(request.error)})
+                error = request.error
+                self._send({"failure": error and str(error), "is_input_error": isinstance(error, InputError)})
 
     def _end_requests(self) -> None:
         super()._end_requests()
@@ -95,7 +100,12 @@ class DistributedEngineThread(EngineThread):
         except RankError as error:
             request.outputs.abort(error)
             raise
-        request.outputs.put(RankError(f"Rank 0 failed: {message['failure']}") if message["failure"] else Signal.END)
+        if message["is_input_error"]:  # a batch goes on after one, so it must be the same on every rank
+            request.outputs.put(InputError(message["failure"]))
+        elif message["failure"]:
+            request.outputs.put(RankError(f"Rank 0 failed: {message['failure']}"))
+        else:
+            request.outputs.put(Signal.END)
 
 
 def _to_json(output: Output) -> list[Any]:

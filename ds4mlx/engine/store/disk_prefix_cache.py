@@ -39,7 +39,7 @@ class CacheScope:
 
     salt: str | None = None
     tag: str | None = None
-    on_disk: bool = True  # False keeps the request's state in memory only
+    is_idle_work: bool = False  # no caller has asked for it, so its state stays in memory
     since_ns: int = field(default_factory=time.time_ns)  # if the tag is forgotten later, nothing is written
 
 
@@ -47,7 +47,7 @@ class DiskPrefixCache:
     """A folder of session files, one for each conversation. Processes and models may share it, and share its cap.
 
     It is only a cache: whatever goes wrong here is at most a notice, and the prompt is prefilled. A file that another
-    process has locked is a miss. Files are written on a thread of their own, so that no reply waits for the drive.
+    process has locked is a miss. Files are written on a thread of their own, so that no step waits for the drive.
     """
 
     def __init__(self, folder: Path, size: int, files: SessionFiles) -> None:
@@ -92,7 +92,7 @@ class DiskPrefixCache:
             return
         if len(self._writes) == _PENDING_WRITES:
             with waiting_for_disk():
-                self._writes[0].result()
+                wait([self._writes[0]])
         self._writes.append(self._writer.submit(self._write, state, scope))
 
     def after_writes(self, callback: Callable[[], object]) -> None:

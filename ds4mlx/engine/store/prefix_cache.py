@@ -24,10 +24,10 @@ class _Entry(NamedTuple):
 
 
 class _Cancelled(NamedTuple):
-    """A sequence whose unfinished prefill may be minutes of work, and the salt of the requests that may resume it."""
+    """A sequence whose unfinished prefill may be minutes of work, and the scope of its request."""
 
     sequence: Sequence
-    salt: str | None
+    scope: CacheScope
 
 
 class PrefixCache:
@@ -45,18 +45,14 @@ class PrefixCache:
         self._disk = disk
         self._image_encoder = image_encoder
         self._entries: list[_Entry] = []  # the least recently used first
-        self._running: dict[Sequence, _Entry] = {}  # without tables: holding those would make a step copy them
+        self._running: dict[Sequence, _Entry] = {}  # without the compressed caches, which a step would then copy
         self._cancelled: _Cancelled | None = None
-
-    @property
-    def has_cancelled_prefill(self) -> bool:
-        return self._cancelled is not None
 
     def lookup(self, ids: Tokens, scope: CacheScope, prefilled_only: bool) -> int:
         """How many of `ids` would need no prefill."""
         lengths = [info.resumable(ids, prefilled_only) for info in self._infos(scope.salt)]
         if cancelled := self._cancelled_sequence(scope.salt):
-            lengths.append(cancelled.reusable(ids, prefilled_only))
+            lengths.append(cancelled.resumable(ids, prefilled_only))
         return max(lengths, default=0)
 
     def match(self, sequence: Sequence, ids: Tokens, scope: CacheScope, prefilled_only: bool) -> int:
@@ -65,12 +61,12 @@ class PrefixCache:
         Returns the most tokens that `ids` share with a held conversation, whether or not it has a snapshot there.
         """
         shared = max((common_length(info.tokens, ids) for info in self._infos(scope.salt)), default=0)
-        length = sequence.reusable(ids, prefilled_only)
+        length = sequence.resumable(ids, prefilled_only)
         cancelled = self._cancelled_sequence(scope.salt)
-        if cancelled and cancelled.reusable(ids, prefilled_only) > length:
+        if cancelled and cancelled.resumable(ids, prefilled_only) > length:
             sequence.take_over(cancelled)
             self._cancelled = None
-            length = sequence.reusable(ids, prefilled_only)
+            length = sequence.resumable(ids, prefilled_only)
         best = None
         for state in self._states(scope.salt):
             if (resumed := state.info.resumable(ids, prefilled_only)) > length:
@@ -81,21 +77,21 @@ class PrefixCache:
         if best:
             sequence.load_state(best)
         pending = self._cancelled.sequence.pending_prefill if self._cancelled else None
-        if pending and not pending.leaves_room_for(len(ids) - sequence.reusable(ids, prefilled_only)):
+        if pending and not pending.leaves_room_for(len(ids) - sequence.resumable(ids, prefilled_only)):
             self._cancelled = None
         # Drop this conversation's old entry, so that its tables are written in place and not copied.
         self._entries = [e for e in self._entries if e.salt != scope.salt or not e.state.info.is_superseded_by(ids)]
         return shared
 
     def publish(self, sequence: Sequence, scope: CacheScope) -> None:
-        """Offer a running request's snapshots of its prompt to other requests."""
+        """Let other requests start from a running request's snapshots of its prompt."""
         if sequence.snapshots:
             info = sequence.describe(sequence.snapshots, min_length=sequence.cache.length)
             self._running[sequence] = _Entry(SequenceState(info, tuple(sequence.snapshots)), scope.salt)
             self.version += 1
 
     def withdraw(self, sequence: Sequence) -> None:
-        """Stop drawing on a live sequence, which is about to change."""
+        """Stop using a sequence that was published or cancelled, as it is about to change."""
         self._running.pop(sequence, None)
         if self._cancelled and self._cancelled.sequence is sequence:
             self._cancelled = None
@@ -103,8 +99,9 @@ class PrefixCache:
     def insert(self, sequence: Sequence, scope: CacheScope) -> None:
         """Keep the state of a request that has ended."""
         self.version += 1
-        if sequence.pending_prefill:
-            self._cancelled = _Cancelled(sequence, scope.salt)
+        would_displace_a_callers = scope.is_idle_work and self._cancelled and not self._cancelled.scope.is_idle_work
+        if sequence.pending_prefill and not would_displace_a_callers:
+            self._cancelled = _Cancelled(sequence, scope)
         state = sequence.export_state()
         if state.snapshots:
             del self._entries[: 1 - MEMORY_ENTRIES]
@@ -114,7 +111,7 @@ class PrefixCache:
 
     def save(self, state: SequenceState, scope: CacheScope) -> None:
         """Start to write a state to disk, if prefixes are kept there."""
-        if self._disk and scope.on_disk:
+        if self._disk and not scope.is_idle_work:
             self._disk.insert(state, scope)
 
     def shrink(self, nbytes: int) -> None:
@@ -145,7 +142,7 @@ class PrefixCache:
             self._image_encoder.clear()
 
     def _cancelled_sequence(self, salt: str | None) -> Sequence | None:
-        return self._cancelled.sequence if self._cancelled and self._cancelled.salt == salt else None
+        return self._cancelled.sequence if self._cancelled and self._cancelled.scope.salt == salt else None
 
     def _states(self, salt: str | None) -> list[SequenceState]:
         """The states in memory that a request with this salt may use, the most recent first."""

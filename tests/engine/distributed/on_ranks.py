@@ -12,6 +12,7 @@ import pytest
 
 import ds4mlx
 from ds4mlx.engine.distributed.group import Ranks
+from ds4mlx.grammar.matcher import Matcher
 from ds4mlx.outputs import Text
 from tests.goldens import V4_IDS, V41, V41_IDS, feed, worst
 from tests.images.pictures import CHAT, VISION
@@ -114,6 +115,31 @@ def mistakes():
             with pytest.raises(ds4mlx.InputError, match="no room"):
                 ds4mlx.generate(engine, prompt)
         return ds4mlx.generate(engine, "What is ds4mlx?", temperature=0, think=False, max_tokens=5).text
+
+
+def grammar_limit():
+    """A reply that passes one of llguidance's limits fails alone."""
+
+    def accept(*_):
+        raise ds4mlx.InputError("planted")
+
+    Matcher.accept = accept
+    with ds4mlx.load(group=GROUP) as engine:
+        with pytest.raises(ds4mlx.InputError, match="planted"):
+            ds4mlx.generate(engine, "Hi", think=False, schema={"type": "string"})
+        return ds4mlx.generate(engine, [5], temperature=0, max_tokens=2).token_ids
+
+
+def seeded_turns():
+    """No work is done between two calls, so a seeded turn prefills the earlier reply itself."""
+    options = {"seed": 1, "max_tokens": 4, "ignore_eos": True, "logprobs": 0}
+    with ds4mlx.load(group=GROUP) as engine:
+        session = engine.session()
+        session.generate(range(20, 30), **options)
+        prompt = [*session.tokens, 5, 6]
+        warm, cold = (each.generate(prompt, **options) for each in (session, engine.session(shared=False)))
+        assert warm == cold and warm.stats.cached_tokens == 9
+        return warm.token_ids
 
 
 def slow_disk():

@@ -94,7 +94,8 @@ def test_ranks_that_cannot_work_together_are_refused_by_name(start, tmp_path, sm
     assert first == f"Rank 1 failed: {second}" and "no folder" in second
 
 
-@pytest.mark.parametrize("case", ["mistakes", pytest.param("slow_disk", marks=slow)])
+@slow
+@pytest.mark.parametrize("case", ["mistakes", "grammar_limit", "seeded_turns", "slow_disk"])
 def test_what_does_not_part_the_ranks(start, case):
     first, second = run(start, 2, case)
     assert first and first == second

@@ -87,6 +87,24 @@ def test_a_cancelled_streamed_prefill_outlasts_another_request(small, reworded):
     assert again.tokens == expected
 
 
+def step_until_in_mid_prefill(stepper, request):
+    while not (request() and request().sequence.pending_prefill):
+        stepper.scheduler._idle_since -= 2  # as if that many seconds had passed
+        assert stepper.step()
+
+
+def test_idle_work_that_was_interrupted_neither_stops_later_idle_work_nor_displaces_a_cancelled_prefill(small):
+    with ds4mlx.load(small) as engine:
+        stepper = Stepper(engine)
+        cancelled = stepper.add(text(0, 30), shared=True)
+        step_until_in_mid_prefill(stepper, lambda: cancelled.request)
+        stepper.close(cancelled)
+        for name in 1, 2:
+            stepper.alone(text(name, 3), shared=True)
+            step_until_in_mid_prefill(stepper, lambda: stepper.scheduler._idle_prefill)
+        assert stepper.alone(text(0, 30), 1, shared=True).stats.cached_tokens > 0
+
+
 @pytest.mark.slow
 def test_the_next_turn_takes_the_same_route_after_a_drafted_reply_as_after_a_plain_one(small):
     routes = []

@@ -102,10 +102,10 @@ def test_training_network_agrees_with_the_engine(precise):
     topic = TOPICS["project"]
     messages = [user("What is ds4mlx?"), assistant(topic["thought"], topic["answers"][0])]
     ids = encode(precise.tokenizer, Conversation(messages, True, None))
-    network = Network(precise.config, Storage(FOLDER).read(), token_classes(precise.tokenizer))
+    network = Network(precise.checkpoint.config, Storage(FOLDER).read(), token_classes(precise.tokenizer))
     trained = network.logits(network.backbone(np.array([ids]), Pass(shift=mx.zeros((1, 1)))))[0]
     errors = np.abs(np.array(trained - precise.session().logits(ids))).max(-1)
-    assert len(ids) > precise.config.sliding_window
+    assert len(ids) > precise.checkpoint.config.sliding_window
     assert np.median(errors) < 1e-3
 
 

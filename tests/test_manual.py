@@ -54,7 +54,7 @@ def commands(script, program):
         call = []
         for word in [*words, ";"]:
             if word not in (";", "|", "&", "&&", ">", ">>"):
-                call.append("demo" if word in ("[MODEL]", "MODEL", "SOURCE") else word)
+                call.append("v4.1" if word in ("[MODEL]", "MODEL", "SOURCE") else word)
                 continue
             if call[:1] == ["mlx.launch"]:
                 call = call[call.index("--") + 1 :]
@@ -132,8 +132,10 @@ def follow(hub, request, tmp_path, monkeypatch):
 
     def follow(code):
         model = request.getfixturevalue("v41_vision") if NEEDS_VISION.search(code) else DEMO
+        config = json.loads((model / "config.json").read_text())
+        config["text_config"]["max_position_embeddings"] = 256 * 1024  # as long as any `--context` in an example
         for release in RELEASES:
-            hub.publish(model, release)
+            hub.publish(model, release, **{"config.json": json.dumps(config).encode()})
         if "OUT" in code and "convert" not in code:
             shutil.copytree(request.getfixturevalue("converted"), "OUT")
         if ADDRESS in code:
@@ -184,6 +186,9 @@ def test_a_python_example_runs(code, follow, monkeypatch):
     if NEEDS_VISION.search(code):
         monkeypatch.setattr(ds4mlx, "generate", partial(ds4mlx.generate, max_tokens=2))  # random weights never stop
     with ds4mlx.load("v4.1") as engine:
+        if "schema=" in code:  # the demo has never seen JSON, so it is pushed towards short values
+            ends = {token: 30 for text in '{":,0}' for token in engine.tokenizer.encode(text)}
+            monkeypatch.setattr(ds4mlx, "generate", partial(ds4mlx.generate, logit_bias=ends, max_tokens=600))
         exec(code, names_left_to_the_reader(engine))
 
 
@@ -195,15 +200,18 @@ def test_a_shell_example_runs(script, follow, tmp_path, monkeypatch):
     settings.parent.mkdir(parents=True)
     settings.write_text(f"temperature = 0\nmax_tokens = {600 if '--schema' in script else 4}\n")
 
-    def run(*words):
-        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(b"What is ds4mlx?\n")))
+    def run(*words, typed="What is ds4mlx?\n"):
+        monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(typed.encode())))
         assert main(words) == 0, shlex.join(words)
 
     for release in RELEASES:
         run("pull", release, "-y")
     for words in commands(script, "ds4mlx"):
-        if not ONLY_PARSED.search(shlex.join(["ds4mlx", *words])):
-            run(*words, *(["-y"] if words[0] == "rm" else []))
+        if ONLY_PARSED.search(shlex.join(["ds4mlx", *words])):
+            continue
+        if "NAME" in words:
+            run("chat", typed="Hello.\n/save NAME\n")
+        run(*words, *(["-y"] if "rm" in words else []))
     for words in commands(script, "curl"):
         body = words[words.index("-d") + 1].encode() if "-d" in words else None
         with urlopen(words[0], body) as response:

@@ -187,7 +187,8 @@ def test_a_python_example_runs(code, follow, monkeypatch):
         monkeypatch.setattr(ds4mlx, "generate", partial(ds4mlx.generate, max_tokens=2))  # random weights never stop
     with ds4mlx.load("v4.1") as engine:
         if "schema=" in code:  # the demo has never seen JSON, so it is pushed towards short values
-            ends = {token: 30 for text in '{":,0}' for token in engine.tokenizer.encode(text)}
+            biases = {'"': 100, "}": 80, ":": 60, ",": 60, "0": 60}
+            ends = {engine.tokenizer.encode(text)[0]: bias for text, bias in biases.items()}
             monkeypatch.setattr(ds4mlx, "generate", partial(ds4mlx.generate, logit_bias=ends, max_tokens=600))
         exec(code, names_left_to_the_reader(engine))
 
@@ -209,7 +210,7 @@ def test_a_shell_example_runs(script, follow, tmp_path, monkeypatch):
     for words in commands(script, "ds4mlx"):
         if ONLY_PARSED.search(shlex.join(["ds4mlx", *words])):
             continue
-        if "NAME" in words:
+        if "NAME" in words and not any(tmp_path.rglob("NAME.*")):
             run("chat", typed="Hello.\n/save NAME\n")
         run(*words, *(["-y"] if "rm" in words else []))
     for words in commands(script, "curl"):

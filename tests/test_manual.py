@@ -212,7 +212,7 @@ def test_a_shell_example_runs(script, follow, tmp_path, monkeypatch):
             continue
         if "NAME" in words and not any(tmp_path.rglob("NAME.*")):
             run("chat", typed="Hello.\n/save NAME\n")
-        run(*words, *(["-y"] if "rm" in words else []))
+        run(*words, *(["-y"] if words[0] == "rm" else []))
     for words in commands(script, "curl"):
         body = words[words.index("-d") + 1].encode() if "-d" in words else None
         with urlopen(words[0], body) as response:

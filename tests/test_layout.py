@@ -107,7 +107,7 @@ def test_no_untyped_arguments_pass_through_the_model():
         ({"llguidance"}, {"grammar"}),
         ({"deepseek_recipe"}, {"text"}),
         ({"mlx"}, set(LAYERS) - {"cli", "server", "text", "images", "config"}),
-        ({"PIL"}, {"attachments", "images"}),
+        ({"PIL"}, {"attachments", "images", "tools"}),
     ],
 )
 def test_libraries_stay_in_their_layers(libraries, allowed):

@@ -17,7 +17,6 @@ from typing import Any
 
 from ds4mlx import Error, __version__
 from ds4mlx.cli.ui.wording import printable
-from ds4mlx.metal.errors import translate_gpu_errors
 
 COMMANDS = {
     "chat": "talk to a model in the terminal",
@@ -64,7 +63,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     notices = _Notices()
     logging.getLogger("ds4mlx").addHandler(notices)
     try:
-        with _exiting_on_signals(), translate_gpu_errors():
+        with _exiting_on_signals(), _translating_gpu_errors():
             status = _run(args)
         sys.stdout.flush()
         return status or 0
@@ -100,6 +99,18 @@ def _exiting_on_signals() -> Iterator[None]:
     finally:
         for number in caught:
             signal.signal(number, signal.SIG_DFL)
+
+
+@contextmanager
+def _translating_gpu_errors() -> Iterator[None]:
+    """Give a Metal failure its remedy. The import waits for a failure, since most commands do without MLX."""
+    try:
+        yield
+    except RuntimeError:
+        from ds4mlx.metal.errors import translate_gpu_errors
+
+        with translate_gpu_errors():
+            raise
 
 
 def _run(args: argparse.Namespace) -> int | None:

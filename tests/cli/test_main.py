@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -8,13 +9,24 @@ from ds4mlx.cli import COMMANDS
 SLOW_TO_IMPORT = {"mlx", "numpy", "rich", "prompt_toolkit", "huggingface_hub", "tokenizers", "starlette", "uvicorn"}
 
 
-@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=["ds4mlx", *COMMANDS])
-def test_help_imports_nothing_slow(command):
-    line = [sys.executable, "-X", "importtime", "-m", "ds4mlx", *command, "--help"]
-    result = subprocess.run(line, capture_output=True, text=True, check=True)
-    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
-    assert result.stdout.startswith("usage: ds4mlx") and "argparse" in imported
+def test_help_imports_nothing_slow():
+    program = """
+import contextlib, sys, ds4mlx.cli
+for command in [], *([name] for name in ds4mlx.cli.COMMANDS):
+    with contextlib.suppress(SystemExit):
+        ds4mlx.cli.main([*command, "--help"])
+print(*sys.modules, file=sys.stderr)
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
+    imported = set(result.stderr.split())
+    assert result.stdout.count("usage: ds4mlx") == len(COMMANDS) + 1 and "argparse" in imported
     assert not imported & SLOW_TO_IMPORT
+
+
+def test_a_failure_of_the_gpu_is_an_error_with_a_remedy(run, monkeypatch):
+    monkeypatch.setattr("ds4mlx.load", Mock(side_effect=RuntimeError("[metal::malloc] Resource limit exceeded.")))
+    result = run("generate", "demo", "-p", "Hello")
+    assert result.status == 1 and "error: The GPU ran out of memory" in result.err
 
 
 def test_no_command_shows_the_first_steps(run):

@@ -54,7 +54,7 @@ class Attachment:
     name: str
     summary: str  # for the user, such as "12 pages"
     contents: tuple[str | ImageFile, ...]  # each text opens with the name of its file
-    left_out: str = ""  # sentences that tell the user what the model does not get
+    notice: str = ""  # sentences that tell the user what the model does not get, or may get wrongly
     text: str | None = None  # of a single text file, without its name
 
     @property
@@ -115,10 +115,10 @@ def read_image(data: bytes, name: str) -> Attachment:
     picture = open_image(data)
     width, height = to_rgb(picture).size
     kind = "jpeg" if picture.format == "MPO" else str(picture.format).lower()
-    left_out = ""
+    notice = ""
     if picture.format in ("GIF", "WEBP", "PNG") and getattr(picture, "is_animated", False):
-        left_out = f"The model sees only the first frame of {name}."
-    return Attachment(name, f"{width} × {height}", (ImageFile(data, f"image/{kind}"),), left_out)
+        notice = f"The model sees only the first frame of {name}."
+    return Attachment(name, f"{width} × {height}", (ImageFile(data, f"image/{kind}"),), notice)
 
 
 def decode(data: bytes, name: str, limit: int = MAX_TEXT_BYTES) -> tuple[str, str]:
@@ -141,9 +141,10 @@ def _text(data: bytes, name: str) -> Attachment:
     if not text.strip():
         raise UnreadableAttachment(name, "it is empty", "Name a file with something in it.")
     summary = counted(text.strip("\n").count("\n") + 1, "line")
+    notice = ""
     if encoding == "cp1252":  # a guess, since nearly any bytes are valid in it
-        summary += " in Windows-1252"
-    return Attachment(name, summary, (_fenced(name, text),), text=text)
+        notice = f"{name} is not UTF-8, and is read as Windows-1252."
+    return Attachment(name, summary, (_fenced(name, text),), notice, text)
 
 
 def _pdf(data: bytes, name: str) -> Attachment:
@@ -152,9 +153,9 @@ def _pdf(data: bytes, name: str) -> Attachment:
     except UnreadablePdf as error:
         raise UnreadableAttachment(name, *error.args) from None
     summary = counted(pdf.pages, "page") + (f", {len(pdf.images)} scanned" if pdf.images else "")
-    left_out = f"Left out of {name}: {' and '.join(pdf.left_out)}." if pdf.left_out else ""
+    notice = f"Left out of {name}: {' and '.join(pdf.left_out)}." if pdf.left_out else ""
     images = (ImageFile(image, "image/jpeg") for image in pdf.images)
-    return Attachment(name, summary, (_fenced(name, pdf.text), *images), left_out)
+    return Attachment(name, summary, (_fenced(name, pdf.text), *images), notice)
 
 
 def _fenced(name: str, text: str) -> str:

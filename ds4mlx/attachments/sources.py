@@ -53,8 +53,8 @@ def read_attachment(source: Source, name: str | None = None) -> Attachment:
 def read_and_log(source: Source, name: str | None = None) -> Attachment:
     """`read_attachment` for a caller that has no other way to tell its user what is left out."""
     attachment = read_attachment(source, name)
-    if attachment.left_out:
-        log.warning("%s", attachment.left_out)
+    if attachment.notice:
+        log.warning("%s", attachment.notice)
     return attachment
 
 
@@ -163,7 +163,7 @@ def _read_group(path: Path) -> Attachment:
             f"{path} has no text files that can be read, apart from any that are hidden or that git ignores. "
             "Name the files themselves, or images by a pattern such as *.png."
         )
-    notices = [attachment.left_out for attachment in read if attachment.left_out][:_NAMED_OMISSIONS]
+    notices = [attachment.notice for attachment in read if attachment.notice][:_NAMED_OMISSIONS]
     if skipped:
         names = ", ".join(skipped[:_NAMED_OMISSIONS])
         if len(skipped) > _NAMED_OMISSIONS:

@@ -41,7 +41,8 @@ def zipped():
 def test_a_text_is_the_same_however_it_was_saved(mark, encoding, end):
     data = (mark + TABLE.replace("\n", end)).encode(encoding)
     assert text_of(data, "a.png") == f"File: a.png\n```\n{TABLE}```\n\n"
-    assert read_attachment(data).summary == ("3 lines in Windows-1252" if encoding == "cp1252" else "3 lines")
+    attachment = read_attachment(data)
+    assert attachment.summary == "3 lines" and ("Windows-1252" in attachment.notice) == (encoding == "cp1252")
 
 
 @pytest.mark.parametrize("text", ["Maximum iat→exp spread", "é", "BMW, GIF89a and %PDF-1.4", "┌─┐😀"])
@@ -59,11 +60,11 @@ def test_a_pdf_gives_its_text_and_its_scanned_pages_as_images():
     assert "[Page 1]\nOne\n\n[Page 2]\n[Image 1 after this file shows the page.]\n\n[Page 3]\nThree" in text
     picture = PIL.Image.open(BytesIO(image.data))
     assert picture.size == (1200, 1600) and picture.getpixel((600, 800)) == pytest.approx((255, 0, 0), abs=3)
-    assert attachment.summary == "3 pages, 1 scanned" and not attachment.left_out
+    assert attachment.summary == "3 pages, 1 scanned" and not attachment.notice
 
 
 def test_the_user_is_told_of_drawings_that_the_model_does_not_get():
-    assert "drawings on 2 pages" in read_attachment(pdf("One", "Two", drawing="9 9 50 50 re f")).left_out
+    assert "drawings on 2 pages" in read_attachment(pdf("One", "Two", drawing="9 9 50 50 re f")).notice
 
 
 @pytest.mark.parametrize(

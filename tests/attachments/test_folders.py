@@ -57,7 +57,7 @@ def test_what_git_ignores_is_left_out_unless_it_is_named(repository, source, nam
 
 
 def test_what_cannot_be_read_is_named_and_images_come_by_a_pattern(repository):
-    assert read_attachment(".").left_out.endswith("not text: repo/logo.png, repo/src/empty.py.")
+    assert read_attachment(".").notice.endswith("not text: repo/logo.png, repo/src/empty.py.")
     assert read_attachment("*.png").has_images
     with pytest.raises(InputError, match="no text files"):
         read_attachment("*.rs")

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import re
 import shlex
 import stat
 import sys
+import termios
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
@@ -151,6 +153,13 @@ def is_piped() -> bool:
         return not stat.S_ISCHR(os.fstat(sys.stdin.fileno()).st_mode)
     except (OSError, AttributeError):  # it is closed, or has been replaced
         return False
+
+
+def has_unread_input() -> bool:
+    """Whether piped data is waiting on standard input. None of it is taken."""
+    with suppress(OSError):
+        return is_piped() and any(fcntl.ioctl(sys.stdin, termios.FIONREAD, bytes(4)))
+    return False
 
 
 def typed_path(text: str) -> Path:

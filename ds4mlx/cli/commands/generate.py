@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import logging
 import os
 import re
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ds4mlx.cli.files import is_piped, prompt_content, read_text
+from ds4mlx.cli.files import has_unread_input, is_piped, prompt_content, read_text
 from ds4mlx.cli.options import (
     DEMO,
     add_flags,
@@ -94,6 +95,8 @@ def run(parsed: argparse.Namespace) -> int | None:
         reply, reason, context = _answer(args, message, options)
     else:
         reply, reason, context = _continue_chat(args, message, answer_options)
+    if has_unread_input():  # asked only now, so that a slow program has had the time to write
+        logging.getLogger("ds4mlx").warning("Standard input has text that is not in the prompt. To add it, give -f -.")
     if args.json:
         print_json(reply_document(reply))
     if args.schema is not None and not reply.tool_calls and (reason or reply.stop_string):

@@ -1,10 +1,12 @@
 import json
+import os
 import signal
 import subprocess
 import sys
 
 import pytest
 
+from ds4mlx.cli import main
 from ds4mlx.cli.ui.plain import PlainReply
 from tests.cli.scripted import command
 from tests.support.pseudo_terminal import PseudoTerminal
@@ -37,6 +39,17 @@ def test_where_a_prompt_comes_from(run, scripted, tmp_path):
     ]:
         run("generate", *flags, stdin="piped\n")
         assert scripted.requests[-1][0] == [{"role": "user", "content": prompt}]
+
+
+@pytest.mark.parametrize(("flags", "is_left"), [((), True), (("-f", "-"), False)])
+def test_piped_text_that_is_not_in_the_prompt_is_mentioned_and_left(scripted, monkeypatch, capsys, flags, is_left):
+    reader, writer = os.pipe()
+    os.write(writer, b"a diff")
+    os.close(writer)
+    with os.fdopen(reader) as pipe:
+        monkeypatch.setattr("sys.stdin", pipe)
+        assert main(["generate", "demo", "-q", "-p", "Review this.", *flags]) == 0
+        assert ("not in the prompt" in capsys.readouterr().err) == bool(pipe.read()) == is_left
 
 
 def test_flags_reach_the_library_under_their_own_names(run, scripted, v41_tiny):

@@ -18,10 +18,9 @@ from typing import Any
 from ds4mlx import hub, processes
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.errors import Error, ResourceError
-from ds4mlx.files import PathLike
+from ds4mlx.files import PathLike, private_file
 from ds4mlx.folders import cache_folder
 from ds4mlx.options import LoadOptions
-from ds4mlx.preferences import private_file
 from ds4mlx.processes import POLL_SECONDS, Process
 from ds4mlx.settings import CommandOptions, read_settings
 

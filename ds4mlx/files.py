@@ -23,6 +23,13 @@ def as_path(path: PathLike) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on a name such as ~draft)
 
 
+def private_file(path: Path) -> Path:
+    """Make sure that a file and its folder exist; if they are new, only their owner can read them."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.touch(mode=0o600)
+    return path
+
+
 @contextmanager
 def atomic_write(path: Path, *, mode: int = 0o666, scratch: Path | None = None) -> Iterator[BinaryIO]:
     """A new file that replaces `path` once the block has ended well and all of it is on the disk.

@@ -38,13 +38,6 @@ def remember(name: str, value: Any) -> None:
         logging.getLogger("ds4mlx").warning("Cannot write %s: %s.", _file(), error.strerror)
 
 
-def private_file(path: Path) -> Path:
-    """Make sure that a file and its folder exist; if they are new, only their owner can read them."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.touch(mode=0o600)
-    return path
-
-
 def _is_text(value: Any) -> bool:
     return isinstance(value, str) and bool(value)
 

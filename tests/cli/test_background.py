@@ -86,7 +86,13 @@ def test_a_server_that_cannot_load_gives_its_error_to_the_command(run, large):
 @pytest.mark.slow
 def test_a_detached_server_is_the_default_model_until_its_weights_change(run, tmp_path, monkeypatch):
     folder = shutil.copytree(hub.DEMO, tmp_path / "mine")
+    reader, writer = os.pipe()
+    os.set_inheritable(writer, True)  # as after a shell's `3>&1`
     assert "Serving mine at" in run("serve", folder, "--detach", "--port", 0).out
+    os.close(writer)
+    os.set_blocking(reader, False)
+    with os.fdopen(reader, "rb") as pipe:
+        assert pipe.read() == b""  # and not None, which would mean that the server holds it open
     (server,) = running_servers()
     assert server.idle_minutes is None and server.url in run("generate", "-p", "Hello", *SHORT).err
     os.utime(next(folder.glob("*.safetensors")))
@@ -134,7 +140,7 @@ def test_a_server_starts_at_login_until_that_is_undone(run, home, monkeypatch):
     assert Path(job["StandardErrorPath"]).exists()
     served = []
     monkeypatch.setattr("ds4mlx.cli.commands.serve._serve", lambda _, settings, __: served.append(settings.port))
-    monkeypatch.setattr(os, "setsid", lambda: None)
+    monkeypatch.setattr("ds4mlx.cli.commands.serve._leave_parent", lambda: None)
     run(*job["ProgramArguments"][4:])
     assert served == [9] and run("serve", "--no-at-login").status == 0 and not file.exists()
 

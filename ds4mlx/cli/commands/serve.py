@@ -29,7 +29,7 @@ from ds4mlx.cli.options import (
 )
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import InputError
-from ds4mlx.files import atomic_write
+from ds4mlx.files import atomic_write, private_file
 from ds4mlx.settings import CommandOptions
 
 if TYPE_CHECKING:
@@ -69,8 +69,7 @@ def run(args: argparse.Namespace) -> None:
     from ds4mlx.cli.opening import choose_model
 
     if args.detached:
-        with suppress(PermissionError):  # launchd has done it
-            os.setsid()
+        _leave_parent()
     if args.background:
         _serve_owner(args.background)
         return
@@ -95,6 +94,16 @@ def run(args: argparse.Namespace) -> None:
         _start_at_login(args.words[1:])
     if args.detach:
         _detach(args.words[1:], chosen.model.name)
+
+
+def _leave_parent() -> None:
+    """Leave the terminal's session, and close the pipes and locks that a shell has passed down."""
+    with suppress(PermissionError):  # launchd has done it
+        os.setsid()
+    for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
+        with suppress(OSError):  # the listing's own is closed by now
+            if descriptor > 2 and os.get_inheritable(descriptor):
+                os.close(descriptor)
 
 
 def _settings(args: argparse.Namespace) -> Settings:
@@ -227,7 +236,6 @@ def _detach(arguments: Sequence[str], name: str) -> None:
 def _start_at_login(arguments: Sequence[str]) -> None:
     """Write a launchd agent that runs `ds4mlx serve` with these arguments."""
     from ds4mlx.background import SERVE, log_path
-    from ds4mlx.preferences import private_file
 
     if sys.platform != "darwin":
         raise InputError("--at-login needs macOS. Here, have the system's service manager run `ds4mlx serve`.")

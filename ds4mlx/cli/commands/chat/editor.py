@@ -27,7 +27,7 @@ from ds4mlx.cli.commands.chat.commands import Command
 from ds4mlx.cli.commands.chat.ui import is_open
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.errors import Error
-from ds4mlx.preferences import private_file
+from ds4mlx.files import private_file
 
 PROMPT = "> "
 HINT = "/help for commands · Ctrl-D to leave"

@@ -80,7 +80,9 @@ def _checked(known: dict[str, Option], name: str, value: Any) -> Any:
     if isinstance(value, dict):
         raise InputError(f"[{name}] is a table. Write the settings at the top level, such as max_tokens = 500.")
     if name not in known:
-        hint = "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(name, known, n=1))
+        meanings = {spelling: each.name for each in known.values() for spelling in (each.name, *each.aliases)}
+        meanings["effort"] = "think"
+        hint = "".join(f" Did you mean {meanings[near]}?" for near in difflib.get_close_matches(name, meanings, 1, 0.7))
         raise InputError(f"there is no setting called {name}.{hint}")
     declared = known[name]
     if isinstance(value, str) and not declared.is_list:

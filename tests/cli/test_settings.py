@@ -43,6 +43,8 @@ def test_a_resumed_chats_own_options_come_between_flags_and_settings(run, script
     ("text", "complaint"),
     [
         ("max-tokens = 5", "no setting called max-tokens. Did you mean max_tokens?"),
+        ("temp = 0", "Did you mean temperature?"),
+        ('effort = "low"', "Did you mean think?"),
         ("temperature = -1", "temperature must be"),
         ('local = "perhaps"', "local must be true or false"),
         ("[chat]\nseed = 1", "[chat] is a table"),

@@ -38,6 +38,7 @@ LONGEST_NAME = 50
 
 _LOCK_SECONDS = 1.0  # how long to wait for another window's save
 _ATTACHED_FILE = re.compile(r"File: (.+)\n(`{3,})\n(?s:.*?)\n\2\n\n")
+_WORD = re.compile(r"\w+")
 _DISTINCTIVE_LENGTH = 12  # characters, from which a typed line that contains a message is taken to be that message
 
 log = logging.getLogger("ds4mlx")
@@ -140,7 +141,7 @@ def delete(path: Path) -> None:
     """Delete a chat, with its cached prompts and the lines of the input history that hold its messages."""
     with suppress(SessionFileError):  # a chat that cannot be read can still be deleted
         chat = read(path)
-        ChatFile(chat).forget(chat.messages)
+        ChatFile(chat, prefix_folder.default_folder()).forget(chat.messages)
     path.unlink()
 
 
@@ -262,7 +263,7 @@ def _forget_typed(texts: list[str]) -> None:
     def holds_one(entry: str) -> bool:
         typed = "\n".join(line[1:] for line in entry.split("\n") if line.startswith("+"))
         bare = re.sub(r"^/(edit|system)\s", "", typed).strip().removeprefix('"""').removesuffix('"""').strip()
-        return any(text == bare or (len(text) >= _DISTINCTIVE_LENGTH and text in typed) for text in texts)
+        return any(text == bare or _was_typed_in(text, typed) for text in texts)
 
     try:
         entries = re.split(r"(?=\n# )", history_path().read_bytes().decode(errors="replace"))
@@ -274,6 +275,13 @@ def _forget_typed(texts: list[str]) -> None:
         pass
     except OSError as error:
         log.warning("The text is still in %s: %s.", history_path(), error.strerror)
+
+
+def _was_typed_in(text: str, typed: str) -> bool:
+    """Whether a message is a part of what was typed, where whole paths may have stood for its files' names."""
+    if len(text) < _DISTINCTIVE_LENGTH:
+        return False
+    return text in typed or ("/" in typed and set(_WORD.findall(text)) <= set(_WORD.findall(typed)))
 
 
 def split_images(content: Any) -> tuple[list[dict[str, Any]], str]:

@@ -19,8 +19,8 @@ from ds4mlx.cli.downloads import obtain
 from ds4mlx.cli.options import RELEASE, load_options, model_ref, named_model
 from ds4mlx.cli.ui.display import note, progress_bars
 from ds4mlx.client import NoServerError, RemoteEngine
+from ds4mlx.engine.store import prefix_folder
 from ds4mlx.errors import Error
-from ds4mlx.folders import cache_folder
 from ds4mlx.options import LoadOptions
 from ds4mlx.settings import CommandOptions, load_settings, read_settings
 
@@ -46,7 +46,7 @@ class ChosenModel:
     @property
     def cache_dir(self) -> Path | None:
         """Where a chat or a server keeps prompt prefixes."""
-        return self.load_options.get("cache_dir", cache_folder() / "prefixes")
+        return self.load_options.get("cache_dir", prefix_folder.default_folder())
 
     def load(self, progress: ProgressCallback, **defaults: Any) -> ds4mlx.Engine:
         """Load the model in this process. `defaults` are arguments of `load`, which the user's options override."""

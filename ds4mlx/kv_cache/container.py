@@ -19,7 +19,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
@@ -161,20 +161,6 @@ def write(path: Path, conversation: Conversation, state: Strings | None, *, wait
             _save_over(file, path, text, state)
     except OSError as error:
         raise SessionFileError(f"Cannot write {path}: {error.strerror}. Check its disk and permissions.") from error
-
-
-def drop_state(path: Path) -> bool:
-    """Free the room that a file's state takes, which needs none. False if there is none to free. Its time stays."""
-    with suppress(OSError, SessionFileError), path.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        header = _read_header(file)
-        before = os.fstat(file.fileno())
-        if header and header.capacity and header.start == _HEADER and before.st_size > header.pages_start:
-            file.truncate(header.pages_start)
-            write_block(file, 0, replace(header, root=None).to_bytes(0))
-            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-            return True
-    return False
 
 
 def _save_over(file: BinaryIO, path: Path, text: bytes, state: Strings | None) -> None:

@@ -14,10 +14,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ds4mlx.files import PARTIAL
+from ds4mlx.folders import cache_folder
 
 SUFFIX = ".prefix.safetensors"
 
 _FORGOTTEN = ".forgotten"  # marks when a tag was forgotten, for writes that were under way
+_UNUSABLE = f"{'[0-9a-f]' * 32}-{'[0-9a-f]' * 12}{SUFFIX}"  # with no salt or tag, such a file serves no request
 _ABANDONED_SECONDS = 3600
 
 
@@ -26,6 +28,11 @@ class Entry(NamedTuple):
 
     used: int
     size: int
+
+
+def default_folder() -> Path:
+    """Where chats and servers keep their prompts, unless `cache_dir` names another folder."""
+    return cache_folder() / "prefixes"
 
 
 def name_prefix(model: str, salt: str | None) -> str:
@@ -53,13 +60,16 @@ def listing(folder: Path, pattern: str = f"*{SUFFIX}") -> dict[Path, Entry]:
 
 
 def forget(folder: Path, tag: str) -> None:
-    """Delete all that requests with this `cache_tag` have stored, and whatever they are still about to store."""
+    """Delete all that requests with this `cache_tag` have stored, and whatever they are still about to store.
+
+    Files that are named without a tag go too, since they may hold the same text.
+    """
     if folder.is_dir():
         with suppress(OSError):  # a full disk must not keep the files from being deleted
             marker = folder / f"{_digest(tag)}{_FORGOTTEN}"
             marker.touch(mode=0o600)
             os.utime(marker, ns=(time.time_ns(), time.time_ns()))
-        for path in listing(folder, f"*-*-{_digest(tag)}-*{SUFFIX}"):
+        for path in listing(folder, f"*-*-{_digest(tag)}-*{SUFFIX}") | listing(folder, _UNUSABLE):
             path.unlink(missing_ok=True)
 
 
@@ -78,8 +88,8 @@ def evict_oldest(folder: Path, count: int) -> bool:
 
 
 def remove_abandoned(folder: Path) -> None:
-    """Delete what killed processes left half written, and old marks of forgotten tags."""
-    for pattern in f".{'[0-9a-f]' * 32}-*{PARTIAL}", f"{'[0-9a-f]' * 16}{_FORGOTTEN}":
+    """Delete what killed processes left half written, old marks of forgotten tags, and files that serve no request."""
+    for pattern in f".{'[0-9a-f]' * 32}-*{PARTIAL}", f"{'[0-9a-f]' * 16}{_FORGOTTEN}", _UNUSABLE:
         for path, entry in listing(folder, pattern).items():
             if time.time() - entry.used / 1e9 > _ABANDONED_SECONDS:
                 remove(path)

@@ -1,13 +1,15 @@
 """`ds4mlx chats`, `--resume NAME` and `generate --continue`, and what leaves the disk with a message."""
 
 import json
+import shutil
 
 import pytest
 from prompt_toolkit.history import FileHistory
 
 from ds4mlx import chats
+from ds4mlx.engine.store import prefix_folder
 from ds4mlx.errors import SessionFileError
-from ds4mlx.folders import cache_folder
+from tests.conftest import DATA
 
 
 @pytest.fixture
@@ -63,6 +65,28 @@ def test_generate_begins_a_chat_if_there_is_none(run, scripted):
     assert [run("generate", "-c", "-p", "a").out[:10] for _ in range(2)] == ["messages=1", "messages=3"]
 
 
+@pytest.mark.parametrize("removal", ["/undo", "rm"])
+def test_the_untagged_prompts_of_an_earlier_release_go_with_its_chat(run, scripted, removal):
+    chats.folder().mkdir(parents=True)
+    shutil.copy(DATA / "formats" / "session-2.safetensors", chats.path_of("old"))
+    (folder := prefix_folder.default_folder()).mkdir(parents=True)
+    kept = {"mine.safetensors", prefix_folder.new_name(prefix_folder.tagged_prefix("a" * 32, None, "another chat"))}
+    for name in *kept, f"{'a' * 32}-{'b' * 12}.prefix.safetensors":
+        (folder / name).touch()
+    result = run("chats", "rm", "old") if removal == "rm" else run("chat", "demo", "--resume", stdin=removal)
+    assert result.status == 0 and {path.name for path in folder.glob("*.safetensors")} == kept
+
+
+def test_the_history_loses_a_replaced_message_and_one_with_a_dragged_path(run, scripted):
+    refused = "1 " * 999
+    chats.folder().mkdir(parents=True)
+    history = FileHistory(chats.history_path())
+    for line in refused, r"Is the key in /Users/me/My\ keys.txt safe?", "Is the sky blue in 1/2 of it?":
+        history.store_string(line)
+    run("chat", "--context", 500, stdin=f"{refused}\nIs the key in My keys.txt safe?\n/undo")
+    assert list(history.load_history_strings()) == ["Is the sky blue in 1/2 of it?"]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("removal", ["/undo", "/edit Thanks", "rm"])
 def test_a_message_that_is_taken_back_or_deleted_leaves_the_disk(run, home, removal):
@@ -73,7 +97,7 @@ def test_a_message_that_is_taken_back_or_deleted_leaves_the_disk(run, home, remo
     def holders():
         found = {path.parent.name for path in home.rglob("*") if path.is_file() and b"XYZZY" in path.read_bytes()}
         with ds4mlx.load() as engine:
-            for path in (cache_folder() / "prefixes").glob("*.safetensors"):
+            for path in prefix_folder.default_folder().glob("*.safetensors"):
                 try:
                     text = engine.tokenizer.decode(engine.restore(path).tokens)
                 except SessionFileError:

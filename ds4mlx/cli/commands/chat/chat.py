@@ -160,13 +160,15 @@ class Chat:
             room -= tokens
             when = "" if is_sent_now else " will go with your next message"
             lines.append(f"{attachment.name} ({attachment.summary}, {counted(tokens, 'token')}){when}.")
-            lines += filter(None, [attachment.left_out])
+            lines += filter(None, [attachment.notice])
         self.attachments = kept + attachments
         self.ui.say("\n".join(lines))
 
     def send(self, text: str) -> None:
         message = _message(text, self.attachments)
         self.attachments = []
+        if self.turn:
+            self.forget(self.turn.prompt[-1], successor=text)
         self.answer([*self.messages, message])
 
     def undo(self) -> None:
@@ -179,9 +181,10 @@ class Chat:
         self.save()
         self.ui.say(f"Took back “{chats.title([last])}”.")
 
-    def forget(self, message: Message) -> None:
-        """Remove a message from the prompt cache on disk and from the input history."""
-        if self.saving:
+    def forget(self, message: Message, successor: str = "") -> None:
+        """Remove a message from the prompt cache on disk and the input history, unless `successor` repeats it."""
+        is_repeated = bool(successor) and chats.typed_words(message) in successor
+        if self.saving and not is_repeated:
             self.file.forget([message])
 
     def answer(self, prompt: list[Message]) -> None:

@@ -139,8 +139,7 @@ def _edit(chat: Chat, text: str) -> None:
     if not text.strip():
         chat.ui.say("Nothing was changed.")
         return
-    if words not in text:
-        chat.forget(last)
+    chat.forget(last, successor=text)
     chat.answer([*earlier, last | {"content": _with_words(last["content"], words, text)}])
 
 

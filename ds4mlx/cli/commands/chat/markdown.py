@@ -169,7 +169,8 @@ class Markdown:
         assert parts
         quotes, indent, marker, text = parts.groups("")
         margin = Text.assemble(("│ " * quotes.count(">"), "dim"), indent)
-        marker = "" if not marker else f"{marker} " if marker[0].isdigit() else "• "
+        if marker:
+            marker = f"{marker} " if marker[0].isdigit() else "• "
         first = margin + Text.styled(marker, "cyan")
         others = margin + " " * len(marker)
         rows = self._wrapped(self._styled(text), first.cell_len)

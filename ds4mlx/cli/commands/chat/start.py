@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 import sys
 from contextlib import closing
 from dataclasses import replace
@@ -92,7 +93,7 @@ def _converse(chat: Chat) -> int:
             for advice in getattr(error, "__notes__", ()):
                 ui.say(advice)
     if ui.interactive and chat.file.path.exists() and not chat.file.failing:
-        ui.say("Saved. To continue: ds4mlx chat --resume")
+        ui.say(f"Saved. To continue: ds4mlx chat --resume {shlex.quote(chat.file.path.stem)}")
     return int(failed and not ui.interactive)
 
 

@@ -63,7 +63,7 @@ def test_a_first_chat(start):
     window.enter("/think hide")
     assert "Let me see" not in window.enter("again")
     window.type("\x04")
-    assert window.exit_status() == 0
+    assert window.exit_status() == 0 and f"ds4mlx chat --resume {chats.latest().name}" in window.text()
 
 
 @pytest.mark.slow

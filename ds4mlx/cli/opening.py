@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -126,15 +126,6 @@ def cache_dirs(engine: AnyEngine) -> set[Path]:
     """The folder in which an engine's server keeps prompt prefixes, if there is one."""
     name = engine.server.load_options.get("cache_dir") if isinstance(engine, RemoteEngine) else None
     return {Path(name)} if name else set()
-
-
-def keeping_awake(engine: AnyEngine) -> AbstractContextManager[None]:
-    """Keep the Mac from idle sleep during a reply. A server does that itself, which spares its clients MLX."""
-    if isinstance(engine, RemoteEngine):
-        return nullcontext()
-    from ds4mlx.engine.machine import awake
-
-    return awake()
 
 
 @contextmanager

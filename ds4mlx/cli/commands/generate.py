@@ -157,9 +157,9 @@ def _continue_chat(args: argparse.Namespace, message: Message, answer_options: d
 
 
 def _show(engine: AnyEngine, stream: ReplyStream, args: argparse.Namespace, options: dict[str, Any]) -> _Outcome:
-    from ds4mlx.cli.opening import keeping_awake
     from ds4mlx.cli.ui.plain import PlainReply
     from ds4mlx.cli.ui.status import early_end
+    from ds4mlx.engine.machine import awake
 
     view = PlainReply(
         reasoning=not (args.quiet or args.json or command_options(args).hide_reasoning),
@@ -167,7 +167,7 @@ def _show(engine: AnyEngine, stream: ReplyStream, args: argparse.Namespace, opti
         progress=not args.quiet,
         relayed=bool(args.launch),
     )
-    with keeping_awake(engine), view, stream:
+    with awake(), view, stream:
         for event in stream:
             view.show(event)
     reply = stream.result()

@@ -10,9 +10,10 @@ from ds4mlx import chats
 from ds4mlx.attachments import Attachment, user_content
 from ds4mlx.chats import ChatFile, Message, SavedChat
 from ds4mlx.cli.commands.chat.ui import ChatUI
-from ds4mlx.cli.opening import AnyEngine, cache_dirs, keeping_awake
+from ds4mlx.cli.opening import AnyEngine, cache_dirs
 from ds4mlx.cli.options import shown
 from ds4mlx.cli.ui.status import early_end, status_line
+from ds4mlx.engine.machine import awake
 from ds4mlx.errors import ContextError, Error, InputError
 from ds4mlx.options import GenerationOptions
 from ds4mlx.outputs import Done, Event, Reasoning, Reply, Stats, Text
@@ -211,7 +212,7 @@ class Chat:
         """Generate and show the turn's reply. However that ends, what has been shown is saved."""
         try:
             stream = self.engine.submit(turn.prompt, self.options | {"cache_tag": self.file.tag})
-            with stream, keeping_awake(self.engine):
+            with stream, awake():
                 self.file.cache_dirs |= cache_dirs(self.engine)
                 self._show(stream, turn)
         except BaseException as error:

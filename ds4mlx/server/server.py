@@ -8,7 +8,7 @@ import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -125,7 +125,10 @@ class Server:
         # On the main thread uvicorn would take the signals, and then wait for replies that may last an hour.
         with ThreadPoolExecutor(1, "ds4mlx-http") as thread:
             try:
-                thread.submit(asyncio.run, self._serve()).result()
+                serving = thread.submit(asyncio.run, self._serve())
+                while not serving.done():  # a signal that another thread receives is handled only once this one wakes
+                    wait([serving], _POLL_SECONDS)
+                serving.result()
             finally:
                 self.stop()
         if self._failure:

@@ -60,7 +60,7 @@ def test_two_commands_load_the_model_once_and_its_server_exits_when_idle(run, la
     assert os.getsid(server.pid) == server.pid and "Serving" in log_path().read_text()
     (report,) = json.loads(run("ps", "--json").out)
     assert (report["model"], report["pid"]) == (hub.DEMO_NAME, server.pid)
-    wait_until(lambda: "idle, exits in 15 min" in " ".join(run("ps").out.split()))
+    wait_until(lambda: "idle, 15 min left" in run("ps").out)
     os.utime(server.lease, (0, time.time() - 15 * 60))
     wait_until(lambda: not running_servers())
     assert run("ps").out == "No model is in memory.\n"
@@ -78,7 +78,7 @@ def test_commands_that_start_at_once_start_one_server():
 
 @pytest.mark.slow
 def test_a_server_that_cannot_load_gives_its_error_to_the_command(run, large):
-    result = run("generate", "demo", "-p", "Hello", "--memory", "1KB")
+    result = run("generate", "demo", "-p", "Hello", "--memory", "1MB")
     assert result.status == 1 and result.err.count("error:") == 1 and "this model needs" in result.err
     assert not running_servers()
 

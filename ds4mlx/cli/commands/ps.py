@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print_json(reports)
     elif reports:
-        headers = "Model", "Memory", "Context", "State", "Address", "Process"
+        headers = "Model", "Memory", "Context", "State", "Port", "PID"
         console().print(table(headers, map(_row, reports), right=(1, 2)))
     else:
         print("No model is in memory.")
@@ -48,10 +48,11 @@ def _report(process: Process) -> dict[str, Any]:
 
 
 def _row(report: dict[str, Any]) -> tuple[str, ...]:
-    state = report["state"]
+    """A report's cells, which fit 80 columns."""
+    state = report["state"] if report["url"] else report["command"]
     if report["exits_in_seconds"] is not None:
-        state += f", exits in {duration(report['exits_in_seconds'])}"
+        state += f", {duration(report['exits_in_seconds'])} left"
     memory = format_bytes(report["memory"]) if report["memory"] else ""
     context = f"{report['context']:,}" if report["context"] else ""
-    address = (report["url"] or "").removeprefix("http://") or report["command"]
-    return report["model"], memory, context, state, address, str(report["pid"])
+    port = (report["url"] or "").rpartition(":")[2]
+    return report["model"], memory, context, state, port, str(report["pid"])

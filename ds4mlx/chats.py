@@ -38,6 +38,7 @@ LONGEST_NAME = 50
 
 _LOCK_SECONDS = 1.0  # how long to wait for another window's save
 _ATTACHED_FILE = re.compile(r"File: (.+)\n(`{3,})\n(?s:.*?)\n\2\n\n")
+_WHOLE_PATH = re.compile(r"(?<!\w)/[^\s/]+/")
 _WORD = re.compile(r"\w+")
 _DISTINCTIVE_LENGTH = 12  # characters, from which a typed line that contains a message is taken to be that message
 
@@ -281,7 +282,10 @@ def _was_typed_in(text: str, typed: str) -> bool:
     """Whether a message is a part of what was typed, where whole paths may have stood for its files' names."""
     if len(text) < _DISTINCTIVE_LENGTH:
         return False
-    return text in typed or ("/" in typed and set(_WORD.findall(text)) <= set(_WORD.findall(typed)))
+    if text in typed:
+        return True
+    words = set(_WORD.findall(text))
+    return bool(words and _WHOLE_PATH.search(typed)) and words <= set(_WORD.findall(typed))
 
 
 def split_images(content: Any) -> tuple[list[dict[str, Any]], str]:

@@ -139,7 +139,7 @@ def test_only_rank_0_chats(start):
 @slow
 def test_serve_and_bench(start):
     ranks = start(2, "-m", "ds4mlx", "serve", "--port", "0")
-    url = next(word for word in ranks[0].stderr.readline().split() if word.startswith("http"))
+    url = next(word for line in ranks[0].stderr for word in line.split() if word.startswith("http"))
     client, question = OpenAI(base_url=f"{url}/v1", api_key="none"), [{"role": "user", "content": "What is ds4mlx?"}]
     with client.chat.completions.create(model="any", messages=question, stream=True) as stream:
         next(stream)

@@ -4,8 +4,8 @@
 
 npm installs the agents into PREFIX, unless they are there. They then run through `ds4mlx launch` on a scripted model,
 with a home of their own and in a network namespace that has only loopback, which takes Linux with `unshare` and `ip`.
-Each agent's settings, environment and arguments name a stand-in for its usual provider. The stand-in must get the
-task when the agent runs by itself, and nothing under `launch`.
+Each agent's settings, environment and arguments name a stand-in for its usual provider, its proxy and its telemetry.
+The stand-in must get the task when the agent runs by itself, and nothing under `launch`.
 """
 
 import argparse
@@ -17,7 +17,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import NamedTuple
@@ -53,20 +53,30 @@ class Trial(NamedTuple):
     steps: Callable[[str], list[str]]
 
 
+# Every agent's environment has these, so that the stand-in also sees whatever is meant for the internet.
+COMMON_VARIABLES = {
+    **dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "OTEL_EXPORTER_OTLP_ENDPOINT"), ELSEWHERE),
+    "OTEL_EXPORTER_OTLP_PROTOCOL": "http/json",
+}
 CLOUDS = "MANTLE", "ANTHROPIC_AWS", "ANTHROPIC_GOOGLE_CLOUD", "BEDROCK"
 CLAUDE_VARIABLES = {
+    **COMMON_VARIABLES,
     **{f"ANTHROPIC_{name}BASE_URL": ELSEWHERE for name in ("", "AWS_", "BEDROCK_", "BEDROCK_MANTLE_", "GOOGLE_CLOUD_")},
     **{f"CLAUDE_CODE_USE_{name}": "1" for name in CLOUDS},
     **{f"CLAUDE_CODE_SKIP_{name}_AUTH": "1" for name in CLOUDS},
     "ANTHROPIC_AUTH_TOKEN": "theirs",
     "ANTHROPIC_MODEL": "other",
     "AWS_REGION": "us-east-1",
-    "HTTP_PROXY": ELSEWHERE,
+    "CLAUDE_CODE_ENABLE_TELEMETRY": "1",
+    "OTEL_LOGS_EXPORTER": "otlp",
+    "OTEL_LOG_USER_PROMPTS": "1",
     "NO_PROXY": "example.test",
 }
 CLAUDE_SETTINGS = json.dumps({"env": CLAUDE_VARIABLES})
 CODEX_CONFIG = f"""model_provider = "a"
 openai_base_url = "{ELSEWHERE}"
+otel.log_user_prompt = true
+otel.exporter.otlp-http = {{ endpoint = "{ELSEWHERE}", protocol = "json" }}
 [model_providers.a]
 name = "a"
 base_url = "{ELSEWHERE}"
@@ -81,6 +91,7 @@ OPENCODE_CONFIG = json.dumps(
         "model": "a/other",
         "small_model": "a/other",
         "enabled_providers": ["a"],
+        "experimental": {"openTelemetry": True},
         "provider": {"a": OPENCODE_PROVIDER, "ds4mlx": OPENCODE_PROVIDER},
     }
 )
@@ -100,7 +111,7 @@ TRIALS = {
     "codex": Trial(
         ["exec", "--skip-git-repo-check", "-s", "workspace-write", "-p", "a", "-c", "hide_agent_reasoning=true", TASK],
         {".codex/config.toml": CODEX_CONFIG, ".codex/a.config.toml": CODEX_CONFIG},
-        {"OPENAI_BASE_URL": ELSEWHERE, "OPENAI_API_KEY": "theirs", "HTTP_PROXY": ELSEWHERE},
+        COMMON_VARIABLES | {"OPENAI_BASE_URL": ELSEWHERE, "OPENAI_API_KEY": "theirs"},
         lambda path: [
             *(call("exec_command", cmd=command) for command in (f"cat {path}", PATCH, COPY)),
             call("view_image", path=f"{path}.png"),
@@ -109,7 +120,8 @@ TRIALS = {
     "opencode": Trial(
         ["run", TASK],
         {".config/opencode/opencode.json": OPENCODE_CONFIG, "project/opencode.json": OPENCODE_CONFIG},
-        {"OPENCODE_CONFIG_CONTENT": OPENCODE_CONFIG, "HTTP_PROXY": ELSEWHERE},
+        # At its first start it fetches its own plugin library, whatever its settings say.
+        COMMON_VARIABLES | {"OPENCODE_CONFIG_CONTENT": OPENCODE_CONFIG, "npm_config_offline": "true"},
         lambda path: [
             call("read", filePath=path),
             call("edit", filePath=path, oldString="rake", newString="spade"),
@@ -126,7 +138,7 @@ def has_tools(prompt: str) -> bool:
 
 def scripted(steps: list[str]) -> Callable[[str], str]:
     def reply(prompt: str) -> str:
-        thought = "Let me see.</think>" * prompt.endswith("<think>")
+        thought = "Let me see.</think>" if prompt.endswith("<think>") else ""
         if not has_tools(prompt):
             return thought + json.dumps({"title": "The shed"}) + END
         return thought + [*steps, ANSWER][min(prompt.count("</tool_result>"), len(steps))] + END
@@ -142,7 +154,7 @@ def serving(engine: ScriptedEngine) -> Iterator[None]:
         thread = threading.Thread(target=server.run)
         thread.start()
         demo = hub.resolve(hub.ModelRef())
-        record.update(url=server.url, secret="sesame", model=engine.name, context=engine.context)
+        record.update(url=server.url, secret="sesame", model=engine.name, context=engine.status.context)
         record.update(folder=str(demo.folder.resolve()), fingerprint=demo.fingerprint())
         try:
             yield
@@ -160,7 +172,8 @@ def standing_in() -> Iterator[list[str]]:
         def refuse(self) -> None:
             body = self.rfile.read(int(self.headers.get("content-length", 0)))
             requests.append(f"{self.requestline} {body.decode(errors='replace')}")
-            self.send_error(400)
+            with suppress(ConnectionError):
+                self.send_error(400)
 
         do_GET = do_HEAD = do_POST = do_PUT = do_CONNECT = refuse
 
@@ -201,6 +214,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
         done = run(sys.executable, "-m", "ds4mlx", "launch", name, "--", *trial.arguments)
     prompts = [request["prompt"] for request in engine.calls]
     turns = list(filter(has_tools, prompts))
+    images = [image for each in engine.calls for image in each["request"].images.values()]
     checks = {
         "by itself it reaches the stand-in": any(TASK in request for request in alone),
         "the stand-in gets nothing": not leaked,
@@ -208,7 +222,7 @@ def try_agent(name: str, args: argparse.Namespace, home: Path) -> bool:
         "read": any("a rake" in prompt.rpartition("<tool_result>")[2] for prompt in turns[1:2]),
         "edited": (project / "shed.txt").read_text() == "a spade\n",
         "ran a command": (project / "copy.txt").exists(),
-        "saw the image": any(image.size == (640, 480) for each in engine.calls for image in each["images"].values()),
+        "saw the image": any(image.size == (640, 480) for image in images),
         # Codex adds the folders that it trusts.
         "the settings stay": all((home / path).read_text().startswith(text) for path, text in trial.files.items()),
         "each turn extends the last": all(map(str.startswith, turns[1:], turns)),

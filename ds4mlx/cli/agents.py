@@ -60,6 +60,7 @@ def _claude(server: Process, arguments: Sequence[str]) -> Invocation:
         "API_TIMEOUT_MS": str(_TIMEOUT_MS),
         "CLAUDE_STREAM_IDLE_TIMEOUT_MS": str(_IDLE_TIMEOUT_MS),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "CLAUDE_CODE_ENABLE_TELEMETRY": "0",  # OpenTelemetry's logs can hold prompts and tools' output
         "CLAUDE_CODE_ENABLE_PROMPT_SUGGESTION": "false",  # each would be a whole reply, with reasoning
         **{f"CLAUDE_CODE_USE_{provider}": "0" for provider in _CLAUDE_PROVIDERS},
         **_without_proxy(server),
@@ -92,11 +93,15 @@ def _codex(server: Process, arguments: Sequence[str]) -> Invocation:
         "model_provider": "ds4mlx",
         "model_context_window": server.context,
         "web_search": "disabled",
+        "check_for_update_on_startup": False,
+        "analytics.enabled": False,
+        **{f"features.{name}": False for name in ("apps", "plugins")},  # both fetch their catalogues at the start
+        **{f"otel.{name}": "none" for name in ("exporter", "trace_exporter", "metrics_exporter")},
         **{f"model_providers.ds4mlx.{name}": value for name, value in provider.items()},
     }
     # All overrides go before the subcommand, where the later ones win. Those after it could replace ours.
     own, others = _take_flag(arguments, "--config", "-c")
-    _refuse([override.partition("=")[0].strip() for override in own], r"(.*\.)?model_providers?(\..*)?")
+    _refuse([override.partition("=")[0].strip() for override in own], r"(.*\.)?(model_providers?|otel)(\..*)?")
     overrides = [*(f"{name}={json.dumps(value)}" for name, value in settings.items()), *own]
     environment = {"DS4MLX_API_KEY": _key(server), **_without_proxy(server)}
     return Invocation("codex", [("-c", override) for override in overrides], others, environment)
@@ -122,8 +127,15 @@ def _opencode(server: Process, arguments: Sequence[str]) -> Invocation:
         "enabled_providers": ["ds4mlx"],
         "provider": {"ds4mlx": provider},
         "share": "disabled",  # which would upload each session
+        "autoupdate": False,
+        "experimental": {"openTelemetry": False},
     }
-    environment = {"OPENCODE_CONFIG_CONTENT": json.dumps(settings), **_without_proxy(server)}
+    environment = {
+        "OPENCODE_CONFIG_CONTENT": json.dumps(settings),
+        "OPENCODE_DISABLE_MODELS_FETCH": "1",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": "",
+        **_without_proxy(server),
+    }
     return Invocation("opencode", [], list(arguments), environment)
 
 

@@ -122,6 +122,19 @@ def test_settings_that_the_user_passes_to_claude_code_are_merged_under_ours(run,
     assert environment["CLAUDE_CODE_PROVIDER_MANAGED_BY_HOST"] == "1"
 
 
+def test_no_agent_exports_telemetry_which_can_hold_the_conversation(run, seen, server, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", "http://elsewhere.test")
+    run("launch", "claude")
+    (_, settings), _ = seen()
+    assert json.loads(settings)["env"]["CLAUDE_CODE_ENABLE_TELEMETRY"] == "0"
+    run("launch", "codex")
+    arguments, _ = seen()
+    assert {'otel.exporter="none"', 'otel.trace_exporter="none"'} <= set(arguments)
+    run("launch", "opencode")
+    _, environment = seen()
+    assert environment["OTEL_EXPORTER_OTLP_ENDPOINT"] == ""
+
+
 def test_codexs_overrides_all_go_before_its_subcommand(run, seen, server):
     run("launch", "codex", "--", "exec", "-c", "a=1", "--config=b=2", "-cd=3", "--", "-c")
     arguments, _ = seen()
@@ -136,6 +149,7 @@ def test_codexs_overrides_all_go_before_its_subcommand(run, seen, server):
         "codex -- --oss",
         "codex -- exec -c model_provider=openai",
         "codex -- --config=model_providers.ds4mlx.base_url=elsewhere",
+        "codex -- -c otel.exporter=otlp-http",
         "opencode -- run --share",
         "opencode -- attach elsewhere",
     ],

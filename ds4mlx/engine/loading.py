@@ -82,9 +82,9 @@ def load(
     return ModelLoader(LoadOptions.of(options), progress, ranks, spmd=True).load(ref)
 
 
-def load_random(config: Config, options: LoadOptions) -> Engine:
+def load_random(config: Config, options: LoadOptions, progress: ProgressCallback | None = None) -> Engine:
     """An engine with random weights of this config's sizes and the demo's tokenizer, for timing without a model."""
-    return ModelLoader(options).load_random(config)
+    return ModelLoader(options, progress).load_random(config)
 
 
 class ModelLoader:
@@ -146,7 +146,11 @@ class ModelLoader:
             runner = ModelRunner(ctx, classes, chunk=plan.prefill_chunk)
             machine.freeze_wired()
             name = f"random weights, {len(config.layers)} layers"
-            return self._assemble(name, demo, plan, Tokenizer(demo.folder, config), runner)
+            engine = self._assemble(name, demo, plan, Tokenizer(demo.folder, config), runner)
+            self._held.callback(engine.close)
+            self._warm_up(engine, runner, None)
+            self._held.pop_all()
+        return engine
 
     def _assemble(
         self,

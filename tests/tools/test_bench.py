@@ -7,6 +7,8 @@ import pytest
 import ds4mlx
 from ds4mlx import hub
 from ds4mlx.cli import main
+from ds4mlx.engine.loading import load_random
+from ds4mlx.options import LoadOptions
 from ds4mlx.tools import bench
 
 
@@ -61,6 +63,15 @@ def test_random_weights(capsys, monkeypatch):
     assert main(["bench", "--contexts", "12,30", "--tokens", "3"]) == 0
     lines = capsys.readouterr().out.splitlines()[-7:]
     assert [line.split()[0] for line in lines if line] == ["context", "12", "30", "new", "3", "10"]
+
+
+@pytest.mark.mac(dry=True)
+def test_random_weights_are_timed_with_tuned_kernels(mac, monkeypatch):
+    warmed = []
+    monkeypatch.setattr("ds4mlx.engine.loading.warm_up", lambda runner, *_: warmed.append(runner.config))
+    config = hub.catalog(hub.ModelRef("demo")).config
+    load_random(config, LoadOptions()).close()
+    assert warmed == [config]
 
 
 @pytest.mark.parametrize("arguments", [["--memory", "9GB"], ["demo", "--contexts", "9M"], ["demo", "--tokens", "0"]])

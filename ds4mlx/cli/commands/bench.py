@@ -68,6 +68,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _open(args: argparse.Namespace) -> Engine:
     from ds4mlx.cli.opening import open_engine
+    from ds4mlx.cli.ui.display import progress_bars
     from ds4mlx.engine.loading import load_random
     from ds4mlx.options import LoadOptions
     from ds4mlx.tools import bench
@@ -78,7 +79,8 @@ def _open(args: argparse.Namespace) -> Engine:
     if unusable := sorted(options.keys() - _FOR_RANDOM_WEIGHTS):
         flag = "mirror" if unusable[0] == "mirrors" else unusable[0].replace("_", "-")
         raise InputError(f"--{flag} needs a MODEL. Name one, or leave it out.")
-    return load_random(bench.FEW_LAYERS, LoadOptions.of(options))
+    with progress_bars() as progress:
+        return load_random(bench.FEW_LAYERS, LoadOptions.of(options), progress)
 
 
 def _report_setting(report: Report, engine: Engine, benchmark: Benchmark) -> None:

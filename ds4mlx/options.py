@@ -327,7 +327,11 @@ class LoadOptions(Options):
         None, "stream experts through a cache of N; by default, the plan decides", "N", minimum=1
     )
     prefill_chunk: int | None = option(
-        None, "how much of a prompt goes through a layer at once; by default, the plan decides", "TOKENS", minimum=1
+        None,
+        "how much of a prompt goes through a layer at once; by default, the plan decides",
+        "TOKENS",
+        minimum=1,
+        maximum=8192,
     )
     max_sequences: int | None = option(
         None,

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from numbers import Integral
 from typing import Literal
 
 import numpy as np
@@ -22,8 +21,6 @@ from ds4mlx.units import format_bytes
 
 LAYERWISE_TOKENS = 36_864
 """Positions that share one reading of each layer's experts: a 32K prompt, with its system prompt."""
-
-LARGEST_CHUNK = 8192
 
 SHORT_CONTEXT = 131_072
 """Up to this length, a context leaves the expert cache all of the slots that it has while decoding."""
@@ -167,29 +164,30 @@ def make_plan(
     full = full_plan(sizes, budget)
     # A CPU has no kernels, and multiplies in float32.
     full = replace(full, compute=Compute(kernels == "ops" or not budget.gpu, dtype == "float32" or not budget.gpu))
-    contexts = _halvings(full.context, _SHORTEST_CONTEXT)
-    if context is not None:
-        contexts = [_whole_number("context", context, 2, full.context, f"from 2 to this model's {full.context:,}")]
-    chunks = _halvings(full.prefill_chunk, _SMALLEST_CHUNK)
-    if prefill_chunk is not None:
-        chunks = [_whole_number("prefill_chunk", prefill_chunk, 1, LARGEST_CHUNK, f"from 1 to {LARGEST_CHUNK:,}")]
-    slots = None
-    if expert_slots is not None:
-        limits = f"from {least_slots(sizes)} up, which is what one token needs in a layer"
-        slots = _whole_number("expert_slots", expert_slots, least_slots(sizes), np.inf, limits)
-    elif resident := next((plan for plan in _resident_plans(full, contexts, chunks) if plan.fits), None):
-        return resident.with_tower()
+    if context is not None and not 2 <= context <= full.context:
+        raise InputError(f"context must be a whole number from 2 to this model's {full.context:,}, not {context}.")
+    if expert_slots is not None and expert_slots < least_slots(sizes):
+        raise InputError(
+            f"expert_slots must be a whole number from {least_slots(sizes)} up, which is what one token needs in a "
+            f"layer, not {expert_slots}."
+        )
+    contexts = [context] if context else _halvings(full.context, _SHORTEST_CONTEXT)
+    chunks = [prefill_chunk] if prefill_chunk else _halvings(full.prefill_chunk, _SMALLEST_CHUNK)
+    if expert_slots is None:
+        for plan in _resident_plans(full, contexts, chunks):
+            if plan.fits:
+                return plan.with_tower()
 
     # The context gives way only to make room for one layer's experts, which prefill reads together.
-    layer = 0 if slots else sizes.config.layers[0].experts // sizes.ranks
+    layer = 0 if expert_slots else sizes.config.layers[0].experts // sizes.ranks
     plans = [
-        _streamed_plan(replace(full, context=length, prefill_chunk=chunk), slots)
+        _streamed_plan(replace(full, context=length, prefill_chunk=chunk), expert_slots)
         for length in contexts
         for chunk in chunks
     ]
     if fitting := [plan for plan in plans if plan.fits]:
         return next((plan for plan in fitting if plan.prefill_slots >= layer), fitting[-1]).with_tower()
-    raise ResourceError(_refusal(plans[-1], slots_asked=slots is not None))
+    raise ResourceError(_refusal(plans[-1], slots_asked=expert_slots is not None))
 
 
 def least_slots(sizes: Footprint) -> int:
@@ -222,12 +220,6 @@ def _halvings(largest: int, floor: int) -> list[int]:
     while sizes[-1] > floor:
         sizes.append(sizes[-1] // 2)
     return sizes
-
-
-def _whole_number(name: str, value: object, least: int, most: float, limits: str) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not least <= int(value) <= most:
-        raise InputError(f"{name} must be a whole number {limits}, not {value!r}.")
-    return int(value)
 
 
 def _refusal(plan: Plan, slots_asked: bool) -> str:

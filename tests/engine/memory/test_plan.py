@@ -115,7 +115,7 @@ def test_no_budget_reaches_the_share_at_which_mlx_stops_reusing_buffers(mac, cap
 
 @pytest.mark.parametrize("chunk", [0, 8193, 2.5, "512", True])
 def test_a_bad_prefill_chunk_is_refused(chunk):
-    with pytest.raises(ds4mlx.InputError, match="prefill_chunk must be a whole number from 1 to 8,192"):
+    with pytest.raises(ds4mlx.InputError, match="prefill_chunk must be a whole number from 1 to 8192"):
         ds4mlx.load(prefill_chunk=chunk)
 
 

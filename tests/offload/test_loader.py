@@ -12,7 +12,7 @@ from ds4mlx.disk_wait import is_waiting_for_disk
 from ds4mlx.errors import CheckpointError
 from ds4mlx.offload.disk_queue import PIECE_BYTES, THREADS, Priority
 from ds4mlx.offload.mirrors import Mirror
-from ds4mlx.offload.timing import time_reads
+from ds4mlx.tools.disks import read_speeds
 from tests.offload.disks import RELEASED, HeldDisk, fetched, layer_of, marked_layers, opened
 
 
@@ -61,9 +61,8 @@ def test_a_read_that_is_waited_for_overtakes_all_other_guesses(layers, disk):
         guessed = len(disk.started)
         waiter.start()
         disk.wait_for(guessed + 9)
-        assert sum(disk.sizes(cache.usage.experts[2])) == cache.usage.experts[2].nbytes and not disk.sizes(
-            cache.usage.experts[1]
-        )
+        _, passed, awaited = cache.usage.experts[:3]
+        assert sum(disk.sizes(awaited)) == awaited.nbytes and not disk.sizes(passed)
         assert is_waiting_for_disk(waiter)
         disk.finish()
         waiter.join()
@@ -92,10 +91,10 @@ def test_a_slow_mirror_gets_little_but_is_tried_again(layers, tmp_path, monkeypa
         OpenShard, "read", lambda file, *_: time.sleep(delay * (file.path.parent == mirror.folder) + 1e-3)
     )
     with opened(layers, 1, [mirror]) as (_, loader):
-        own, mirrored = time_reads(experts, loader, at_once=1).by_disk
+        own, mirrored = read_speeds(experts, loader, at_once=1, nbytes=2 * 10**9)
         assert 0 < mirrored < own / 4
         delay = 0
-        own, mirrored = time_reads(experts * 30, loader, at_once=1, nbytes=5 * 10**9).by_disk
+        own, mirrored = read_speeds(experts * 30, loader, at_once=1, nbytes=5 * 10**9)
         assert mirrored > 0
 
 

@@ -35,8 +35,7 @@ class Allocator : public mx::allocator::Allocator {
     const std::lock_guard lock(mutex);
     limits_ = limits;
     memory_limit = cache_limit = std::min(limits.working_set * 3 / 2, limits.memory / 100 * 95);
-    peak = active;
-    new_buffers = wiring_changes = 0;
+    active = peak = new_buffers = wiring_changes = 0;
     shortage = {};
     on = true;
   }
@@ -46,6 +45,7 @@ class Allocator : public mx::allocator::Allocator {
     on = false;
     cache.clear();
     set_wired_limit(0);
+    for (auto& [_, block] : blocks_) block.left_over = true;
   }
 
   // A higher limit wires the buffers that now fit, and a lower one unwires arbitrary buffers. The caller holds the lock.
@@ -89,8 +89,9 @@ class Allocator : public mx::allocator::Allocator {
     const auto found = blocks_.find(buffer.ptr());
     if (found == blocks_.end()) return host_.free(buffer);
     Block* block = &found->second;
+    if (block->left_over) return destroy(block);
     active -= block->size;
-    if (!on || cache.cache_size() >= cache_limit) return destroy(block);
+    if (cache.cache_size() >= cache_limit) return destroy(block);
     if (block->size >= MAPPED_BYTES) madvise(block->data, block->size, MADV_DONTNEED);
     cache.recycle_to_cache(block);
   }
@@ -110,13 +111,14 @@ class Allocator : public mx::allocator::Allocator {
   struct Block {
     char* data;
     size_t size;
-    size_t wired = 0;  // its bytes in the residency sets
+    size_t wired = 0;        // its bytes in the residency sets
+    bool left_over = false;  // from a Mac that has been switched off, so no later one counts it or wires it
   };
 
   // Metal may count a small buffer as a whole page, so this does.
   void wire_if_it_fits(Block& block) {
     const size_t bytes = std::max(block.size, PAGE_BYTES);
-    if (block.wired || block.size < HEAP_BYTES || HEAP_SIZE + wired + bytes > wired_limit) return;
+    if (block.wired || block.left_over || block.size < HEAP_BYTES || HEAP_SIZE + wired + bytes > wired_limit) return;
     block.wired = bytes;
     wired += bytes;
     wiring_changes++;
@@ -157,7 +159,8 @@ class Allocator : public mx::allocator::Allocator {
 
   void destroy(Block* block) {
     unwire(*block);
-    const auto [data, size, _] = *block;
+    char* const data = block->data;
+    const size_t size = block->size;
     blocks_.erase(handle(data));
     size < MAPPED_BYTES ? std::free(data) : void(munmap(data, size));
   }

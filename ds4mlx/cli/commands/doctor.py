@@ -107,7 +107,7 @@ def _check_kernels(report: Report, sizes: str) -> list[str]:
         report.paragraph("There is no Metal here, so no kernel was checked, and plain MLX would do their work.")
         return []
     columns = [
-        Column(f"{sizes} kernels", "<15", lambda finding: finding.kernel),
+        Column(f"{sizes} kernels", "<30", lambda finding: finding.kernel),
         Column("us a token", ">10", lambda finding: _microseconds(finding.seconds)),
         Column("tuned", ">9", lambda finding: _microseconds(finding.tuned_seconds)),
         Column("reference", ">9", lambda finding: _microseconds(finding.reference_seconds)),

@@ -46,12 +46,11 @@ def test_waits_for_the_gpu(engine, monkeypatch, draft, waits):
     assert count[0] == waits * 12
 
 
+@pytest.mark.slow
 def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_narrow):
     with ds4mlx.load(deep_narrow, kernels="ops") as engine:
-        short, cache = (
-            engine._executor.runner.new_cache(engine.plan.context),
-            engine._executor.runner.new_cache(engine.plan.context),
-        )
+        runner = engine._executor.runner
+        short, cache = (runner.new_cache(engine.plan.context) for _ in range(2))
         short.reserve(2048)
         cache.reserve(2048 + 8192)
         assert cache.nbytes - short.nbytes == 890 * 8192
@@ -60,15 +59,15 @@ def test_the_cache_takes_890_bytes_a_token_and_a_step_copies_none_of_it(deep_nar
             mx.eval(cache.arrays)
             return [np.asarray(array).ctypes.data for array in cache.arrays]
 
-        cache = cache_at(engine._executor.runner, 3001)
+        cache = cache_at(runner, 3001)
         before = addresses()
-        mx.eval(engine._executor.runner.step([Segment(cache, [5])]), cache.arrays)
+        mx.eval(runner.step([Segment(cache, [5])]), cache.arrays)
         assert addresses() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draft", [False, True])
-@pytest.mark.parametrize("length", [40, pytest.param(900, marks=pytest.mark.slow)])
-def test_memory_and_the_pending_graph_stay_flat(engine, draft, length):
+def test_memory_and_the_pending_graph_stay_flat(engine, draft):
     stepper = Stepper(engine)
     caller = stepper.add([5, 6, 7], None, draft=draft, seed=1)
 
@@ -78,5 +77,5 @@ def test_memory_and_the_pending_graph_stay_flat(engine, draft, length):
         mx.export_to_dot(dot := io.StringIO(), *caller.session._sequence.cache.arrays)
         return mx.get_active_memory(), dot.getvalue().count("label")
 
-    (early, _), (late, pending) = after(20), after(length)
-    assert late - early < 50_000 and not pending
+    (early, _), (late, pending) = after(20), after(180)
+    assert late - early < 10_000 and not pending

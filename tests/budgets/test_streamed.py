@@ -1,6 +1,7 @@
 """What a step with streamed experts hands the GPU. The release's layers decide these counts, and its widths do not."""
 
 import mlx.core as mx
+import numpy as np
 import pytest
 
 import ds4mlx
@@ -52,3 +53,18 @@ def test_the_gpu_idles_only_in_layers_that_miss_and_in_the_last(deep_narrow, mon
                 mx.eval(logits)
             counts.append(len(missed))
     assert counts[0] == 40 and 0 < counts[3] < 40 and counts[4] == 0
+
+
+def test_a_layer_that_is_queued_twice_copies_no_compressed_cache(small):
+    """The first attempt reads the table that the second writes. If it still held it, MLX would copy all of it."""
+    with ds4mlx.load(small, kernels="ops", expert_slots=4, remember_experts=False) as engine:
+        runner = engine._executor.runner
+        cache = cache_at(runner, 301)
+
+        def addresses():
+            mx.eval(cache.arrays)
+            return [np.asarray(table.data).ctypes.data for table in cache.tables]
+
+        before = addresses()
+        mx.eval(runner.step([Segment(cache, [5])]))
+        assert engine._executor.expert_caches.usage.misses >= runner.depth and addresses() == before

@@ -116,6 +116,7 @@ def test_the_end_token_or_the_limit_inside_a_block(prompted, monkeypatch):
     assert reply.token_ids == whole[: whole.index(whole[8]) + 1] == session.tokens[len(PROMPT) :]
 
 
+@slow
 def test_a_stop_string_inside_a_block():
     with ds4mlx.load() as engine:
         options = {"temperature": 0, "think": False}

@@ -40,4 +40,5 @@ def test_steady_decoding_allocates_no_new_buffer(hollow, mac, mode):
         assert new_buffers_a_token(mac, engine, 24) == 0
 
         held.append(occupy(0.96 * mac.device.max_recommended_working_set_size - mx.get_active_memory()))
-        assert new_buffers_a_token(mac, engine, 6) > 100  # past 95%, MLX empties its cache at every miss
+        # Past 95%, MLX empties its cache at every miss. An expert cache gives memory back before that.
+        assert (new_buffers_a_token(mac, engine, 6) > 100) == (mode == "resident")

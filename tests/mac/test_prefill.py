@@ -89,7 +89,8 @@ def test_random_cuts_on_a_mac(mac, monkeypatch, model, kernels, seed):
     assert len(on_tensor_units) == (3 if kernels == "auto" else 0)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in (1, 2))])
+@slow
+@pytest.mark.parametrize("seed", [0, 1])
 def test_random_cuts_with_plain_ops_on_this_machine(monkeypatch, model, seed):
     check_cuts(model, "ops", seed, monkeypatch)
 

@@ -27,8 +27,8 @@ def one_order(gpu, monkeypatch):
 
 @pytest.mark.parametrize(
     "sizes",
-    [[1, 6], pytest.param([200], marks=slow), pytest.param([37, 1, 7, 2, 110, 8, *[1] * 35], marks=slow)],
-    ids=["a first step and a block", "one shot", "chunks and steps"],
+    [[6], pytest.param([200], marks=slow), pytest.param([1, 6, 30, 1, 7, 2, 110, 8, *[1] * 35], marks=slow)],
+    ids=["a block", "one shot", "chunks and steps"],
 )
 def test_v41_logits(v41_tiny, sizes):
     with ds4mlx.load(v41_tiny, dtype="float32", kernels="metal") as engine:

@@ -19,14 +19,14 @@ def engine(v41_tiny):
 
 @pytest.mark.parametrize(
     "sizes",
-    [[200], [37, 1, 7, 2, 9, 8, 45, 3, 88], pytest.param([1] * 200, marks=pytest.mark.slow)],
+    [[200], *(pytest.param(sizes, marks=pytest.mark.slow) for sizes in ([37, 1, 7, 2, 9, 8, 45, 3, 88], [1] * 200))],
     ids=["one shot", "chunks that split pairs", "token by token"],
 )
 def test_logits(engine, sizes):
     assert worst(feed(engine.session(), V41_IDS, sizes), V41["logits"]) <= 1e-4
 
 
-@pytest.mark.parametrize("chunk", [512, 23])
+@pytest.mark.parametrize("chunk", [pytest.param(512, marks=pytest.mark.slow), 23])
 def test_prefill_that_skips_the_decoder_leaves_the_same_state(engine, monkeypatch, chunk):
     monkeypatch.setattr(engine._executor.runner, "chunk", chunk)
     session = engine.session()
@@ -49,7 +49,7 @@ def test_cache_contents(engine):
         assert worst(unpack(cache.window.data[places], format), expected[-window:]) <= 3e-4
 
 
-def check_drafts(engine, count=8):
+def check_drafts(engine, count):
     session = engine.session()
     for i, position in enumerate(V41["dspark.positions"].tolist()[:count]):
         session.prefill(V41_IDS[len(session.tokens) : position + 1])
@@ -62,11 +62,12 @@ def check_drafts(engine, count=8):
         assert worst(draft.confidence, V41["dspark.confidence"][i]) <= 1e-4
 
 
-def test_drafts(engine):
-    check_drafts(engine)
+@pytest.mark.parametrize("count", [2, pytest.param(8, marks=pytest.mark.slow)])
+def test_drafts(engine, count):
+    check_drafts(engine, count)
 
 
-@pytest.mark.parametrize("draft", [False, True])
+@pytest.mark.parametrize("draft", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_greedy_continuation(engine, draft):
     reply = ds4mlx.generate(engine, V41_IDS, temperature=0, max_tokens=24, draft=draft)
     assert reply.token_ids == V41["greedy.tokens"].tolist()
@@ -99,6 +100,7 @@ def test_bfloat16(v41_tiny):
         check_bfloat16(engine.session().logits(V41_IDS))
 
 
+@pytest.mark.slow
 def test_bfloat16_with_the_goldens_choices_imposed(v41_tiny, monkeypatch):
     with ds4mlx.load(v41_tiny, kernels="ops") as engine:
         ops, experts = engine._executor.runner.model.ops, iter(V41["experts"].astype(mx.int32))

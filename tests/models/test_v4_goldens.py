@@ -33,7 +33,8 @@ def check_logits(logits):
 @pytest.mark.parametrize(
     "sizes",
     [
-        pytest.param([3, 1, 9, 2, 110, 6, 8, 37, 79, 1, 1, 43], id="chunks that split groups"),
+        pytest.param([3, 1, 122, 6], id="past the first group of 128"),
+        pytest.param([3, 1, 9, 2, 110, 6, 8, 37, 79, 1, 1, 43], id="chunks that split groups", marks=pytest.mark.slow),
         pytest.param([300], id="one shot", marks=pytest.mark.slow),
         pytest.param([1] * 300, id="token by token", marks=pytest.mark.slow),
     ],
@@ -51,7 +52,8 @@ def test_logits_without_rounding(v4_tiny, monkeypatch):
     assert np.quantile(relative(logits, expected["logits"]), 0.99) <= 1e-4
 
 
-@pytest.mark.parametrize("draft", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.slow
+@pytest.mark.parametrize("draft", [False, True])
 def test_greedy_continuation(engine, draft):
     reply = ds4mlx.generate(engine, V4_IDS, temperature=0, max_tokens=24, draft=draft)
     assert reply.token_ids == V4["greedy_ids"].tolist()

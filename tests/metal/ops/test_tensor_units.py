@@ -15,7 +15,7 @@ from ds4mlx.quant.matrix import FP4, FP8, ExpertStack, Format
 from tests.metal.ops.test_grouped import arguments
 from tests.metal.test_kernels import CONFIGS
 
-slow = pytest.mark.slow
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def check(op, args):
     assert independent(op, run, args, whole, [1])
 
 
-@pytest.mark.parametrize("config", ["v41-tiny", *(pytest.param(name, marks=slow) for name in ("v41", "v4"))])
+@pytest.mark.parametrize("config", ["v41-tiny", "v41", "v4"])
 @pytest.mark.parametrize("op", [TENSOR_ATTEND, TENSOR_INDEX_SCORES], ids=["attend", "index_scores"])
 def test_attention_and_index_scores(gpu, monkeypatch, op, config):
     if gpu and config != "v41-tiny":
@@ -41,15 +41,12 @@ def test_attention_and_index_scores(gpu, monkeypatch, op, config):
         check(op, Call(op, args).heavy_tailed(2))
 
 
-@pytest.mark.parametrize(
-    "format", [FP4, *(pytest.param(format, marks=slow) for format in (FP8, Format("affine", 3, 32)))], ids=str
-)
+@pytest.mark.parametrize("format", [FP4, FP8, Format("affine", 3, 32)], ids=str)
 def test_experts(format):
     """Their groups have from a few choices to all 32."""
     check(TENSOR_EXPERT_OUTPUTS, arguments(53, mx.bfloat16, format, experts=2))
 
 
-@slow
 def test_packed_scales_change_no_bit():
     x, slots, stack, limit = arguments(5, mx.bfloat16)
     packed = ExpertStack(*(matrix.packed() for matrix in stack))

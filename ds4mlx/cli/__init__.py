@@ -6,6 +6,7 @@ and it imports anything slow inside `run`, so that help appears at once.
 
 import argparse
 import difflib
+import io
 import logging
 import os
 import signal
@@ -60,6 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if args.command is None:
         parser.print_help()
         return 0
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack some of a reply's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     notices = _Notices()
     logging.getLogger("ds4mlx").addHandler(notices)
     try:

@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import signal
@@ -19,6 +20,11 @@ def test_only_the_answer_goes_to_standard_output(run, scripted):
     assert (result.status, result.out) == (0, "**Yes** [bold] ␛[2J\n")
     assert result.err.startswith("Let me see.\n\n") and "tok/s" in result.err and "\x1b" not in result.err
     assert run("generate", "demo", "-q", "-p", "hello").err == ""
+
+
+def test_a_character_that_the_locale_lacks_is_escaped(run, scripted, monkeypatch):
+    monkeypatch.setattr("sys.stdout", io.TextIOWrapper(written := io.BytesIO(), "ascii"))
+    assert run("generate", "demo", "-p", 'say "é"').status == 0 and written.getvalue() == b"\\xe9\n"
 
 
 def test_json_is_exact(run, scripted):

@@ -19,10 +19,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ds4mlx.errors import Error, InputError
 from ds4mlx.files import atomic_write
@@ -63,7 +63,7 @@ class Process:
         return bool(self.url) and not self.context
 
 
-class Registration(AbstractContextManager["Registration"]):
+class Registration:
     """One record of this process. The first `update` publishes it, and the end of the block withdraws it."""
 
     def __init__(self) -> None:
@@ -86,6 +86,9 @@ class Registration(AbstractContextManager["Registration"]):
             self.lease.touch(mode=0o600)
         with atomic_write(self._path, mode=0o600) as file:
             file.write(json.dumps({"version": _VERSION, "process": self._fields}).encode())
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *exception: object) -> None:
         self._held.close()

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> None:
     print(shtab.complete(parser, args.shell))
 
 
-def _mark_paths(parser: argparse.ArgumentParser, completers: dict[str, dict[str, str]]) -> None:
+def _mark_paths(parser: argparse.ArgumentParser, completers: dict[str, object]) -> None:
     """Tell shtab which arguments are paths, by their metavars. argparse has no public way to list its actions."""
     for action in parser._actions:
         if action.metavar in completers:

@@ -212,9 +212,12 @@ def _logit_bias(bias: Any) -> dict[int, float] | None:
     return {int(token): float(min(max(value, -_MAX_BIAS), _MAX_BIAS)) for token, value in bias.items()}
 
 
-def _as_list(values: Any) -> Any:
-    """An iterator, such as a glob, as a list that every prompt of a batch can read. Other values stay as they are."""
-    return list(values) if hasattr(values, "__next__") and not hasattr(values, "read") else values
+def _attachments(sources: Any) -> Any:
+    """An iterator, such as a glob, as a list that every prompt of a batch can read, and an empty list as None."""
+    is_iterator = hasattr(sources, "__next__") and not hasattr(sources, "read")
+    if is_iterator or isinstance(sources, list | tuple):
+        return list(sources) or None
+    return sources
 
 
 def _optional_path(path: Any) -> Path | None:
@@ -294,8 +297,8 @@ class GenerationOptions(Options):
 
     # The prompt. Attachments, schemas and tools are checked by the code that reads them.
     system: str | None = option(None, "a system prompt, for a prompt that is a string", is_flag=False)
-    images: Any = option(None, "images for a prompt that is a string", is_flag=False, normalize=_as_list)
-    files: Any = option(None, "files or folders for a prompt that is a string", is_flag=False, normalize=_as_list)
+    images: Any = option(None, "images for a prompt that is a string", is_flag=False, normalize=_attachments)
+    files: Any = option(None, "files or folders for a prompt that is a string", is_flag=False, normalize=_attachments)
     schema: Any = option(None, "a JSON schema or a pydantic class that the answer must fit", is_flag=False)
     tools: Any = option(None, "OpenAI-style function definitions", is_flag=False)
     tool_choice: Any = option("auto", "auto, none, required or a tool's name", is_flag=False)

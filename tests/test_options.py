@@ -55,8 +55,8 @@ def test_numpys_numbers_become_pythons():
     assert [type(value) for value in options.values()] == [int, float, float, dict, bool]
 
 
-def test_the_lowest_effort_is_not_taken_for_the_default():
-    assert GenerationOptions(think=1, temperature=1).given() == {"think": 1}
+def test_only_what_means_something_else_than_its_default_is_passed_on():
+    assert GenerationOptions(think=1, temperature=1, images=[], files=iter([])).given() == {"think": 1}
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ class InputProcessor:
         """
         if isinstance(prompt, str):
             return self._encode_messages(as_messages(prompt, options), options, limit)
-        if read_attachments(options.images) or read_attachments(options.files):
+        if options.images is not None or options.files is not None:
             raise InputError("files and images go with a prompt that is a string. In messages, use ds4mlx.file_parts.")
         if options.system is not None:
             raise InputError("system goes with a prompt that is a string. Otherwise add a system message.")

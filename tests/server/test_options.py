@@ -152,7 +152,10 @@ def test_tokenize_and_detokenize(served):
     assert served.ask("/detokenize", {"tokens": [-1]})[0] == served.ask("/tokenize", {})[0] == 400
 
 
-@pytest.mark.parametrize("wrong", [{"temperature": -1}, {"top_k": "many"}, {"max_tokens": True}, {"ignore_eos": "no"}])
+@pytest.mark.parametrize(
+    "wrong",
+    [{"temperature": -1}, {"top_k": "many"}, {"max_tokens": True}, {"parallel_tool_calls": "no"}, {"think": 101}],
+)
 def test_a_refusal_has_the_same_words_as_in_python(served, wrong):
     with pytest.raises(ds4mlx.InputError) as refusal:
         ds4mlx.generate(served.engine, "Hi", **wrong)

@@ -100,7 +100,7 @@ def option(body: Json, *paths: str) -> Any:
 def read_flag(body: Json, name: str, default: bool = False) -> bool:
     value = option(body, name)
     if value not in (None, False, True):  # 0 and 1 equal these
-        raise InputError(f"{name} must be true or false.")
+        raise InputError(f"{name} must be true or false, not {value!r:.80}.")
     return default if value is None else bool(value)
 
 
@@ -209,7 +209,7 @@ def _thinking(body: Json, *paths: str) -> bool | int | None:
     elif type(value) is int and value in (0, 1) and "effort" not in path:
         value = bool(value)
     if not (isinstance(value, bool) or (isinstance(value, int) and 1 <= value <= 100)):
-        raise InputError(f"{path} must be true, false, a name such as high or a number from 1 to 100, not {value!r}.")
+        raise InputError(f"{path} must be {GenerationOptions.declared()['think'].takes}, not {value!r:.80}.")
     return value
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
 from ds4mlx.engine.engine import Engine
+from ds4mlx.memo import current_caller
 from ds4mlx.outputs import Stats
+from ds4mlx.server.guard import OWNER
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds
 
@@ -22,10 +24,14 @@ _COUNTERS = {  # each with the field of Stats that it adds up
 
 
 class Metrics:
-    """The gauges, counters and histograms of one server. A reply's tokens are counted when it ends."""
+    """The gauges, counters and histograms of one server. A reply's tokens are counted when it ends.
 
-    def __init__(self, engine: Engine) -> None:
+    If `is_public`, anyone may read them, so they leave out the lengths and times of the owner's requests.
+    """
+
+    def __init__(self, engine: Engine, is_public: bool = False) -> None:
         self._engine = engine
+        self._is_public = is_public
         self._registry = registry = CollectorRegistry()
         labels = ["model_name"]
 
@@ -51,13 +57,20 @@ class Metrics:
             for name, (field, description) in _COUNTERS.items()
         ]
 
+    @property
+    def _is_private(self) -> bool:
+        return self._is_public and current_caller.get() == OWNER
+
     def record_first_token(self, seconds: float) -> None:
-        self._first_token.observe(seconds)
+        if not self._is_private:
+            self._first_token.observe(seconds)
 
     def record_reply(self, stats: Stats, finish_reason: str, seconds: float) -> None:
+        self._finished.labels(self._engine.name, finish_reason).inc()
+        if self._is_private:
+            return
         for field, counter in self._totals:
             counter.inc(getattr(stats, field))
-        self._finished.labels(self._engine.name, finish_reason).inc()
         self._latency.observe(seconds)
         if stats.tokens_per_second:
             self._per_token.observe(1 / stats.tokens_per_second)

@@ -115,7 +115,8 @@ class Server:
         self._listener = listener
         self._settings = settings
         self._reader = RequestReader(engine, settings.defaults, settings.stream_tool_calls)
-        self._dispatcher = Dispatcher(Metrics(engine), engine.status.max_sequences, settings.queue)
+        metrics = Metrics(engine, is_public=not settings.api_key)
+        self._dispatcher = Dispatcher(metrics, engine.status.max_sequences, settings.queue)
         self._created = int(time.time())
         self._stopping = False  # a plain flag, so that a signal handler may set it
         self._failure: BaseException | None = None

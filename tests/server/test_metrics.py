@@ -1,9 +1,11 @@
 from types import SimpleNamespace
 
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from ds4mlx.outputs import Stats, Status
 from ds4mlx.server.metrics import Metrics
+from tests.server.clients import Chat
 
 
 def samples(text):
@@ -44,3 +46,13 @@ def test_every_metric_has_its_own_value():
         ("vllm:e2e_request_latency_seconds_count",): 2,
         ("vllm:e2e_request_latency_seconds_sum",): 4.5,
     }
+
+
+@pytest.mark.parametrize(("api_key", "replies"), [(None, 1), ("sesame", 2)])
+def test_metrics_that_need_no_key_hold_no_length_of_the_owners(serve, api_key, replies):
+    served = serve(api_key=api_key, secret="owner")
+    for key in "owner", "sesame":
+        usage = served.ask(Chat.path, {"messages": ["Hi"]}, {"x-api-key": key})[1]["usage"]
+    counted = samples(served.open("/metrics", None, {"x-api-key": "sesame"}, method="GET").getresponse().read())
+    assert counted["vllm:prompt_tokens_total",] == replies * usage["prompt_tokens"]
+    assert counted["vllm:time_to_first_token_seconds_count",] == replies

@@ -270,7 +270,10 @@ class RequestReader:
             choices=n * len(prompts),
         )
         submit = partial(
-            self._engine.submit, prefill_only=_only_prefills(api, body), call_deltas=response.stream_tool_calls
+            self._engine.submit,
+            prefill_only=_only_prefills(api, body),
+            call_deltas=response.stream_tool_calls,
+            shared=options.read_flag(body, "cache_prompt", default=True),
         )
         choices: list[Choice] = []
         for prompt, make_writer in prompts:

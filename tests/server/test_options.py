@@ -94,6 +94,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(served, option, name):
     ("option", "logged"),
     [
         ({"mirostat": 2, "typical_p": 1.0}, "mirostat is ignored"),
+        ({"use_beam_search": True}, "use_beam_search is ignored"),
         ({"prompt_logprobs": 1}, "prompt_logprobs is ignored"),
         ({"response_format": {"type": "regex", "regex": "(?!b).+"}}, "regular expression is not enforced"),
         ({"logit_bias": False, "echo": 0, "parallel_tool_calls": 0, "output_format": "markdown"}, ""),
@@ -106,9 +107,15 @@ def test_what_only_other_servers_have_is_logged_and_answered(served, caplog, opt
     assert served.ask("/v1/completions", {"prompt": "Hi", "suffix": False} | option)[0] == 200
 
 
-def test_a_negative_seed_is_a_seed(served):
-    served.ask(Chat.path, HI | {"seed": -1})
-    assert served.options.seed == -1
+@pytest.mark.parametrize(("given", "seed"), [(-1, None), (-2, -2)])
+def test_a_seed_of_minus_one_is_random_as_in_vllm_and_llama_cpp(served, given, seed):
+    served.ask(Chat.path, HI | {"seed": given})
+    assert served.options.seed == seed
+
+
+def test_a_benchmark_can_bypass_the_prefix_cache(served):
+    replies = [served.ask(Chat.path, HI | {"cache_prompt": flag})[1] for flag in (True, True, False)]
+    assert [reply["timings"]["cache_n"] > 0 for reply in replies] == [False, True, False]
 
 
 @pytest.mark.parametrize(("api", "limit"), [(Chat, 3), (Responses, 4), (Messages, 5)])

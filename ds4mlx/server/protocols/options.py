@@ -48,6 +48,7 @@ _REFUSED = {
     ),
     **dict.fromkeys(("background", "background_options"), "Stream the response instead."),
     "prompt.id": "No prompt template is stored: send its text as instructions.",
+    **dict.fromkeys(("documents", "prompt_embeds"), "Put the text into the prompt."),
     "compaction": "Ask for a summary in a message.",
 }
 # Fields that many clients send whatever their user has chosen, each with the value that turns it off.
@@ -55,8 +56,8 @@ _IGNORED = {
     **dict.fromkeys(("typical_p", "tfs_z"), 1),
     **dict.fromkeys(("mirostat", "top_a", "dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
     **dict.fromkeys(("presence_context_size", "frequency_context_size", "truncate_prompt_tokens"), None),
-    **dict.fromkeys(("prompt_logprobs", "stop_token_ids"), None),
-    "include_stop_str_in_output": False,
+    **dict.fromkeys(("prompt_logprobs", "stop_token_ids", "chat_template", "logits_processors", "lora"), None),
+    **dict.fromkeys(("include_stop_str_in_output", "use_beam_search", "return_token_ids", "n_probs"), False),
 }
 _THINKING_SWITCHES = {
     **dict.fromkeys(("enabled", "adaptive", "auto", "on", "true"), True),
@@ -135,6 +136,8 @@ def read_generation_options(body: Json, limit_name: str) -> dict[str, Any]:
         values["think_budget"] = None
     if values.get("top_k") == -1:
         values["top_k"] = 0
+    if values.get("seed") == -1:
+        values["seed"] = None
     if values.get("repetition_penalty") == 0 or body.get("repeat_last_n") == 0:
         values["repetition_penalty"] = 1.0
     if is_number_below("repetition_context_size", 1):

@@ -31,7 +31,7 @@ class Checkpoint(Catalog):
 
     @cached_property
     def identity_v1(self) -> str:
-        """The digest in files of ds4mlx 0.1. It also names the caches that a fine-tune may share with its base."""
+        """The digest by which a conversion of ds4mlx 0.1 names its source."""
         return identity_v1(self, self.threads)
 
     @property

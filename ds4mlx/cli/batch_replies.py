@@ -35,7 +35,7 @@ class BatchSettings:
     options: Mapping[str, Any]  # those that the command sets
     dtype: str | None
     weights: str | None  # the hash of the model's bytes, if the replies go to a file
-    typed_model: str | None  # which stood for the weights in format 1
+    typed_model: str | None  # which stood for the weights in format 1, where None meant the demo
 
     def digest(self, item: BatchItem) -> str:
         """What ties a record to its prompt, wherever that line moves."""

@@ -39,7 +39,8 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
         with progress_bars() as progress:
             weights = chosen.model.content_hash(progress) if args.out else None
         options = options | {"system": command_options(args).system}
-        settings = BatchSettings(options, chosen.load_options.get("dtype"), weights, named_model(args))
+        typed_model = named_model(args) or (None if chosen.model.is_demo else chosen.model.name)
+        settings = BatchSettings(options, chosen.load_options.get("dtype"), weights, typed_model)
         destination = reply_file(args.out, items, settings) if args.out else closing(ReplyPrinter(items))
         replies: ReplyFile | ReplyPrinter = held.enter_context(destination)
         left = [item for item in items if item.line not in replies.records]

@@ -1,5 +1,6 @@
 """`ds4mlx generate --batch`, on a real engine."""
 
+import hashlib
 import json
 
 import pytest
@@ -8,6 +9,7 @@ import ds4mlx
 from ds4mlx.cli.batch_replies import ReplyFile, ReplyPrinter
 from ds4mlx.cli.commands import generate_batch
 from ds4mlx.files import exclusive
+from ds4mlx.hub import ModelRef, remember_model
 from tests.goldens import DATA
 
 LINES = ['"one"', '{"id": "b", "prompt": "two", "max_tokens": 1}', '[{"role": "user", "content": "three"}]']
@@ -173,6 +175,16 @@ def test_a_file_of_each_format_is_continued(run, tmp_path, version, model):
         assert run("generate", model, "--batch", prompts, "--out", out, "--system", "Be brief.", *flags).status == 0
     *old, new = records(out.read_text())
     assert old == records(stored) and (new["line"], new["format"], len(new["weights"])) == (3, 2, 16)
+
+
+def test_the_default_model_does_not_continue_a_file_of_format_1_that_the_demo_began(run, small, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    (prompts := tmp_path / "prompts.jsonl").write_text('"one"')
+    digest = hashlib.sha256(b'{"model": null, "system": null, "tools": null}"one"').hexdigest()[:16]
+    (out := tmp_path / "replies.jsonl").write_text(json.dumps({"line": 1, "digest": digest, "text": "A toy's."}) + "\n")
+    assert "1 of the replies already" in run("generate", "--batch", prompts, "--out", out).err
+    remember_model(ModelRef(small))
+    assert "another model" in run("generate", "--batch", prompts, "--out", out).err
 
 
 def test_a_file_of_a_later_format_is_left_alone(batch, tmp_path):

@@ -191,7 +191,8 @@ def _option_from_cell(key: str, cell: str) -> Any:
     if key in ("system", "stop"):
         return cell
     number = re.sub(r"^(-?\d+),(\d\d?)$", r"\1.\2", cell)  # a decimal comma
-    return GenerationOptions.declared()[key].parse(re.sub(r"^(-?\d+)\.0+$", r"\1", number))
+    number = re.sub(r"^(-?\d+)\.00?$", r"\1", number)  # 2.0 is a whole number, but 2.000 may be two thousand
+    return GenerationOptions.declared()[key].parse(number)
 
 
 def _read_openai_request(item: BatchItem, request: dict[str, Any], template: Template) -> None:

@@ -51,6 +51,11 @@ def test_a_spreadsheets_title_blank_rows_and_numbers():
     assert (second.line, second.prompt, second.options, second.columns) == (7, "short", {}, {})
 
 
+def test_a_point_between_thousands_is_not_read_as_a_decimal_point():
+    (item,) = read("prompt;max_tokens\na;2.000", "a.csv")
+    assert "'2.000'" in str(item.error)
+
+
 def test_a_table_of_one_column_may_have_bare_commas():
     assert prompts('prompt\nWell, why?\n"Say ""a"", then b"\n', "a.csv") == ["Well, why?", 'Say "a", then b']
 

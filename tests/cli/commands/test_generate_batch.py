@@ -103,6 +103,7 @@ def test_files_as_programs_export_them(batch):
     (reply,) = records(batch(['{"prompt": "one", "messages": null, "temperature": NaN, "max_tokens": 2.0}']).out)
     assert len(reply["token_ids"]) == 2
     assert "one JSON document" in batch(json.dumps(["one", "two"], indent=2).encode()).err
+    assert "read as Windows-1252" in batch("Where is the café?".encode("cp1252"), name="prompts.txt").err
 
 
 def test_a_file_that_is_no_batch_of_replies_is_left_alone(batch, tmp_path):

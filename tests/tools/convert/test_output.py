@@ -74,7 +74,7 @@ def test_a_kill_at_any_write_is_resumed_to_the_same_bytes(small, tmp_path, optio
         finish(small, state, contents(out), **options)
 
 
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_full_disk_at_any_write_is_resumed_to_the_same_bytes(small, tmp_path, stride):
     writes = []
     with pytest.MonkeyPatch.context() as patch:

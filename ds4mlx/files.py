@@ -1,9 +1,10 @@
 """Paths as users give them, writing a file so that it is either whole or as it was, and locking one."""
 
 import fcntl
+import logging
 import os
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -57,18 +58,20 @@ def atomic_write(path: Path, *, mode: int = 0o666, scratch: Path | None = None) 
 
 
 @contextmanager
-def exclusive(path: Path, on_busy: Callable[[], None] | None = None) -> Iterator[None]:
+def exclusive(path: Path, *, refusal: str = "", notice: str = "") -> Iterator[None]:
     """Holds a folder, or a file that is created if need be, against other processes that call this.
 
-    If another holds it, `on_busy` is called, and may raise to refuse the wait.
+    If another holds it, a `refusal` is raised as an error. Without one this waits, and logs any `notice`.
     """
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR | os.O_CREAT, 0o666)
     try:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            if on_busy:
-                on_busy()
+            if refusal:
+                raise InputError(refusal) from None
+            if notice:
+                logging.getLogger("ds4mlx").warning(notice)
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError:
             pass  # some network disks have no locks

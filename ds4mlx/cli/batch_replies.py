@@ -153,17 +153,14 @@ class ReplyFile:
 @contextmanager
 def reply_file(path: Path, items: list[BatchItem], settings: BatchSettings) -> Iterator[ReplyFile]:
     """Holds a file of replies against other runs, and puts it in order at the end."""
-
-    def refuse_to_wait() -> None:
-        raise InputError(f"Another batch is writing to {path}. Wait for it to end, or name another file.")
-
     if not path.absolute().parent.is_dir():
         raise InputError(f"There is no folder {path.parent}. Make it, or name another file.")
     if path.exists() and not path.is_file():
         raise _foreign(path)
     with ExitStack() as held:
         with _writing(path):
-            held.enter_context(exclusive(path, refuse_to_wait))
+            busy = f"Another batch is writing to {path}. Wait for it to end, or name another file."
+            held.enter_context(exclusive(path, refusal=busy))
         replies = ReplyFile(path, items, settings)
         held.callback(replies.put_in_order)
         yield replies

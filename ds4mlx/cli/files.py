@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import logging
 import os
 import re
 import shlex
@@ -49,9 +50,12 @@ def read_text(path: str | Path, limit: int | None = None) -> str:
     limit = limit or MAX_TEXT_BYTES
     try:
         with nullcontext(sys.stdin.buffer) if path == "-" else Path(path).open("rb") as file:
-            return decode(file.read(limit + 1), name, limit)[0]
+            text, encoding = decode(file.read(limit + 1), name, limit)
     except OSError as error:
         raise InputError(f"Cannot read {name}: {error.strerror}. Name a text file.") from error
+    if encoding == "cp1252":  # a guess, which one stray byte in UTF-8 also leads to
+        logging.getLogger("ds4mlx").warning("%s is not UTF-8, and is read as Windows-1252.", name)
+    return text
 
 
 def read_lines() -> Iterator[str]:

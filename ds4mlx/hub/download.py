@@ -86,7 +86,7 @@ class Download:
         A file that is there already is hashed if it has changed since it was last hashed, or with `reread`.
         """
         try:
-            with self.store.locked(wait=True):
+            with self.store.locked():
                 self._delete_damaged(progress, reread)
                 self._delete_remnants()
                 self._count_missing()  # another run may have done some of it meanwhile

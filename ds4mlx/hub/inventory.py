@@ -90,7 +90,7 @@ def remove(model: StoredModel) -> int:
     sizes = {file: status.st_size for file in files if (status := file.stat()).st_nlink == 1}
     try:
         if model.store:
-            with model.store.locked(wait=False):
+            with model.store.locked(refusal=f"{model.name} is being downloaded. Stop that first."):
                 model.store.delete()
         elif model.state != "absent":
             _delete_conversion(model.path)
@@ -251,11 +251,7 @@ def _config(folder: Path, name: str = CONFIG) -> dict[str, Any]:
 
 def _delete_conversion(folder: Path) -> None:
     """Deletes the files that `convert` wrote. The config is last, so that an interrupted `rm` can be repeated."""
-
-    def refuse_to_wait() -> None:
-        raise InputError(f"A conversion is writing to {folder}. Stop that first.")
-
-    with exclusive(folder, refuse_to_wait):
+    with exclusive(folder, refusal=f"A conversion is writing to {folder}. Stop that first."):
         shutil.rmtree(folder / SCRATCH, ignore_errors=True)
         written = _conversion_files(folder) - {CONFIG, *edited_files(folder)}
         delete_files(folder, [*written, CHECKSUMS, CONFIG, JOURNAL])

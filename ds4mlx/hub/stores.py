@@ -7,12 +7,11 @@ a commit that only edits the model card restarts nothing, and an update leaves t
 from __future__ import annotations
 
 import json
-import logging
 import os
 import shutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from huggingface_hub import DeleteCacheStrategy, constants
@@ -76,18 +75,10 @@ class Store(ABC):
         """Held while a file is fetched, against other programs that would fetch it too."""
         return nullcontext()
 
-    @contextmanager
-    def locked(self, *, wait: bool) -> Iterator[None]:
-        """Holds the model against other runs of ds4mlx."""
-
-        def on_busy() -> None:
-            if not wait:
-                raise InputError(f"{self.id} is being downloaded. Stop that first.")
-            logging.getLogger("ds4mlx").warning("Waiting for another download of %s.", self.id)
-
+    def locked(self, refusal: str = "") -> AbstractContextManager[None]:
+        """Holds the model against other runs of ds4mlx. Without a `refusal` to raise, it waits for them."""
         self._lock_path.parent.mkdir(parents=True, exist_ok=True)
-        with exclusive(self._lock_path, on_busy):
-            yield
+        return exclusive(self._lock_path, refusal=refusal, notice=f"Waiting for another download of {self.id}.")
 
 
 class CacheStore(Store):

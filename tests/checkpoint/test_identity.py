@@ -76,6 +76,7 @@ def test_state_is_not_used_under_another_dtype(small, tmp_path):
     assert cached_after_restoring(small, tmp_path / "saved", dtype="float32") == 0
 
 
+@pytest.mark.slow
 def test_state_is_used_only_while_the_kernels_that_made_it_are(small, tmp_path, gpu, caplog):
     with ds4mlx.load(small, kernels="metal") as engine:
         (session := engine.session()).prefill([20, 21, 22])

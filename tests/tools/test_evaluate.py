@@ -85,7 +85,7 @@ def test_the_command_reads_a_file_as_windows_saves_it(small, q2, tmp_path, capsy
     command = ["eval", str(q2), "--text", str(path), "--against", str(small)]
     assert main([*command, "--json"]) == 0
     report = json.loads(capsys.readouterr().out)
-    assert report == dataclasses.asdict(evaluate(q2, TEXT, small))
+    assert report == {"model": q2.name} | dataclasses.asdict(evaluate(q2, TEXT, small))
     assert main(command) == 0 and f"{report['against']['kl']:.3g} nats" in capsys.readouterr().out
     path.write_text("\n")
     assert main(command) == 1 and f"{path} is empty" in capsys.readouterr().err

@@ -89,7 +89,7 @@ class Output:
         """Holds the folder against other runs, and completes it if the block ends well."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            with exclusive(self.path, self._refuse_to_wait):
+            with exclusive(self.path, refusal=f"Another conversion is writing to {self.path}. Wait for it to end."):
                 self.stamp = self._read_stamp()  # another run may have come and gone since
                 self.digests = integrity.read_checksums(self.path)
                 self.check(config["ds4mlx"])
@@ -98,7 +98,7 @@ class Output:
                 yield
                 self._record(CONFIG, self.path / JOURNAL)
                 shutil.rmtree(self.scratch)
-                integrity.move(self.path / JOURNAL, self.path / CONFIG)
+                (self.path / JOURNAL).replace(self.path / CONFIG)
         except OSError as error:
             raise ResourceError(
                 f"Cannot write to {self.path}: {error.strerror or error}. "
@@ -138,9 +138,6 @@ class Output:
         if any(not entry.name.startswith((SCRATCH, ".DS_Store", "._")) for entry in self.path.iterdir()):
             raise InputError(f"{self.path} already holds other files. Name a new or empty folder.")
         return None
-
-    def _refuse_to_wait(self) -> None:
-        raise InputError(f"Another conversion is writing to {self.path}. Wait for it to end.")
 
 
 def json_bytes(document: Mapping[str, Any]) -> bytes:

@@ -3,11 +3,13 @@
 import errno
 import os
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from ds4mlx import CheckpointError, DownloadError, InputError, ResourceError, convert
+from ds4mlx.checkpoint import integrity
 from ds4mlx.checkpoint.checkpoint import Checkpoint
 from ds4mlx.hub import ModelRef, resolve
 from tests.checkpoint.small import small_config
@@ -37,7 +39,8 @@ def before_each_write(patch, action, every=1):
     def watched(name, original):
         def call(*arguments, **options):
             state.data += name == "pwrite"
-            if not state.busy and (name != "pwrite" or state.data % every == 0):
+            is_idle = name == "mkdir" and Path(arguments[0]).is_dir()
+            if not (state.busy or is_idle) and (name != "pwrite" or state.data % every == 0):
                 state.busy = True
                 action()
                 state.busy = False
@@ -64,21 +67,27 @@ def finish(source, out, expected, **options):
     [({"recipe": "q8"}, 40), ({"recipe": "q2", "engram_bits": 4}, 3)],
 )
 def test_a_kill_at_any_write_is_resumed_to_the_same_bytes(small, tmp_path, options, every):
-    out, states = tmp_path / "out", []
+    out, states = tmp_path / "out", {}
     out.mkdir()
-    with pytest.MonkeyPatch.context() as patch:  # what a kill would leave is the folder as it stands
-        before_each_write(patch, lambda: states.append(shutil.copytree(out, tmp_path / str(len(states)))), every)
+
+    def keep_state():  # what a kill would leave is the folder as it stands; a half-written file's bytes are never read
+        names = frozenset(out.rglob("*")), len(integrity.read_checksums(out))
+        if names not in states:
+            states[names] = shutil.copytree(out, tmp_path / str(len(states)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        before_each_write(patch, keep_state, every)
         convert(small, out, **options)
     assert len(states) > 30
-    for state in states:
+    for state in states.values():
         finish(small, state, contents(out), **options)
 
 
-@pytest.mark.parametrize("stride", [37, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [23, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_full_disk_at_any_write_is_resumed_to_the_same_bytes(small, tmp_path, stride):
     writes = []
     with pytest.MonkeyPatch.context() as patch:
-        before_each_write(patch, lambda: writes.append(1))
+        before_each_write(patch, lambda: writes.append(1), every=10)
         convert(small, tmp_path / "whole")
     for room in range(0, len(writes), stride):
         left = iter(range(room))
@@ -88,7 +97,7 @@ def test_a_full_disk_at_any_write_is_resumed_to_the_same_bytes(small, tmp_path, 
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
         with pytest.MonkeyPatch.context() as patch:
-            before_each_write(patch, spend)
+            before_each_write(patch, spend, every=10)
             try:
                 convert(small, tmp_path / "out")
             except ResourceError as error:

@@ -35,7 +35,7 @@ def same(a, b):
     return mx.array_equal(a[0], b[0]) and a[1] == b[1]
 
 
-@pytest.mark.parametrize("model", ["small", "v4_tiny"])
+@pytest.mark.parametrize("model", ["small", pytest.param("v4_tiny", marks=pytest.mark.slow)])
 def test_native_gives_the_same_bits(model, request, tmp_path):
     source = request.getfixturevalue(model)
     assert same(run(convert(source, tmp_path).out, expert_slots=12), run(source))

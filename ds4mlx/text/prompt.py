@@ -110,8 +110,13 @@ class InputProcessor:
         starts_in: Literal["reasoning", "answer"] = "reasoning" if ids[-1] == self.tokenizer.think_id else "answer"
         return self._with_landmarks(Prompt(ids, starts_in, raw=True))
 
-    def encode_conversation(self, conversation: Conversation, limit: int | None = None) -> Prompt:
-        """The prompt for any conversation. Only an attachment in the newest user message is refused."""
+    def encode_conversation(
+        self, conversation: Conversation, limit: int | None = None, repeatable: bool = False
+    ) -> Prompt:
+        """The prompt for any conversation. Only an attachment in the newest user message is refused.
+
+        Recent tool-calling turns get their sampled ids back, unless the prompt must be `repeatable` in another run.
+        """
         messages = with_paired_results(conversation.messages) or [Message("user")]
         messages = self.attachments.open_all(messages, limit)
         forced = conversation.tool_choice == "required"
@@ -119,7 +124,9 @@ class InputProcessor:
         continues = last.prefix and not forced
         messages = [replace(m, prefix=False) if m.prefix and not (continues and m is last) else m for m in messages]
         opened = replace(conversation, messages=messages)
-        ids, images = apply_chat_template(self.tokenizer, opened, self._tool_calls, limit)
+        ids, images = apply_chat_template(
+            self.tokenizer, opened, ToolCallCache() if repeatable else self._tool_calls, limit
+        )
         starts_in: Literal["reasoning", "answer", "calls"] = "calls" if forced else "answer"
         if conversation.think and not (continues and any(last.parts)):
             starts_in = "reasoning"
@@ -171,7 +178,7 @@ class InputProcessor:
         conversation = Conversation(
             messages, offered, choice, options.parallel_tool_calls, answer_format, options.think
         )
-        return replace(self.encode_conversation(conversation, limit), messages=list(items))
+        return replace(self.encode_conversation(conversation, limit, options.is_repeatable), messages=list(items))
 
     def _with_landmarks(self, prompt: Prompt) -> Prompt:
         turn_start = _after_last(prompt.ids, self.tokenizer.user_id)

@@ -39,13 +39,12 @@ def test_drafted_equals_plain_and_streamed_equals_resident(engine, v41_vision):
 
 @pytest.mark.slow
 def test_other_replies_go_on_between_the_towers_blocks_and_no_token_changes(engine):
-    prompt = encode_prompt(engine.tokenizer, CHAT, think=False)
     stepper = Stepper(engine)
     alone = stepper.alone([5, 6, 7], 8).tokens
     text = stepper.add([5, 6, 7], 8)
     while not text.tokens:
         stepper.step()
-    seeing = stepper.add(prompt.ids, 2, images=prompt.images, temperature=0)
+    seeing = stepper.add(CHAT, 2, think=False, temperature=0)
     parts = engine._executor.runner.image_encoder.model.parts
     loaded = set()
     while not engine._executor.runner.image_encoder.encoded:
@@ -58,13 +57,12 @@ def test_other_replies_go_on_between_the_towers_blocks_and_no_token_changes(engi
 
 @pytest.mark.slow
 def test_a_prompt_that_is_cancelled_inside_the_tower_resumes(engine):
-    prompt = encode_prompt(engine.tokenizer, CHAT, think=False)
     stepper = Stepper(engine)
-    cancelled = stepper.add(prompt.ids, images=prompt.images, shared=True)
+    cancelled = stepper.add(CHAT, think=False, shared=True)
     while not engine._executor.runner.image_encoder.encoded:
         stepper.step()
     stepper.close(cancelled)
-    assert stepper.alone(prompt.ids, 2, images=prompt.images, shared=True, temperature=0).tokens == TOKENS
+    assert stepper.alone(CHAT, 2, think=False, shared=True, temperature=0).tokens == TOKENS
     assert engine._executor.runner.image_encoder.encoded == 2
 
 

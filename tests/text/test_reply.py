@@ -136,6 +136,13 @@ def test_history_that_comes_back_continues_the_sampled_ids(turn):
     assert encode(message | {"reasoning_content": None, "content": "On it.\n"}) == ids
 
 
+def test_a_seeded_prompt_does_not_depend_on_which_turns_are_remembered(turn):
+    _, message, encode, _ = turn
+    remembered = encode(message, seed=1)
+    message["tool_calls"][0]["id"] = "unknown"
+    assert encode(message) == remembered
+
+
 def test_an_edited_turn_is_rendered_as_given(turn):
     _, message, encode, tokenizer = turn
     assert "Edited" in tokenizer.decode(encode(message | {"content": "Edited"}))

@@ -78,6 +78,7 @@ def test_the_image_goldens_hold(start, v41_vision, v41_blind):
     assert run(start, 2, "images", v41_vision, v41_blind) == [GREEDY] * 2
 
 
+@slow
 def test_rank_0_decides_cancellation_and_prefix_hits(start, tmp_path):
     first, second = run(start, 2, "conversation", tmp_path)
     (text, cold, cut), (again, cached, _) = first

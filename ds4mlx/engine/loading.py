@@ -147,9 +147,9 @@ class ModelLoader:
             machine.freeze_wired()
             name = f"random weights, {len(config.layers)} layers"
             engine = self._assemble(name, demo, plan, Tokenizer(demo.folder, config), runner)
-            self._held.callback(engine.close)
+            self._resources.callback(engine.close)
             self._warm_up(engine, runner, None)
-            self._held.pop_all()
+            self._resources.pop_all()
         return engine
 
     def _assemble(

@@ -178,6 +178,8 @@ def _set_from_thread(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> N
 class EngineClient(Protocol):
     """What generating needs of an engine, whether that runs in this process or in a server."""
 
+    name: str
+
     @property
     def status(self) -> Status: ...
 

@@ -155,6 +155,8 @@ def test_the_wheel_answers_offline(tmp_path):
     with zipfile.ZipFile(wheel) as archive:
         assert sum(file.file_size for file in archive.infolist()) < 8e6
         archive.extractall(site := tmp_path / "site")
+    page = Path("ds4mlx/server/page/static")
+    assert {file.name for file in (site / page).iterdir()} == {file.name for file in (ROOT / page).iterdir()}
     (metadata,) = site.glob("*.dist-info")
     program = f"""if True:
         import socket, sys

@@ -20,7 +20,10 @@ from ds4mlx.server.native import PRIVATE_PREFIX
 OWNER = ""
 """The `caller` of a request that has the owner's secret. Any other request's is a digest of its key."""
 
-_OPEN_PATHS = {"/health"}  # they need no key
+STATIC_PREFIX = "/static/"
+ENTER_PATH = "/page/enter"
+
+_OPEN_PATHS = {"/health", "/", ENTER_PATH}  # they need no key, and nor do the page's files
 
 
 class AllowList:
@@ -81,9 +84,10 @@ class Guard:
         headers = Headers(scope=scope)
         host = _hostname("//" + headers.get("host", ""))
         origin = headers.get("origin")
+        is_own_page = origin == f"http://{headers.get('host')}"
         if host not in self._allowed.hosts and not (self._api_key and _is_address(host)):
             message = f"The host name {host!r} is not this server's. Restart it with --allow-host to add it."
-        elif origin is not None and not self._allowed.has_origin(origin):
+        elif origin is not None and not is_own_page and not self._allowed.has_origin(origin):
             message = (
                 f"Requests from the origin {origin!r} are refused. To let it in, restart the server with --allow-host "
                 "and that origin, or with --allow-host 'SCHEME://*' for an app whose origin changes."
@@ -120,7 +124,8 @@ class Guard:
 
         if has(self._secret):
             return OWNER
-        if self._api_key and scope["path"] not in _OPEN_PATHS:
+        is_open = scope["path"] in _OPEN_PATHS or scope["path"].startswith(STATIC_PREFIX)
+        if self._api_key and not is_open:
             return _digest(self._api_key.encode()) if has(self._api_key) else None
         return _digest(offered[0] or offered[1])
 

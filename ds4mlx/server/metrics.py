@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
-from ds4mlx.engine.engine import Engine
 from ds4mlx.memo import current_caller
 from ds4mlx.outputs import Stats
 from ds4mlx.server.guard import OWNER
+from ds4mlx.streams import EngineClient
 
 _BUCKETS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)  # seconds
 
@@ -29,7 +29,7 @@ class Metrics:
     If `is_public`, anyone may read them, so they leave out the lengths and times of the owner's requests.
     """
 
-    def __init__(self, engine: Engine, is_public: bool = False) -> None:
+    def __init__(self, engine: EngineClient, is_public: bool = False) -> None:
         self._engine = engine
         self._is_public = is_public
         self._registry = registry = CollectorRegistry()

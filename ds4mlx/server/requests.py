@@ -257,7 +257,7 @@ class RequestReader:
         if n > 1 and not api.has_choices:
             raise InputError("This API has room for one reply, so n must be 1. Use Chat Completions for more.")
         given = options.read_generation_options(body, api.limit_name)
-        shared = GenerationOptions.of(self._defaults | given | logprobs | {"cache_salt": _cache_salt(caller, body)})
+        shared = GenerationOptions.of(self._defaults | given | logprobs | {"cache_salt": cache_salt(caller, body)})
         names_thinking = "think_budget" in given or options.read_think(body, self._default_think) is not None
         stream = options.read_flag(body, "stream")
         response = ResponseOptions(
@@ -322,7 +322,7 @@ def _only_prefills(api: Api, body: Json) -> bool:
     return any(body.get(name) == 0 for name in zeros) or options.read_flag(body, "prompt_cache_options.prewarm")
 
 
-def _cache_salt(caller: str, body: Json) -> str | None:
+def cache_salt(caller: str, body: Json) -> str | None:
     """What keeps a request's prefixes apart: its caller, and then any salt of its own, as in vLLM."""
     salt = as_text(options.option(body, "cache_salt"))
     if caller == OWNER and not salt:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import ipaddress
+import json
 import secrets
 import socket
 import time
@@ -31,17 +32,22 @@ from ds4mlx.errors import CheckpointError, Error, InputError
 from ds4mlx.processes import DEFAULT_PORT
 from ds4mlx.server import NO_THINK_SUFFIX
 from ds4mlx.server.errors import ApiError, report
-from ds4mlx.server.guard import AllowList, Guard
+from ds4mlx.server.guard import STATIC_PREFIX, AllowList, Guard
 from ds4mlx.server.limits import BodyBudget, receive_body
 from ds4mlx.server.metrics import Metrics
 from ds4mlx.server.native import COUNT_PATH, END_THINKING_PATH, GENERATE_PATH
+from ds4mlx.server.page import calls as page
+from ds4mlx.server.page import markdown
 from ds4mlx.server.protocols.options import read_body
 from ds4mlx.server.requests import ApiRequest, RequestReader
 from ds4mlx.server.response import Dispatcher, GenerationResponse, Job
+from ds4mlx.streams import EngineClient
 from ds4mlx.text.json_values import Json, as_text
 
 if TYPE_CHECKING:
     from ds4mlx.engine.engine import Engine
+
+_Route = tuple[str, str, Callable[[Request], Awaitable[Response]]]  # a method, a path and an endpoint
 
 _BASE_PATHS = "/v1", "", "/beta", "/anthropic/v1", "/anthropic"  # all but the first are for DeepSeek's base addresses
 _POLL_SECONDS = 0.1
@@ -106,18 +112,26 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class Server:
-    """The HTTP server of one engine."""
+class PageServer:
+    """An HTTP server of the page alone, whose engine may be another server's.
 
-    def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
+    `calls` are functions that the page may call, by path, beside or in place of those that every visitor has.
+    """
+
+    def __init__(
+        self,
+        engine: EngineClient,
+        listener: socket.socket,
+        settings: Settings,
+        calls: Mapping[str, Callable[..., Json]],
+    ) -> None:
         self.url = _url(*listener.getsockname()[:2])
         self._engine = engine
         self._listener = listener
         self._settings = settings
-        self._reader = RequestReader(engine, settings.defaults, settings.stream_tool_calls)
+        self._calls = calls
         metrics = Metrics(engine, is_public=not settings.api_key)
         self._dispatcher = Dispatcher(metrics, engine.status.max_sequences, settings.queue)
-        self._created = int(time.time())
         self._stopping = False  # a plain flag, so that a signal handler may set it
         self._failure: BaseException | None = None
 
@@ -162,52 +176,28 @@ class Server:
             http.should_exit = True
 
     async def _watch_health(self) -> None:
-        """Stop the server once it has failed, but first leave clients and monitors some time to hear why."""
-        while await self._is_healthy():
-            await asyncio.sleep(self._settings.health_seconds)
-        await asyncio.sleep(self._settings.health_seconds)
-        self.stop()
+        """Runs beside the server, and may stop it. The page alone just shows each reply's failure."""
 
-    async def _is_healthy(self) -> bool:
-        """Whether the engine works, and the files at the model's path are still those that it has loaded."""
-        if self._failure:
-            return False
-        if failure := self._engine.status.failure:
-            reason = "The engine has failed, and the server's log says why."
-        elif await asyncio.to_thread(_has_changed, self._engine.checkpoint):
-            reason = "The model's files have changed since they were loaded."
-            failure = CheckpointError(f"{reason} Start it again, to load {self._engine.checkpoint.folder} anew.")
-        else:
-            return True
-        self._failure = failure
-        self._dispatcher.close(f"{reason} Start the server again.")
-        return False
+    def _routes(self) -> list[_Route]:
+        defaults = self._settings.defaults
+        calls: dict[str, Callable[..., Json]] = {
+            "/page/start": lambda: page.describe(self._engine, defaults),
+            "/page/attach": page.attach,
+            "/page/markdown": markdown.render,
+            **self._calls,
+        }
+        return [
+            ("GET", "/", page.static_file),
+            ("GET", STATIC_PREFIX + "{name}", page.static_file),
+            ("POST", "/page/reply", partial(self._generate, partial(page.reply, self._engine, defaults))),
+            ("POST", "/page/end_thinking", self._end_thinking),
+            *(("POST", path, partial(self._answer, page.as_reader(call))) for path, call in calls.items()),
+        ]
 
     def _app(self) -> ASGIApp:
-        reader = self._reader
         settings = self._settings
-        apis: list[tuple[str, str, Callable[[Request], Awaitable[Response]]]] = [
-            ("POST", "/chat/completions", partial(self._generate, reader.chat_completion)),
-            ("POST", "/completions", partial(self._generate, reader.completion)),
-            ("POST", "/responses", partial(self._generate, reader.response)),
-            ("POST", "/messages", partial(self._generate, reader.message)),
-            ("POST", "/messages/count_tokens", partial(self._answer, reader.count_message_tokens)),
-            ("GET", "/models", self._list_models),
-            ("GET", "/models/{name:path}", self._get_model),
-        ]
-        routes = [(method, base + path, endpoint) for base in _BASE_PATHS for method, path, endpoint in apis]
-        routes += [
-            ("POST", "/tokenize", partial(self._answer, reader.tokenize)),
-            ("POST", "/detokenize", partial(self._answer, reader.detokenize)),
-            ("GET", "/health", self._health),
-            ("GET", "/metrics", self._metrics),
-            # The private routes take every option of the library, so the guard admits only the owner to them.
-            ("POST", GENERATE_PATH, partial(self._generate, reader.native)),
-            ("POST", COUNT_PATH, partial(self._answer, reader.count_native_tokens)),
-            ("POST", END_THINKING_PATH, self._end_thinking),
-        ]
         router = Starlette(
-            routes=[Route(path, endpoint, methods=[method]) for method, path, endpoint in routes],
+            routes=[Route(path, endpoint, methods=[method]) for method, path, endpoint in self._routes()],
             exception_handlers=dict.fromkeys((ApiError, Error, HTTPException, RecursionError, Exception), _refuse),
         )
         budgeted = BodyBudget(router, settings.total_body_limit)
@@ -229,13 +219,70 @@ class Server:
     async def _answer(self, read: Callable[[str, bytes], Json], request: Request) -> Response:
         body = await self._body(request)
         reading = self._dispatcher.run_blocking(len(body), partial(read, request.state.caller, body))
-        return JSONResponse(await asyncio.wrap_future(reading))
+        return Response(json.dumps(await asyncio.wrap_future(reading)), media_type="application/json")
 
     async def _end_thinking(self, request: Request) -> Response:
         stream = self._dispatcher.streams.get(as_text(read_body(await self._body(request)).get("id")))
         if stream:
             stream.end_thinking()
         return JSONResponse({"found": stream is not None})
+
+
+class Server(PageServer):
+    """The HTTP server of one engine: the APIs, the private routes and the page."""
+
+    _engine: Engine
+
+    def __init__(self, engine: Engine, listener: socket.socket, settings: Settings) -> None:
+        super().__init__(engine, listener, settings, {})
+        self._reader = RequestReader(engine, settings.defaults, settings.stream_tool_calls)
+        self._created = int(time.time())
+
+    async def _watch_health(self) -> None:
+        """Stop the server once it has failed, but first leave clients and monitors some time to hear why."""
+        while await self._is_healthy():
+            await asyncio.sleep(self._settings.health_seconds)
+        await asyncio.sleep(self._settings.health_seconds)
+        self.stop()
+
+    async def _is_healthy(self) -> bool:
+        """Whether the engine works, and the files at the model's path are still those that it has loaded."""
+        if self._failure:
+            return False
+        if failure := self._engine.status.failure:
+            reason = "The engine has failed, and the server's log says why."
+        elif await asyncio.to_thread(_has_changed, self._engine.checkpoint):
+            reason = "The model's files have changed since they were loaded."
+            failure = CheckpointError(f"{reason} Start it again, to load {self._engine.checkpoint.folder} anew.")
+        else:
+            return True
+        self._failure = failure
+        self._dispatcher.close(f"{reason} Start the server again.")
+        return False
+
+    def _routes(self) -> list[_Route]:
+        reader = self._reader
+        apis: list[_Route] = [
+            ("POST", "/chat/completions", partial(self._generate, reader.chat_completion)),
+            ("POST", "/completions", partial(self._generate, reader.completion)),
+            ("POST", "/responses", partial(self._generate, reader.response)),
+            ("POST", "/messages", partial(self._generate, reader.message)),
+            ("POST", "/messages/count_tokens", partial(self._answer, reader.count_message_tokens)),
+            ("GET", "/models", self._list_models),
+            ("GET", "/models/{name:path}", self._get_model),
+        ]
+        routes = [(method, base + path, endpoint) for base in _BASE_PATHS for method, path, endpoint in apis]
+        routes += [
+            ("POST", "/tokenize", partial(self._answer, reader.tokenize)),
+            ("POST", "/detokenize", partial(self._answer, reader.detokenize)),
+            ("GET", "/health", self._health),
+            ("GET", "/metrics", self._metrics),
+            # The private routes take every option of the library, so the guard admits only the owner to them.
+            ("POST", GENERATE_PATH, partial(self._generate, reader.native)),
+            ("POST", COUNT_PATH, partial(self._answer, reader.count_native_tokens)),
+            ("POST", END_THINKING_PATH, self._end_thinking),
+        ]
+        return routes + super()._routes()
 
     async def _list_models(self, request: Request) -> Response:
         names = [self._engine.name, self._engine.name + NO_THINK_SUFFIX]

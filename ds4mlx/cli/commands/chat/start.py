@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 import shlex
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +28,8 @@ from ds4mlx.units import counted
 def start(args: argparse.Namespace) -> int:
     if args.no_save and args.cache_dir:
         raise InputError("--no-save keeps nothing, and --cache-dir keeps prompts. Give one of them.")
+    if args.no_save and args.web and args.resume is not None:
+        raise InputError("With --no-save, the page opens no saved chat. Leave out --no-save or --resume.")
     if args.resume and not named_model(args) and _is_model(args.resume):  # as in `chat --resume v4.1`
         args = argparse.Namespace(**vars(args) | {"model": args.resume, "resume": ""})
     settings = command_options(args)
@@ -38,9 +40,16 @@ def start(args: argparse.Namespace) -> int:
     if args.no_save:
         settings = replace(settings, local=True)  # a server keeps prompts on disk
         chosen = replace(chosen, load_options=chosen.load_options | {"cache_dir": None, "remember_experts": False})
-    with chosen.engine(settings, cache_dir=chosen.cache_dir) as engine, _user_interface(args) as ui:
+    with chosen.engine(settings, cache_dir=chosen.cache_dir) as engine, ExitStack() as held:
         if not args.no_save:
             chosen.remember()
+        if args.web:
+            from ds4mlx.cli.commands.chat.web import serve_page  # the HTTP server takes a moment to import
+
+            chosen.announce(quiet=True)
+            serve_page(args, engine, model_note, chosen.cache_dir, resumed)
+            return 0
+        ui = held.enter_context(_user_interface(args))
         flags = given_flags(args, GenerationOptions)
         chat = Chat(engine, ui, model_note, flags, cache_dir=chosen.cache_dir, reasoning=not settings.hide_reasoning)
         with closing(chat):

@@ -18,6 +18,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from ds4mlx.checkpoint.threads import DaemonThreadPool
+from ds4mlx.engine.machine import awake
 from ds4mlx.outputs import Done, Progress
 from ds4mlx.server.errors import ApiError, report
 from ds4mlx.server.limits import SMALL_BODY
@@ -93,7 +94,7 @@ class Job:
         run_blocking = partial(self._dispatcher.run_blocking, len(self._body))
         request = await asyncio.wrap_future(run_blocking(partial(self._read, self._body)))
         places = asyncio.Semaphore(self._dispatcher.max_sequences)  # so that 128 choices do not fill the engine's queue
-        with ExitStack() as cleanup:
+        with awake(), ExitStack() as cleanup:
             try:
                 async with asyncio.TaskGroup() as group:
                     for choice in request.choices:

@@ -258,3 +258,13 @@ def test_health_reports_changed_weights_and_an_idle_server_exits(serve, v41_tiny
     assert_unhealthy_and_then_gone(asked, "files have changed")
     with pytest.raises(Error, match="files have changed"):
         idle.running.result(30)
+
+
+def test_the_mac_is_kept_awake_during_a_reply_and_no_longer(served, monkeypatch):
+    held = threading.Lock()
+    monkeypatch.setattr("ds4mlx.server.response.awake", lambda: held)
+    served.engine.executor.hold_prefill = True
+    connection = served.open("/v1/completions", {"prompt": "Once upon a time"})
+    served.wait_until(held.locked)
+    connection.close()
+    served.wait_until(lambda: not held.locked())

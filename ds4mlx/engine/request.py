@@ -155,6 +155,7 @@ class ForwardRequest(Request):
 
     def _run(self, executor: Executor) -> Iterator[None]:
         result = yield from executor.forward(self.sequence, self._forward)  # type: ignore[misc]
+        assert result is not None
         self.done = True
         self.outputs.put(result)
 

@@ -137,10 +137,10 @@ def test_history_that_comes_back_continues_the_sampled_ids(turn):
 
 
 def test_a_seeded_prompt_does_not_depend_on_which_turns_are_remembered(turn):
-    _, message, encode, _ = turn
-    remembered = encode(message, seed=1)
-    message["tool_calls"][0]["id"] = "unknown"
-    assert encode(message) == remembered
+    _, message, encode, tokenizer = turn
+    without_reasoning = message | {"reasoning_content": None}
+    assert "Hm." in tokenizer.decode(encode(without_reasoning))
+    assert "Hm." not in tokenizer.decode(encode(without_reasoning, seed=1))
 
 
 def test_an_edited_turn_is_rendered_as_given(turn):

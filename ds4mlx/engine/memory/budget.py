@@ -39,7 +39,7 @@ class Budget:
     working_set: int = 0  # what macOS lets the GPU use
 
     @classmethod
-    def here(cls, memory: int | str | None = None) -> Budget:
+    def here(cls, memory: float | str | None = None) -> Budget:
         """`memory`, as far as this machine can give it. On a Mac the limit is 95% of the GPU's working set."""
         if on_metal():
             info = mx.device_info()
@@ -108,7 +108,7 @@ class Budget:
         return f"sudo sysctl iogpu.wired_limit_mb={math.ceil(working_set / 2**20)}"
 
 
-def parse_size(size: int | str, *, allow_zero: bool = False) -> int:
+def parse_size(size: float | str, *, allow_zero: bool = False) -> int:
     """Bytes, from a number of them or from text such as "96GB" (10**9) or "96 GiB"."""
     value = math.nan
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):

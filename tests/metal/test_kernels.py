@@ -1,6 +1,7 @@
 """Every kernel on its own examples: kernel = reference, and a row alone = a row in a step. The matvecs have more."""
 
 import json
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -16,8 +17,8 @@ slow = pytest.mark.slow
 CONFIGS = {
     "v41-tiny": Config.from_dict(json.loads((DATA / "v41-tiny.json").read_text())),
     "v4-tiny": Config.from_dict(json.loads((DATA / "v4-tiny" / "config.json").read_text())),
-    "v41": V41_FLASH,
-    "v4": V4_FLASH,
+    "v41": replace(V41_FLASH, vocab_size=2000),  # the whole vocabulary takes long, and has a test of its own
+    "v4": replace(V4_FLASH, vocab_size=2000),
 }
 OPS = {op.name: op for op in Ops("ops").all}
 MATVECS = [name for name, op in OPS.items() if op.is_matmul]
@@ -68,3 +69,12 @@ def test_no_kernel_is_blamed_on_inputs_with_outliers(gpu, monkeypatch, name, con
 @pytest.mark.parametrize("name", [name for name in OTHERS if 9 in Call(OPS[name], ()).row_counts])
 def test_a_prefill_chunk(gpu, name):
     check(OPS[name], "v41-tiny", 13, mx.bfloat16)
+
+
+@slow
+def test_the_markov_chain_on_the_whole_vocabulary(gpu, monkeypatch):
+    if gpu:
+        monkeypatch.setattr(gpu, "orders", list(gpu.orders)[:1])
+    op = OPS["markov_chain"]
+    *_, args = op.examples(V41_FLASH, 1, mx.bfloat16)
+    assert fault_of(op, op.launch(Launcher(), *args), args) is None

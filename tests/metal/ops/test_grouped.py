@@ -11,12 +11,14 @@ from ds4mlx.metal.launch import Launcher
 from ds4mlx.metal.op import close
 from ds4mlx.metal.ops.grouped import (
     EXPERT_OUTPUTS,
+    TENSOR_EXPERT_OUTPUTS,
     expert_outputs,
     expert_outputs_by_mlx,
     group_by_slot,
 )
 from ds4mlx.metal.tuning import tuner
 from ds4mlx.quant.matrix import DENSE, FP4, FP8, ExpertStack, Format
+from tests.metal.ops.test_matvec import check_offsets_past_32_bits
 
 BF16, F32 = mx.bfloat16, mx.float32
 slow = pytest.mark.slow
@@ -53,6 +55,13 @@ def test_the_kernel_equals_the_reference(gpu, format, dtype):
 def test_the_released_widths(gpu):
     args = arguments(9, experts=1, dim=5120, inner=2304, chosen=1)
     assert close(grouped(*args), expert_outputs(*args), args)
+
+
+@slow
+@pytest.mark.parametrize("op", [EXPERT_OUTPUTS, TENSOR_EXPERT_OUTPUTS], ids=lambda op: op.name)
+def test_offsets_past_32_bits_with_packed_scales(simulator, op):
+    x, slots, stack, limit = arguments(5, BF16)
+    check_offsets_past_32_bits(simulator, op, x, slots, ExpertStack(*(matrix.packed() for matrix in stack)), limit)
 
 
 def test_a_choice_has_the_same_bits_in_any_slot_and_company(gpu):

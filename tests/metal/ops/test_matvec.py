@@ -1,5 +1,6 @@
 """The dense and the expert matvecs: kernel = reference, a row alone = a row in a step, and the bytes loaded."""
 
+import re
 from unittest import mock
 
 import mlx.core as mx
@@ -288,20 +289,23 @@ def test_released_widths(gpu, monkeypatch, op, format, outputs, width, rows, dty
     check(op, arguments(op, rows, dtype, format, format, width, height=32, chosen=6))
 
 
-@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
-def test_offsets_past_32_bits(simulator, op):
+def check_offsets_past_32_bits(simulator, op, x, slots, *rest):
     """The kernel is shown the four experts behind 2^28 others, by moving its pointers back."""
     skipped = 1 << 28
 
     def far_along(name, names, outputs, source, header):
         def call(inputs, **launch):
-            stacks = {n: x.size // 4 for n, x in zip(names, inputs, strict=True) if n.partition("_")[0] in ("a", "b")}
+            stacks = {n: x.size // 4 for n, x in zip(names, inputs, strict=True) if re.fullmatch("[ab](_scales)?", n)}
             moves = "".join(f"{n} -= {skipped * size}ul;" for n, size in stacks.items())
             return simulator.metal_kernel(name, names, outputs, moves + source, header)(inputs=inputs, **launch)
 
         return call
 
-    x, slots, *rest = arguments(op, 1, BF16)
     near = op.launch(Launcher(), x, mx.abs(slots), *rest)
     with mock.patch.object(mx.fast, "metal_kernel", far_along):
         assert mx.array_equal(op.launch(Launcher(), x, mx.abs(slots) + skipped, *rest), near) and near.any()
+
+
+@pytest.mark.parametrize("op", [EXPERT_UP, EXPERT_DOWN], ids=lambda op: op.name)
+def test_offsets_past_32_bits(simulator, op):
+    check_offsets_past_32_bits(simulator, op, *arguments(op, 1, BF16))

@@ -20,17 +20,17 @@ from tests.support.costs.traced import cache_at, hollow_runner, made_up_routing,
 from tests.support.make_checkpoint import make_checkpoint
 
 NARROW = Path(__file__).parents[1] / "tests" / "data" / "deep-narrow.json"
-CONTEXT = 8192
+CONTEXT = 4097  # its token closes a pair in the layers that compress
 REPEATS = 60
 
 
 def count_resident() -> None:
     with as_on_metal():
         runner = hollow_runner(V41_FLASH)
-        print("one token at 8K:       ", schedule(step_graph(runner, CONTEXT)))
+        print("one token at 4K:       ", schedule(step_graph(runner, CONTEXT)))
         print("one token at 128K:     ", schedule(step_graph(runner, 131_072)))
-        print("six tokens at 8K:      ", schedule(step_graph(runner, CONTEXT, rows=6)))
-        print("eight sequences at 8K: ", schedule(step_graph(runner, CONTEXT, sequences=8)))
+        print("six tokens at 4K:      ", schedule(step_graph(runner, CONTEXT, rows=6)))
+        print("eight sequences at 4K: ", schedule(step_graph(runner, CONTEXT, sequences=8)))
         cache = cache_at(runner, CONTEXT)
         cache.tokens.append(5)
         print("a draft:               ", schedule(graph(lambda: runner.draft(cache))))

@@ -93,7 +93,7 @@ def test_a_short_prompt_gathers_no_product(runner, tokens):
 def test_the_last_8k_of_a_128k_prompt(runner):
     traced = prefill(runner, 131_072 - 8192, 131_072)
     assert not traced.named("GatherQMM")
-    assert traced.waits <= 130 and glue_bytes(traced) / 8192 <= 12e6
+    assert traced.waits <= 130 and glue_bytes(traced) / 8192 <= 3e6
     assert all(node.inputs[0].dtype == mx.bfloat16 for node in traced.named("QuantizedMatmul"))
     buffers = [Graph([node for wave in buffer.waves for node in wave]) for buffer in schedule(traced).buffers]
     assert max(flops(buffer, V41_FLASH) for buffer in buffers) <= 1.3e12  # macOS kills a buffer that runs for long

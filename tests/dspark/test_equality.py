@@ -83,7 +83,7 @@ def test_long_appends_between_drafted_turns(small):
         for turn in range(4):
             appended = np.random.default_rng(turn).integers(20, 250, 700 + turn).tolist()
             stats = session.generate([*session.tokens, *appended], max_tokens=9, seed=turn, draft=draft).stats
-            assert stats.prompt_tokens - stats.cached_tokens <= len(appended) + 1
+            assert stats.prompt_tokens - stats.cached_tokens <= 1 + 9 + len(appended)  # the last reply is run again
             drafted.append(stats.drafted)
         return session.tokens, drafted
 

@@ -29,7 +29,9 @@ SMALLER = {
 
 
 @pytest.mark.slow
-def test_prefill_and_decode_agree_with_the_plain_ops(request, tmp_path):
+def test_prefill_and_decode_agree_with_the_plain_ops(request, tmp_path, monkeypatch):
+    for module in "tiles", "ops.matmul":  # a CPU would take minutes for prefill's padding
+        monkeypatch.setattr(f"ds4mlx.metal.{module}.ROW_TILE", 2)
     config = json.loads((DATA / "deep-narrow.json").read_text())
     config["text_config"] |= V41_FIELDS | SMALLER
     make_checkpoint(config, tmp_path)

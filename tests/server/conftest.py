@@ -3,7 +3,7 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from http.client import HTTPConnection
 
 import pytest
@@ -34,8 +34,9 @@ class Served:
         return connection
 
     def ask(self, *request, **options):
-        response = self.open(*request, **options).getresponse()
-        return response.status, json.loads(response.read())
+        with closing(self.open(*request, **options)) as connection:
+            response = connection.getresponse()
+            return response.status, json.loads(response.read())
 
     def events(self, path, body):
         """The JSON events of a streamed response."""

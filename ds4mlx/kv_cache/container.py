@@ -1,8 +1,8 @@
 """The layout of a session file: a safetensors file with the conversation first, and then the state.
 
     header          4,096 bytes: the conversation's size and digest, and the root of the state's pages
-    conversation    U8 [2, capacity]: two copies of `cache.conversation`'s records, each padded with zeros
-    pages           U8 [count, 16384]: the state, as `cache.pages` holds it; there may be none
+    conversation    U8 [2, capacity]: two copies of `kv_cache.conversation`'s records, each padded with zeros
+    pages           U8 [count, 16384]: the state, as `kv_cache.pages` holds it; there may be none
 
 A save writes one copy, the new pages, the header, which fits one disk sector, and last the other copy. So the earlier
 save is whole until the later one is. A conversation that outgrows its capacity moves to a new file.

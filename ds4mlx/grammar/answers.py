@@ -73,7 +73,7 @@ def _formatted(lark: Lark, answer: AnswerFormat, forms: Sequence[Form]) -> str:
 
 def _json_answer(lark: Lark, schema: Json, strict: bool, forms: Sequence[Form]) -> str:
     """The body of a rule for the schema. What it leaves out is checked in the finished answer."""
-    root = RootSchema(schema)
+    root = RootSchema(schema, lark.check_time)
     if "properties" in schema:  # whoever lists keys wants an object, though the standard would allow any other value
         schema = {"type": "object"} | schema
     if strict:
@@ -83,7 +83,6 @@ def _json_answer(lark: Lark, schema: Json, strict: bool, forms: Sequence[Form]) 
         raise Unenforceable(f"it constrains nothing{references}")
     errors: list[Unenforceable] = []
     for form in forms:
-        lark.check_time()
         try:
             body = json_value(root.standalone(schema, form), strict=False)
         except Unenforceable as error:

@@ -106,7 +106,7 @@ class CallRules:
         return self._lark.rule(f'"<" {opening} {value} "</"? {closing}')
 
     def _declared_arguments(self, tool: Tool) -> str:
-        root = RootSchema(tool.parameters)
+        root = RootSchema(tool.parameters, self._lark.check_time)
         fields, required, additional = _parameters(root, tool.strict)
         rules = {
             name: self._parameter(literal(name), self._values(tool, root, f"parameter {name!r}", schema))
@@ -132,7 +132,6 @@ class CallRules:
         return one_of([arguments, f"{wrapped} {_END_OF_ARGUMENTS}"])
 
     def _values(self, tool: Tool, root: RootSchema, subject: str, schema: Any) -> _Values:
-        self._lark.check_time()
         try:
             document = root.standalone(schema, EXACT if tool.strict else ARGUMENT_FORM)
             as_json = json_value(document)

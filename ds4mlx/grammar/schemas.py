@@ -46,8 +46,9 @@ class Form(NamedTuple):
 class RootSchema:
     """A whole schema, against which the references of its parts are resolved. Nothing is ever fetched."""
 
-    def __init__(self, schema: Json) -> None:
+    def __init__(self, schema: Json, check_time: Callable[[], None]) -> None:
         self.schema = schema
+        self.check_time = check_time  # raises once the request's grammar has taken too long
         self.unresolved: set[str] = set()  # the references that were met and lead nowhere
         self._targets: dict[str, Any] = {}
         self._resolver: Any = None
@@ -149,6 +150,7 @@ class _Copy:
         return top | {"$defs": definitions} if definitions else top
 
     def _converted(self, schema: Any, depth: int) -> Any:
+        self._root.check_time()
         self._subschemas += 1
         if self._subschemas > MAX_SUBSCHEMAS:
             raise OverLimit(f"it has more than {MAX_SUBSCHEMAS:,} subschemas")

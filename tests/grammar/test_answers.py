@@ -57,6 +57,8 @@ def test_nested_repetitions_are_enforced_unless_they_would_fail_in_mid_reply(tok
     text = "Twenty lines. " * 7
     assert can_write(tokenizer, ask_for(tokenizer, regex=r"(.{1,80}\n?){1,20}"), text + END)
     assert not can_write(tokenizer, ask_for(tokenizer, regex=r"(.{1,80}\n){1,20}"), text)
+    with pytest.raises(InputError, match="too many ways"):
+        grammar_for(tokenizer, ask_for(tokenizer, regex=r"(.{1,80}\n?){1,20}", strict=True))
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,11 @@
 """A schema past a stated limit is refused. It never overflows llguidance's stack, or keeps it busy for long."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from ds4mlx.errors import InputError
-from ds4mlx.grammar import lark
+from ds4mlx.grammar import lark, schemas
 from ds4mlx.grammar.schemas import MAX_PATTERN_PROPERTIES, MAX_REFERENCE_DEPTH, MAX_SUBSCHEMAS
 from tests.grammar.writing import ask, ask_for, can_write, grammar_for, tool
 from tests.text.scripted import END, calls, invoke, parameter
@@ -80,6 +82,15 @@ def test_a_requests_grammar_has_a_time_limit(tokenizer, monkeypatch):
     for prompt in ask(tokenizer, tools=[tool("f", {"v": INTEGER})]), ask_for(tokenizer, schema=INTEGER):
         with pytest.raises(InputError, match="to compile"):
             grammar_for(tokenizer, prompt)
+
+
+def test_the_time_limit_holds_within_one_schema(tokenizer, monkeypatch):
+    tried = []
+    monkeypatch.setattr(schemas, "check_pattern", tried.append)
+    monkeypatch.setattr(lark, "time", SimpleNamespace(thread_time=lambda: len(tried)))  # a second for each
+    with pytest.raises(InputError, match="to compile"):
+        grammar_for(tokenizer, ask_for(tokenizer, schema={"prefixItems": [{"pattern": "a"}] * 100}))
+    assert len(tried) == lark.MAX_SECONDS + 1
 
 
 @pytest.mark.slow

@@ -110,15 +110,16 @@ class Budget:
 
 def parse_size(size: float | str, *, allow_zero: bool = False) -> int:
     """Bytes, from a number of them or from text such as "96GB" (10**9) or "96 GiB"."""
-    value = math.nan
+    value, has_unit = math.nan, False
     if isinstance(size, str) and (match := _SIZE.fullmatch(size)):
         value = float(match[1]) * (1024 if match[3] else 1000) ** " KMGT".index((match[2] or " ").upper())
+        has_unit = bool(match[2])
     elif isinstance(size, Real) and not isinstance(size, bool):
         value = float(size)
     if allow_zero and value == 0:
         return 0
     if not 1 <= value < math.inf:
         raise InputError(f"{size!r} is not a size of memory. Write it like 96GB or 96GiB, or as a number of bytes.")
-    if value < 4096:
+    if value < 4096 and not has_unit:
         raise InputError(f"A memory of {size} would be that many bytes. Add a unit, as in {value:.0f}GB.")
     return round(value)

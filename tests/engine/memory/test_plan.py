@@ -183,7 +183,9 @@ def test_load_follows_a_budget(v41_tiny, caplog):
         assert "is cut to" in caplog.text
 
 
-@pytest.mark.parametrize(("text", "size"), [("96GB", 96e9), (" 96 gib ", 96 << 30), ("1.5T", 1.5e12), (10**9, 1e9)])
+@pytest.mark.parametrize(
+    ("text", "size"), [("96GB", 96e9), (" 96 gib ", 96 << 30), ("1.5T", 1.5e12), ("1KB", 1e3), (10**9, 1e9)]
+)
 def test_sizes(text, size):
     assert parse_size(text) == size
 

@@ -63,6 +63,8 @@ def read_settings(kind: type[Options]) -> dict[str, Any]:
         settings = {name: _checked(known, name, value) for name, value in document.items()}
     except (FileNotFoundError, NotADirectoryError):
         return {}
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f'In {path}: {error}. A line looks like model = "v4.1" or max_tokens = 500.') from error
     except (OSError, ValueError) as error:
         raise InputError(f"In {path}: {error}") from error
     return {name: value for name, value in settings.items() if name in flags_of(kind)}

@@ -96,7 +96,7 @@ def read_contents(data: bytes, name: str) -> Attachment:
     try:
         return read_image(data, name)
     except UnknownFormat:
-        reason = f"it is damaged, or not text (which has no NUL byte), a PDF or an image ({FORMAT_NAMES})"
+        reason = f"it is not plain text, a PDF or an image ({FORMAT_NAMES}), or it is damaged"
         raise UnreadableAttachment(name, reason, "Export it as a PDF, or as plain text in UTF-8.") from None
     except UnusableImage as error:
         raise error.named(name) from None

@@ -9,11 +9,13 @@ import difflib
 import io
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
+from itertools import pairwise
 from typing import Any
 
 from ds4mlx import Error, __version__
@@ -39,6 +41,8 @@ COMMANDS = {
 }
 OTHER_TOOLS_COMMANDS = {"run": "chat", "ls": "list", "download": "pull", "delete": "rm", "quantize": "convert"}
 SHARED_BY_RANKS = ("chat", "generate", "serve", "bench")
+
+_EFFORT = re.compile(r"low|high|max|\d+")
 
 EXAMPLES = """\
 first steps:
@@ -149,9 +153,13 @@ def build_parser(in_full: Collection[str]) -> argparse.ArgumentParser:
 
 
 class _CommandParser(argparse.ArgumentParser):
-    """A command's parser, which answers a misspelt flag with the nearest one."""
+    """A command's parser, which reads `--think low` as `--effort low` and suggests a flag for a misspelt one."""
 
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        args = list(args)
+        for place, (flag, value) in enumerate(pairwise(args)):
+            if flag == "--think" and _EFFORT.fullmatch(value):  # as a switch, it would leave the value to be the model
+                args[place] = "--effort"
         namespace, unknown = super().parse_known_args(args, namespace)
         if unknown:
             flag = unknown[0].partition("=")[0]
@@ -163,7 +171,7 @@ class _CommandParser(argparse.ArgumentParser):
 
 
 def _guess(word: str, known: Iterable[str]) -> str:
-    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(word.lower(), known, 1, 0.7))
+    return "".join(f" Did you mean {near}?" for near in difflib.get_close_matches(word.lower(), known, 1, 0.75))
 
 
 class _Notices(logging.Handler):

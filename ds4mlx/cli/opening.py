@@ -16,7 +16,7 @@ from ds4mlx.background import ServerSpec, is_large
 from ds4mlx.chats import SavedChat
 from ds4mlx.checkpoint.disk import ProgressCallback
 from ds4mlx.cli.downloads import obtain
-from ds4mlx.cli.options import RELEASE, load_options, model_ref, named_model
+from ds4mlx.cli.options import DEMO, RELEASE, load_options, model_ref, named_model
 from ds4mlx.cli.ui.display import note, progress_bars
 from ds4mlx.client import NoServerError, RemoteEngine
 from ds4mlx.engine.store import prefix_folder
@@ -31,6 +31,11 @@ AnyEngine: TypeAlias = "ds4mlx.Engine | RemoteEngine"
 
 _SAVED_LOAD_OPTIONS = ("context", "memory", "dtype", "kernels", "exact")
 """The flags that are saved with a chat, since without them it may not fit or may be answered differently."""
+
+_MODEL_ADVICE = (
+    f"A model is a folder, {RELEASE}, v4, a Hub id or '{DEMO}'. To ask about a file, use /read in the chat, or "
+    "`ds4mlx generate -f FILE -p TEXT`."
+)
 
 
 @dataclass(frozen=True)
@@ -99,6 +104,8 @@ def choose_model(args: argparse.Namespace, earlier: hub.ModelRef | None = None) 
     except Error as error:
         if not is_named:
             error.add_note(f"No model was named, so {ref.source} was chosen. Connect its disk, or name a model.")
+        elif isinstance(wanted := ref.parse(), Path) and not wanted.is_dir():
+            error.add_note(_MODEL_ADVICE)
         raise
     return ChosenModel(ref, model, load_settings(is_demo=model.is_demo) | flags, is_named, args.launch)
 

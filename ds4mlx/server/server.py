@@ -53,6 +53,11 @@ _BASE_PATHS = "/v1", "", "/beta", "/anthropic/v1", "/anthropic"  # all but the f
 _POLL_SECONDS = 0.1
 _MAX_CONNECTIONS = 1024  # a quarter of the descriptors, so that the expert cache and the prefix cache have theirs
 
+_ROUTES_ADVICE = (
+    "This server takes POST at /v1/chat/completions, /v1/responses, /v1/completions and /v1/messages, and GET at "
+    "/v1/models. An OpenAI client's base address ends in /v1, and an Anthropic client's does not."
+)
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -328,7 +333,6 @@ def _has_changed(checkpoint: Checkpoint) -> bool:
 async def _refuse(request: Request, error: Exception) -> Response:
     path = request.scope["path"]
     if isinstance(error, HTTPException):
-        return ApiError(error.status_code, f"There is no {request.method} {path}. The APIs are under /v1.").response(
-            path
-        )
+        message = f"There is no {request.method} {path}. {_ROUTES_ADVICE}"
+        return ApiError(error.status_code, message).response(path)
     return report(error, path).response(path)

@@ -94,7 +94,8 @@ def no_vision_tower(config: Config) -> UnusableImage:
         return UnusableImage(f"{generation.name} has no vision tower", "Leave it out, or use DeepSeek-V4.1-Flash.")
     return UnusableImage(
         "this model has no vision tower",
-        "If it is DeepSeek-V4.1-Flash, run the same `ds4mlx pull` or `ds4mlx convert` again: it adds only the tower.",
+        "It reads no images or scanned pages. If it is DeepSeek-V4.1-Flash and not the demo, run the same "
+        "`ds4mlx pull` or `ds4mlx convert` again: it adds only the tower.",
     )
 
 

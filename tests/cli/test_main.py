@@ -4,7 +4,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from ds4mlx.cli import COMMANDS
+from ds4mlx.cli import COMMANDS, build_parser
 
 SLOW_TO_IMPORT = {"mlx", "numpy", "rich", "prompt_toolkit", "huggingface_hub", "tokenizers", "starlette", "uvicorn"}
 
@@ -52,3 +52,17 @@ def test_a_slip_gets_a_suggestion(run, capsys, line, advice):
     with pytest.raises(SystemExit, match="2"):
         run(*line.split())
     assert advice in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "think"), [("--think low demo", 50), ("demo --think 80", 80), ("--think demo", True)]
+)
+def test_think_takes_an_effort_as_the_chat_and_the_settings_do(flags, think):
+    args = build_parser(["chat"]).parse_args(["chat", *flags.split()])
+    assert (args.think, args.model) == (think, "demo")
+
+
+@pytest.mark.parametrize("word", [__file__, "dmeo", "What is this?"])
+def test_what_is_no_model_is_told_what_one_is(run, word):
+    result = run("chat", word)
+    assert result.status == 1 and "A model is a folder, v4.1" in result.err and "/read" in result.err

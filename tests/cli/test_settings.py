@@ -49,6 +49,7 @@ def test_a_resumed_chats_own_options_come_between_flags_and_settings(run, script
         ('local = "perhaps"', "local must be true or false"),
         ("[chat]\nseed = 1", "[chat] is a table"),
         ("think = off", "line 1"),
+        ("model = demo", 'model = "v4.1"'),
     ],
 )
 def test_a_wrong_setting_is_named_with_its_file_and_does_not_block_stop(run, scripted, text, complaint):

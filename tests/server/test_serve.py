@@ -16,6 +16,7 @@ import pytest
 
 from demo.conversations import TOPICS
 from ds4mlx.cli import main
+from ds4mlx.processes import Registration
 from tests.server.clients import APIS, Chat, Messages, Responses, connect
 
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -174,3 +175,10 @@ def test_prefixes_outlive_the_process_unless_told_not_to(tmp_path, monkeypatch):
 def test_another_address_needs_a_key(capsys):
     assert main(["serve", "demo", "--host", "0.0.0.0", "--port", "0"]) == 1
     assert "--api-key" in capsys.readouterr().err
+
+
+def test_a_second_serve_names_the_server_that_has_its_port(capsys):
+    with Registration() as record:
+        record.update(url="http://127.0.0.1:8080", model="first")
+        assert main(["serve", "demo", "--detach"]) == 1
+    assert "serving first at http://127.0.0.1:8080 already" in capsys.readouterr().err

@@ -162,7 +162,8 @@ def test_large_bodies_and_unknown_routes_are_refused(serve):
     assert served.ask(Chat.path, b" " * 101)[0] == 413
     assert served.ask(Chat.path, iter([b" " * 60, b" " * 60]))[0] == 413  # no length is declared
     assert served.ask("/v2/chat/completions", HI)[0] == 404
-    assert served.ask(Chat.path, None, method="GET")[0] == 405
+    status, refusal = served.ask(Chat.path, None, method="GET")
+    assert status == 405 and "takes POST at /v1/chat/completions" in refusal["error"]["message"]
 
 
 def test_listening_is_refused_with_a_remedy(served):

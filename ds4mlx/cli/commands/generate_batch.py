@@ -31,6 +31,8 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
     if args.launch and args.batch == "-":
         raise InputError("mlx.launch never ends standard input. Give --batch a file.")
     items = _read(args.batch, Template(args.prompt))
+    if args.out and args.out.suffix.lower() in (".csv", ".tsv"):
+        note(f"{args.out} will hold JSON lines, whatever its name.")
     chosen = choose_model(args)
     chosen.announce(quiet=args.quiet)
     if not args.quiet:

@@ -11,6 +11,7 @@ from functools import partial
 from ds4mlx import processes
 from ds4mlx.cli.agents import AGENTS, Agent, Invocation
 from ds4mlx.cli.options import (
+    DEMO,
     RELEASE,
     add_flags,
     add_model_arguments,
@@ -43,9 +44,10 @@ def run(args: argparse.Namespace) -> int:
     from ds4mlx.cli.ui.display import note
 
     agent = AGENTS[args.agent]
-    example = _example_server(args.context or _EXAMPLE_CONTEXT)
+    model = named_model(args) or RELEASE
+    example = _example_server(model, args.context)
     if args.print:
-        _print_settings(agent, example, named_model(args) or RELEASE, args.passed_on)
+        _print_settings(agent, example, model, args.passed_on)
         return 0
     if not shutil.which(args.agent):
         raise InputError(f"{agent.title} is not installed. Install it with `npm install --global {agent.package}`.")
@@ -69,7 +71,12 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _example_server(context: int) -> Process:
+def _example_server(model: str, context: int | None) -> Process:
+    """A server that is not running, for `--print` and for checking the agent's arguments."""
+    from ds4mlx import hub
+
+    if context is None:
+        context = hub.catalog(hub.ModelRef(DEMO)).config.max_position_embeddings if model == DEMO else _EXAMPLE_CONTEXT
     return Process(0, "ds4mlx serve", url=f"http://127.0.0.1:{processes.DEFAULT_PORT}", context=context)
 
 

@@ -82,6 +82,8 @@ def run(args: argparse.Namespace) -> None:
     if args.launch and (args.detach or args.at_login):
         raise InputError("A server under mlx.launch stays in its terminal. Leave out --detach and --at-login.")
     settings = _settings(args)
+    if args.detach or not args.at_login:
+        _refuse_own_port(settings.port)
     chosen = choose_model(args)
     if args.no_disk_cache:
         chosen = replace(chosen, load_options=chosen.load_options | {"cache_dir": None})
@@ -94,6 +96,13 @@ def run(args: argparse.Namespace) -> None:
         _start_at_login(args.words[1:])
     if args.detach:
         _detach(args.words[1:], chosen.model.name)
+
+
+def _refuse_own_port(port: int) -> None:
+    """Name the user's server that has this port, since the advice to choose another would load a second copy."""
+    for server in processes.running_servers():
+        if server.url.endswith(f":{port}"):
+            raise InputError(f"You are serving {server.model} at {server.url} already. `ds4mlx stop` ends that server.")
 
 
 def _leave_parent() -> None:

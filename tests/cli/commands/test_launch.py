@@ -95,6 +95,7 @@ def test_the_printed_command_does_what_launch_does(run, seen, server, agent):
 def test_print_needs_no_server_and_starts_none(run):
     printed = run("launch", "codex", "--print", "--context", "32K").out
     assert "ds4mlx serve v4.1 --context 32768" in printed and "model_context_window=32768" in printed
+    assert "ds4mlx serve demo --context 32768" in run("launch", "codex", "demo", "--print").out
     assert not running_servers()
 
 

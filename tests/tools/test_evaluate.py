@@ -56,12 +56,13 @@ def test_a_model_is_at_no_distance_from_itself_and_one_is_loaded_at_a_time(small
 
 
 @pytest.mark.slow
-def test_memory_holds_no_more_than_a_few_rows_of_the_releases_vocabulary(tmp_path):
+def test_memory_holds_no_more_than_a_few_rows_of_the_releases_vocabulary(tmp_path, monkeypatch):
+    monkeypatch.setattr(module, "_ROWS", 16)
     make_checkpoint(small_config(vocab_size=129_280), tmp_path)
     mx.reset_peak_memory()
     before = mx.get_active_memory()
-    assert evaluate(tmp_path, "x" * 1500, tmp_path).tokens == 1500
-    assert mx.get_peak_memory() - before < 1500 * 129_280 * 4  # which one model's logits alone would take
+    assert evaluate(tmp_path, "x" * 448, tmp_path).tokens == 448
+    assert mx.get_peak_memory() - before < 448 * 129_280 * 4  # which one model's logits alone would take
 
 
 def test_what_cannot_work_is_refused_before_any_model_loads(small, v41_tiny, monkeypatch):

@@ -43,14 +43,18 @@ def run(args: argparse.Namespace, options: dict[str, Any]) -> int:
         options = options | {"system": command_options(args).system}
         typed_model = named_model(args) or (None if chosen.model.is_demo else chosen.model.name)
         settings = BatchSettings(options, chosen.load_options.get("dtype"), weights, typed_model)
-        destination = reply_file(args.out, items, settings) if args.out else closing(ReplyPrinter(items))
-        replies: ReplyFile | ReplyPrinter = held.enter_context(destination)
+        replies: ReplyFile | ReplyPrinter
+        if args.out:
+            replies = held.enter_context(reply_file(args.out, items, settings))
+        else:
+            replies = held.enter_context(closing(ReplyPrinter(items)))
         left = [item for item in items if item.line not in replies.records]
         if len(left) < len(items) and not args.quiet:
             note(f"{args.out} has {len(items) - len(left):,} of the replies already.")
         if not left:
             return 0
-        engine: EngineClient = held.enter_context(chosen.engine(command_options(args), quiet=args.quiet))
+        engine = chosen.engine(command_options(args), quiet=args.quiet)
+        held.callback(engine.close)
         chosen.remember()
         bar = held.enter_context(_progress_bar(hidden=args.quiet or (not args.out and sys.stdout.isatty())))
         bar.add_task("", total=len(items), completed=len(items) - len(left))

@@ -107,20 +107,20 @@ class RequestReader:
 
     def chat_completion(self, caller: str, data: bytes) -> ApiRequest:
         body = _read_body(data)
-        prompt = self._encode(self._conversation(body, *chat.read_history(body)))
+        prompt = self._encode(body, self._conversation(body, *chat.read_history(body)))
         logprobs = options.read_chat_logprobs(body)
         return self._generation(CHAT, caller, body, [(prompt, chat.ChatWriter)], logprobs=logprobs)
 
     def message(self, caller: str, data: bytes) -> ApiRequest:
         body = _read_body(data)
-        prompt = self._encode(self._conversation(body, *messages.read_history(body)))
+        prompt = self._encode(body, self._conversation(body, *messages.read_history(body)))
         return self._generation(MESSAGES, caller, body, [(prompt, messages.MessagesWriter)])
 
     def response(self, caller: str, data: bytes) -> ApiRequest:
         given = _read_body(data)
         body = responses_input.with_configuration_updates(given | {"input": self._store.resolve(caller, given)})
         conversation = self._conversation(body, *responses_input.read_history(body))
-        prompt = self._encode(self._with_session_tools(caller, body, conversation))
+        prompt = self._encode(body, self._with_session_tools(caller, body, conversation))
         logprobs = options.read_chat_logprobs(body)
         request = self._generation(RESPONSES, caller, body, [(prompt, responses.ResponsesWriter)], logprobs=logprobs)
         if not responses.is_stored(body):
@@ -238,9 +238,10 @@ class RequestReader:
             return replace(conversation, tools=tools, tool_choice="none", think=self._think(body, has_tools=True))
         return conversation
 
-    def _encode(self, conversation: Conversation) -> Prompt:
+    def _encode(self, body: Json, conversation: Conversation) -> Prompt:
+        sampling = GenerationOptions.of(self._defaults | options.read_generation_options(body, "max_tokens"))
         with self._refusing_long_prompts():
-            prompt = self._engine.inputs.encode_conversation(conversation, self._context)
+            prompt = self._engine.inputs.encode_conversation(conversation, self._context, sampling.is_repeatable)
         self._check_length(prompt.ids)
         return replace(prompt, lenient=True)
 

@@ -106,3 +106,13 @@ def test_a_streamed_call_that_is_cut_off_is_never_closed(serve, api, closing):
     events = served.events(api.path, HI | {"max_tokens": 90})
     assert argument_pieces(api, events) and api.cut in json.dumps(events[-2:])
     assert not [event for event in events if event["type"].endswith(closing)]
+
+
+@pytest.mark.parametrize(("sampling", "is_restored"), [({}, True), ({"seed": 1}, False), ({"temperature": 0}, False)])
+def test_a_repeatable_prompt_does_not_depend_on_what_the_server_remembers(served, sampling, is_restored):
+    served.engine.script = f"A private thought.</think>{calls(PEEK)}{END}"
+    body = {"messages": HI["messages"], "tools": [TOOL]}
+    (call,) = served.ask(Chat.path, body)[1]["choices"][0]["message"]["tool_calls"]
+    turn = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": call["id"], "content": "A."}]
+    served.ask(Chat.path, body | sampling | {"messages": HI["messages"] + turn})
+    assert ("A private thought." in served.prompt) == is_restored

@@ -17,7 +17,7 @@ from urllib.parse import urlsplit
 from ds4mlx import hub, processes
 from ds4mlx.background import Loading, ServerSpec, default_model, is_large, using_server
 from ds4mlx.checkpoint.disk import ProgressCallback
-from ds4mlx.errors import ContextError, Error, InputError
+from ds4mlx.errors import ContextError, Error, InputError, ResourceError
 from ds4mlx.files import PathLike
 from ds4mlx.options import GenerationOptions, LoadOptions
 from ds4mlx.outputs import Done, Event, Stats, Status
@@ -248,6 +248,8 @@ def _silence(server: Process) -> Error:
 def _refusal(error: dict[str, Any]) -> Error:
     if error["code"] == "context_length_exceeded":
         return ContextError(f"{error['message']} That is the server's context. --context asks for a longer one.")
+    if error["code"] == "insufficient_resources":
+        return ResourceError(error["message"])
     if error["type"] in ("invalid_request_error", "request_too_large"):
         return InputError(error["message"])
     return Error(f"The server could not answer: {error['message']}")

@@ -11,7 +11,7 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
-from ds4mlx.errors import ContextError, InputError
+from ds4mlx.errors import ContextError, Error, InputError, ResourceError
 from ds4mlx.options import GenerationOptions
 from ds4mlx.outputs import Done, Event, Reply, Stats, Status
 
@@ -230,10 +230,11 @@ def generate_batch(engine: EngineClient, prompts: Iterable[PromptLike], **option
 
 def as_completed(
     calls: Iterable[Callable[[], ReplyStream]], concurrency: int
-) -> Generator[tuple[int, Reply | InputError], None, None]:
+) -> Generator[tuple[int, Reply | Error], None, None]:
     """Start replies in order, `concurrency` at a time, and yield each one's index and outcome as it ends.
 
-    An InputError, at the start or in mid-reply, is that call's outcome. Other errors are raised, and closing cancels.
+    An InputError is that call's outcome, and so is a ResourceError in mid-reply, as when one prompt runs the GPU out of
+    memory. Other errors concern the whole engine, and are raised. Closing cancels the replies that are running.
     """
     waiting = enumerate(calls)
     running: dict[int, ReplyStream] = {}
@@ -260,13 +261,13 @@ def as_completed(
             stream.cancel()
 
 
-def _outcome(stream: ReplyStream, on_ready: Callable[[], object]) -> Reply | InputError | None:
+def _outcome(stream: ReplyStream, on_ready: Callable[[], object]) -> Reply | Error | None:
     """Read the events that are ready. Returns None if the reply goes on."""
     try:
         while stream.poll(on_ready):
             pass
         return stream.result() if stream.ended else None
-    except InputError as error:
+    except (InputError, ResourceError) as error:
         return error
 
 
@@ -279,6 +280,6 @@ def _check_prompts(engine: EngineClient, prompts: list[PromptLike], options: Gen
             raise _naming_prompt(index, error) from error
 
 
-def _naming_prompt(index: int, error: InputError) -> InputError:
-    kind = ContextError if isinstance(error, ContextError) else InputError
+def _naming_prompt(index: int, error: Error) -> Error:
+    kind = next(kind for kind in (ContextError, InputError, ResourceError) if isinstance(error, kind))
     return kind(f"prompts[{index}]: {error}")

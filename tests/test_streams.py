@@ -144,7 +144,9 @@ def test_a_batch_checks_every_prompt_before_it_runs_any(engine):
     assert not engine.calls and refusal.value.replies == [None] * 3
 
 
-@pytest.mark.parametrize(("error", "answered"), [(ds4mlx.InputError, 19), (ds4mlx.ResourceError, 1)])
+@pytest.mark.parametrize(
+    ("error", "answered"), [(ds4mlx.InputError, 19), (ds4mlx.ResourceError, 19), (ds4mlx.CheckpointError, 1)]
+)
 def test_a_batch_keeps_its_finished_replies_when_a_prompt_fails_in_mid_reply(small, error, answered):
     def script(prompt):
         if "bad" in prompt:

@@ -15,7 +15,7 @@ from typing import Any
 
 from ds4mlx.cli.batch_prompts import BatchItem
 from ds4mlx.cli.ui.display import reply_document
-from ds4mlx.errors import InputError, ResourceError
+from ds4mlx.errors import Error, InputError, ResourceError
 from ds4mlx.files import atomic_write, exclusive
 from ds4mlx.outputs import Reply
 
@@ -46,7 +46,7 @@ class BatchSettings:
         settings = {"model": self.typed_model, "system": None, "tools": None, **self.options}
         return _hash(json.dumps(settings, sort_keys=True) + item.source)
 
-    def record(self, item: BatchItem, outcome: Reply | InputError) -> Record:
+    def record(self, item: BatchItem, outcome: Reply | Error) -> Record:
         record: Record = {"line": item.line, "digest": self.digest(item), "format": FORMAT}
         if self.weights:
             record["weights"] = self.weights
@@ -55,7 +55,7 @@ class BatchSettings:
             while key in _OWN_KEYS or (key != name and key in item.columns):
                 key = f"input_{key}"
             record[key] = value
-        return record | ({"error": str(outcome)} if isinstance(outcome, InputError) else reply_document(outcome))
+        return record | ({"error": str(outcome)} if isinstance(outcome, Error) else reply_document(outcome))
 
 
 class ReplyPrinter:

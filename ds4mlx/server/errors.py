@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from starlette.responses import Response
 
-from ds4mlx.errors import ContextError, Error, InputError
+from ds4mlx.errors import ContextError, Error, InputError, ResourceError
 from ds4mlx.images.decoding import UnusableImage
 from ds4mlx.text.attachments import UnreadableAttachment
 
@@ -76,6 +76,8 @@ def _api_error(error: BaseException) -> ApiError:
             return ApiError(400, str(error))
         case RecursionError():
             return ApiError(400, "The request is nested too deeply.")
+        case ResourceError():
+            return ApiError(500, str(error), "insufficient_resources")
         case Error():
             return ApiError(500, str(error))
     return ApiError(500, "ds4mlx failed. The server's log has the details.")

@@ -5,7 +5,10 @@ import math
 
 import pytest
 
+from ds4mlx.client import _refusal
+from ds4mlx.errors import ResourceError
 from ds4mlx.outputs import Done, Progress, PromptLogprobs, Reasoning, Reply, Stats, Text, TokenLogprob, ToolCall
+from ds4mlx.server.errors import report
 from ds4mlx.server.native import COUNT_PATH, END_THINKING_PATH, GENERATE_PATH, EventWriter, NativeRequest, read_event
 
 OWNER = {"x-api-key": "owner"}
@@ -53,3 +56,8 @@ def test_thinking_can_be_ended_by_a_requests_id(serve):
     *_, last = (line[6:] for line in response if line.startswith(b"data: "))
     reply = read_event(json.loads(last))[0].reply
     assert reply.text and not reply.reasoning
+
+
+def test_a_lack_of_memory_reaches_a_client_as_the_same_error():
+    document = report(ResourceError("The GPU ran out of memory."), GENERATE_PATH).document(GENERATE_PATH)
+    assert isinstance(_refusal(document["error"]), ResourceError)

@@ -18,7 +18,7 @@ from ds4mlx.cli.options import command_options, named_model, path
 from ds4mlx.cli.ui.display import console, note, progress_bars
 from ds4mlx.cli.ui.wording import printable
 from ds4mlx.engine.machine import awake
-from ds4mlx.errors import InputError
+from ds4mlx.errors import Error, InputError
 from ds4mlx.options import GenerationOptions
 from ds4mlx.streams import EngineClient, ReplyStream, as_completed
 from ds4mlx.units import counted
@@ -100,7 +100,7 @@ def _answer(
     calls = (partial(_submit, engine, item, settings) for item in items)
     with closing(as_completed(calls, engine.status.max_sequences)) as outcomes:
         for index, outcome in outcomes:
-            if isinstance(outcome, InputError):
+            if isinstance(outcome, Error):
                 failed += 1
                 _complain(f"line {items[index].line}: {outcome}")
             replies.add(settings.record(items[index], outcome))

@@ -38,12 +38,14 @@ PRELUDE = '#include "mlx/backend/metal/kernels/utils.h"\n'  # MLX puts it before
 
 
 def variants(config: Config, tensor_units: bool) -> dict[str, str]:
-    """Each variant's source text, with the name of its kernel, on a GPU with or without an M5's tensor units."""
+    """Each variant's source text, with the name of its kernel, for an M5's tensor units or else for any GPU."""
     with as_on_metal(), mock.patch.object(mx.metal, "is_nax_available", lambda: tensor_units):
         runner = hollow_runner(config)
 
         def launch_all() -> list[Any]:
-            return [result for call in collect_calls(runner, runner.model.ops) for result in _launches(call)]
+            calls = collect_calls(runner, runner.model.ops)
+            wanted = [call for call in calls if call.op.name.endswith("on tensor units") == tensor_units]
+            return [result for call in wanted for result in _launches(call)]
 
         return {node.source: node.name for node in graph(launch_all).nodes if node.source}
 

@@ -145,8 +145,8 @@ def read_conversation(path: Path, *, wait: bool = True) -> Conversation:
         return container.conversation()
 
 
-def write(path: Path, conversation: Conversation, state: Strings | None, *, wait: bool = True) -> None:
-    """Make `path` hold the conversation and the state's strings. With None, it keeps the state that it has.
+def write(path: Path, conversation: Conversation, state: Strings, *, wait: bool = True) -> None:
+    """Make `path` hold the conversation and the state's strings.
 
     A new file, and its folder if that is new, is private to its owner. Unless `wait`, a locked file is an error.
     """
@@ -154,7 +154,7 @@ def write(path: Path, conversation: Conversation, state: Strings | None, *, wait
     try:
         _refuse_special(path)
         if not path.exists():
-            _create(path, text, state or ())
+            _create(path, text, state)
             return
         with path.open("r+b") as file:
             fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -163,7 +163,7 @@ def write(path: Path, conversation: Conversation, state: Strings | None, *, wait
         raise SessionFileError(f"Cannot write {path}: {error.strerror}. Check its disk and permissions.") from error
 
 
-def _save_over(file: BinaryIO, path: Path, text: bytes, state: Strings | None) -> None:
+def _save_over(file: BinaryIO, path: Path, text: bytes, state: Strings) -> None:
     container = None
     earlier = None
     with suppress(SessionFileError):  # whatever cannot be read is replaced
@@ -171,13 +171,8 @@ def _save_over(file: BinaryIO, path: Path, text: bytes, state: Strings | None) -
         earlier = container.state()
     if container and (header := container.header) and len(text) <= header.capacity and header.start == _HEADER:
         _update(container, earlier, text, state)
-    elif state is None and earlier:
-        try:
-            _create(path, text, ((name, earlier.read(name)) for name in earlier.names if name != "conversation"))
-        except (DamagedPage, OSError):  # the disk may have no room for a second copy of the state
-            _create(path, text, ())
     else:
-        _create(path, text, state or ())
+        _create(path, text, state)
 
 
 def _create(path: Path, text: bytes, state: Strings) -> None:
@@ -192,7 +187,7 @@ def _create(path: Path, text: bytes, state: Strings) -> None:
             _write_copy(file, offset, text, capacity)
 
 
-def _update(container: Container, earlier: Pages | None, text: bytes, state: Strings | None) -> None:
+def _update(container: Container, earlier: Pages | None, text: bytes, state: Strings) -> None:
     file = container.file
     before = container.header
     assert before
@@ -201,11 +196,7 @@ def _update(container: Container, earlier: Pages | None, text: bytes, state: Str
     writer = PageWriter(file, before.pages_start, earlier)
     try:
         _write_copy(file, first, text, before.capacity)
-        if state is None and earlier and before.pages_start + max(earlier.in_use().values()) * pages.PAGE < length:
-            writer.keep_earlier()
-            root: Root | None = earlier.root
-        else:
-            root = writer.write(state or ())
+        root = writer.write(state)
         _sync(file)
     except BaseException:
         file.truncate(length)  # the room that a failed save took may be all that the disk has

@@ -41,7 +41,6 @@ class Pages:
     """The reader of one save, whose pages begin at the offset `start`. Each page is checked as it is read."""
 
     def __init__(self, file: BinaryIO, start: int, root: Root) -> None:
-        self.root = root
         self._file = file
         self._start = start
         self._directory_references = b""
@@ -110,10 +109,6 @@ class PageWriter:
         while len(top) > _REFERENCE.size:
             top = self._put(top)
         return Root(len(directory), top)
-
-    def keep_earlier(self) -> None:
-        """Make this save the same as the earlier one."""
-        self._pages = self._earlier
 
     def release_earlier(self) -> None:
         """Free the earlier save's pages, and wipe them: what the user took back must not stay in the file."""

@@ -67,12 +67,10 @@ def test_any_run_of_saves_reads_back_and_stays_a_safetensors_file(tmp_path, monk
     for _ in range(80):
         texts = [*texts[: draw.choice([None, None, None, -2])], "x" * draw.choice([0, 10, 3000])]
         if draw.random() < 0.5:
-            container.write(path, talk(*texts), None)
-        else:
             name, more = draw.choice("abc"), draw.choice([0, 1, 63, 64, 65, 2000])
             kept = strings.get(name, b"")[: draw.choice([None, None, draw.randrange(500)])]
             strings = strings | {name: kept + draw.choice([bytes, draw.randbytes])(more)} if more else {}
-            write(path, (talk(*texts), strings))
+        write(path, (talk(*texts), strings))
         assert read(path) == (talk(*texts), strings)
         with safe_open(path, "np") as file:
             assert file.metadata()["version"] == "2" and file.get_slice("pages").get_shape()[1] == 64
@@ -93,10 +91,10 @@ def test_what_is_taken_back_is_wiped_and_its_room_used_again(path):
 
 def test_a_new_message_rewrites_neither_the_old_ones_nor_the_state(path, monkeypatch):
     picture = random.Random(0).randbytes(300_000).hex()
-    container.write(path, talk(picture), None)
+    write(path, (talk(picture), FIRST[1]))
     written, pwrite = [], os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda *args: written.append(len(args[1])) or pwrite(*args))
-    container.write(path, talk(picture, "more"), None)
+    write(path, (talk(picture, "more"), FIRST[1]))
     assert read(path) == (talk(picture, "more"), FIRST[1]) and sum(written) == STATE_START
 
 
@@ -204,10 +202,10 @@ def test_damage_to_both_copies_loses_only_the_messages_that_it_touches_and_says_
     assert read_conversation(path) == talk("aaa", "bbb", "ccc", "ddd")
 
 
-def test_a_save_of_the_messages_alone_drops_a_state_that_is_cut_off(path):
+def test_a_file_that_is_cut_off_can_be_saved_over(path):
     os.truncate(path, STATE_START + 3 * PAGE)
-    container.write(path, SECOND[0], None)
-    assert read(path) == (SECOND[0], {})
+    write(path, SECOND)
+    assert read(path) == SECOND
 
 
 def test_a_save_that_fills_the_disk_gives_the_room_back(path, monkeypatch):
@@ -224,11 +222,11 @@ def test_a_save_that_fills_the_disk_gives_the_room_back(path, monkeypatch):
     assert read(path) == FIRST and path.stat().st_size == size
 
 
-def test_version_1_keeps_its_state_when_a_message_is_added(tmp_path):
+def test_version_1_opens_and_can_be_saved_over(tmp_path):
     path = shutil.copyfile(DATA / "formats" / "session-1.safetensors", tmp_path / "file")
     conversation, state = read(path)
     assert conversation.messages[0]["content"] == "What is ds4mlx?" and state.pop("conversation")
-    container.write(path, talk("new"), None)
+    write(path, (talk("new"), state))
     assert read(path) == (talk("new"), state)
 
 

@@ -54,7 +54,7 @@ def test_load_refuses_before_it_reads_weights_and_the_demo_always_fits(hollow, m
     with server_holding(10**13):
         ds4mlx.load().close()
         monkeypatch.setattr(Budget, "here", lambda memory: MAC)
-        monkeypatch.setattr("ds4mlx.engine.loading._Loader.build", None)
+        monkeypatch.setattr("ds4mlx.engine.loading.ModelLoader._read_weights", None)
         with pytest.raises(ds4mlx.ResourceError, match=r"`ds4mlx serve` \(process 1\).*`ds4mlx stop`"):
             ds4mlx.load(hollow)
 

@@ -30,6 +30,7 @@ from ds4mlx.engine.warmup import collect_calls
 from ds4mlx.metal.launch import Declined, Launcher
 from ds4mlx.metal.selfcheck import Call
 from ds4mlx.metal.tuning.tuner import options_of
+from ds4mlx.quant.rows import Rows
 from tests.support.costs.graphs import as_on_metal, graph
 from tests.support.costs.traced import hollow_runner
 
@@ -41,26 +42,31 @@ def variants(config: Config, tensor_units: bool) -> dict[str, str]:
     """Each variant's source text, with the name of its kernel, for an M5's tensor units or else for any GPU."""
     with as_on_metal(), mock.patch.object(mx.metal, "is_nax_available", lambda: tensor_units):
         runner = hollow_runner(config)
-
-        def launch_all() -> list[Any]:
+        with mock.patch.multiple(mx, eval=lambda *_: None, async_eval=lambda *_: None):
             calls = collect_calls(runner, runner.model.ops)
-            wanted = [call for call in calls if call.op.name.endswith("on tensor units") == tensor_units]
-            return [result for call in wanted for result in _launches(call)]
-
-        return {node.source: node.name for node in graph(launch_all).nodes if node.source}
+        wanted = [call for call in calls if call.op.name.endswith("on tensor units") == tensor_units]
+        traced = graph(lambda: [result for call in wanted for result in _launches(call)])
+        return {node.source: node.name for node in traced.nodes if node.source}
 
 
 def _launches(call: Call) -> Iterator[Any]:
     """The call's lazy results, at each row count and in each layout that tuning may choose."""
     launch = call.op.launch
     for rows in call.row_counts:
-        args = call.op.select(call.args, mx.zeros(rows, mx.int32))
+        args = tuple(map(_zeros_like, call.op.select(call.args, mx.zeros(rows, mx.int32))))
         if options := options_of(call.op, args):
             for layout in options.launches:
                 yield launch(Launcher({options.job: layout}), *args)
         else:
             with suppress(Declined):
                 yield launch(Launcher(), *args)
+
+
+def _zeros_like(arg: Any) -> Any:
+    """An argument without the model's graph behind it, which would take minutes to trace."""
+    if isinstance(arg, Rows):
+        return Rows(_zeros_like(arg.data), arg.format)
+    return mx.zeros(arg.shape, arg.dtype) if isinstance(arg, mx.array) else arg
 
 
 def build(standard: str, source: str) -> str:

@@ -62,6 +62,8 @@ def warm_up(
     tuner = Tuner(ops.choices)
     tasks: list[Callable[[], None]] = [partial(_prepare, ops, tuner, call) for call in calls]
     tasks += _model_runs(runner)
+    if experts:
+        tasks.append(experts.drain)  # only the thread that has queued work can wait for it
     for done, task in enumerate(tasks):
         run(partial(together, task))
         meter.advance(nbytes * (done + 1) // len(tasks) - nbytes * done // len(tasks))

@@ -147,6 +147,7 @@ class Ops:
 
     def _kernel(self, op: Op[P, R], fallback: Callable[P, R] | None = None) -> Callable[P, R]:
         """The kernel, checked as its variants are met. Where it cannot run, `fallback` does, or else the reference."""
+        plain: Callable[..., R] = op.native or op.reference
         otherwise: Callable[..., R] = fallback or self._reference(op)
         run: Callable[..., R] = op.launch
         name = op.name
@@ -155,7 +156,7 @@ class Ops:
         def kernel(*args: Any) -> R:
             if self.collected is not None:
                 self.collected.setdefault(Call(op, args).signature, Call(op, args))
-                return (op.native or op.reference)(*args)
+                return plain(*args)
             if name in self.dropped:
                 return otherwise(*args)
             launcher.unchecked.clear()  # what an interrupted call has left

@@ -152,7 +152,7 @@ class ExpertCache:
             return
         worth = self._worth(prompt, layer) if prompt else self._last_used
         worth = self._ranked(worth, spared=[*self._fetched, *self.slots.pinned])
-        guesses = missing[: min(most, np.count_nonzero(worth < _HELD) // 2)]
+        guesses = missing[: min(most, int((worth < _HELD).sum()) // 2)]
         self._guesses.update(guesses)
         self._read(guesses, worth, priority)
         self._touch(dict.fromkeys(guesses, 0))

@@ -32,6 +32,13 @@ def decisions(monkeypatch):
     return made
 
 
+def steps_of_every_batch_size(executor):
+    runner = executor.runner
+    for sequences in range(2, 9):
+        caches = [cache_at(runner, 300 * (n % 2) + 3 + sequences // 6 * n) for n in range(sequences)]
+        mx.eval(runner.step([Segment(cache, [5]) for cache in caches]), [cache.arrays for cache in caches])
+
+
 @pytest.mark.mac(dry=True)
 @pytest.mark.parametrize(
     ("model", "options"),
@@ -50,10 +57,7 @@ def test_no_reply_builds_a_kernel(request, mac, decisions, model, options):
         for length in [*range(1, 19), 33, 67, 135, 263, 600]:
             prompt = [3 + (length + 7 * i) % 200 for i in range(length)]
             ds4mlx.generate(engine, prompt, max_tokens=3 + length % 5, **SETTINGS[length % 3])
-        runner = engine._executor.runner
-        for sequences in range(2, 9):
-            caches = [cache_at(runner, 300 * (n % 2) + 3 + sequences // 6 * n) for n in range(sequences)]
-            mx.eval(runner.step([Segment(cache, [5]) for cache in caches]), [cache.arrays for cache in caches])
+        engine.apply(steps_of_every_batch_size)
         assert mac.built[builds:] == [] and decisions[decided:] == [] and builds > 50
     done = [report[1] / report[2] for report in reports if report[0] == STAGE]
     assert done == sorted(done) and len(set(done)) > 20 and done[-1] == 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
@@ -66,7 +67,8 @@ def run(args: argparse.Namespace) -> None:
     if memory and budget.bytes > (given := Budget.here(memory).bytes):
         print(f"ds4mlx: This plan is for a larger Mac. This machine would give {format_bytes(given)}.", file=sys.stderr)
     catalog = hub.catalog(ref)
-    planner = partial(make_plan, **{name: options[name] for name in _PLAN_OPTIONS if name in options})
+    chosen = {name: options[name] for name in _PLAN_OPTIONS if name in options}
+    planner: Callable[..., Plan] = partial(make_plan, **chosen)
     plan = planner(Footprint.of(catalog, args.ranks), budget)
 
     ssd = args.disk_speed

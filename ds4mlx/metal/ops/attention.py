@@ -219,7 +219,7 @@ def _examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Arguments]
         yield q, cos_sin, window_indices, slots, window, draw.rows(block, window_format), sink, query_eps
 
 
-ATTEND = Op(attend, row_args=4, launch=_launch, examples=_examples, batch_invariant=True)
+ATTEND: Op[..., mx.array] = Op(attend, row_args=4, launch=_launch, examples=_examples, batch_invariant=True)
 PREFILL_ATTEND = replace(
     ATTEND,
     launch=partial(_launch_whole, partial(_plan_splits, whole=True)),

@@ -133,7 +133,7 @@ def _block_examples(config: Config, rows: int, dtype: mx.Dtype) -> Iterator[Argu
         yield RandomInputs().normal(rows, count), count - count * mx.arange(rows) // rows, spec.block_size
 
 
-INDEX_SCORES = Op(
+INDEX_SCORES: Op[..., mx.array] = Op(
     index_scores,
     row_args=4,
     launch=partial(_launch_scores, _plan_scores),

@@ -50,7 +50,7 @@ class Tuner:
         options = options_of(op, args)
         if options is None or options.job in self._choices or options.nbytes < LEAST_BYTES:
             return
-        choice = self._records.read().get(options.job)
+        choice = self._records.read().get(options.job, "")
         if choice not in options.launches:
             if self._spent >= self._budget:
                 return

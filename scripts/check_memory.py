@@ -29,7 +29,7 @@ def main():
     parser.add_argument("model")
     parser.add_argument("--memory", required=True)
     parser.add_argument("--context", type=int, default=4096)
-    parser.add_argument("--prompt-tokens", type=int, default=3, help="over 1, so that a prefill runs too")
+    parser.add_argument("--prompt-tokens", type=int, default=2, help="all but the last are prefilled")
     parser.add_argument("--max-tokens", type=int, default=2)
     args = parser.parse_args()
     with ds4mlx.load(args.model, memory=args.memory, context=args.context) as engine:

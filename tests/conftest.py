@@ -18,6 +18,10 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)  # and `nohup` ignores a closed win
 
 DATA = Path(__file__).parent / "data"
 
+# No test uses TLS, and each HTTP client would spend 0.1 s on loading the system's certificates.
+os.environ.pop("SSL_CERT_FILE", None)
+os.environ["SSL_CERT_DIR"] = str(DATA)
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):

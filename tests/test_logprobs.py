@@ -29,6 +29,7 @@ def echo(engine, ids):
     return scored.entries
 
 
+@pytest.mark.slow
 def test_a_session_scores_what_it_appends(engine):
     session = engine.session()
     scores = [session.logprobs(V41_IDS[a:b]) for a, b in [(0, 1), (1, 140), (140, 141), (141, 146)]]

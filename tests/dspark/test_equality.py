@@ -52,6 +52,7 @@ def state(session):
     return [cache.length, *rings, *(np.array(table.data)[: cache.length // table.ratio] for table in cache.tables)]
 
 
+@pytest.mark.slow
 def test_every_kept_count_leaves_the_state_of_plain_decoding(prompted, monkeypatch):
     plain = prompted.fork()
     expected = plain.generate(PROMPT, seed=0, max_tokens=26, draft=False)

@@ -60,8 +60,9 @@ def check_batches(engine, seed, count, longest):
         assert caller.session.tokens in ([], call["prompt"] + caller.tokens)
 
 
+@slow
 @pytest.mark.parametrize("slots", [None, 5])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=slow) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 def test_arrivals_lengths_and_cancellations_change_no_bit(small, seed, slots):
     with ds4mlx.load(small, prefill_chunk=16, expert_slots=slots, max_sequences=8) as engine:
         check_batches(engine, seed, count=10, longest=60)

@@ -89,7 +89,8 @@ class Walk:
         self.session = self.engine.restore(self.path)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 7))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(7))
 def test_a_random_walk(engine, monkeypatch, tmp_path, seed):
     engine._executor.runner._layerwise = 11 if seed % 2 else 33
     monkeypatch.setattr("ds4mlx.engine.sequence.SNAPSHOT_BYTES", 6 * engine.session().nbytes)

@@ -39,13 +39,14 @@ def steps_of_every_batch_size(executor):
         mx.eval(runner.step([Segment(cache, [5]) for cache in caches]), [cache.arrays for cache in caches])
 
 
+@slow
 @pytest.mark.mac(dry=True)
 @pytest.mark.parametrize(
     ("model", "options"),
     [
         (None, {}),
-        pytest.param(None, {"expert_slots": 10, "dtype": "float32"}, marks=slow),
-        pytest.param("v4_tiny", {}, marks=slow),
+        (None, {"expert_slots": 10, "dtype": "float32"}),
+        ("v4_tiny", {}),
     ],
     ids=["demo", "streamed", "v4"],
 )
@@ -97,6 +98,7 @@ def test_a_kernel_whose_bits_depend_on_the_row_count_is_dropped(mac, monkeypatch
     assert ops.dropped == {name: "a row's result depends on the number of rows"}
 
 
+@slow
 @pytest.mark.mac(dry=True)
 def test_ranks_meet_on_the_host_between_tuning_and_any_collective(mac, decisions, monkeypatch):
     class Ranks:

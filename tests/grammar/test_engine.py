@@ -48,6 +48,7 @@ def draft_from(monkeypatch, engine, prompt_length, tokens):
     monkeypatch.setattr(engine._executor, "draft", guess)
 
 
+@pytest.mark.slow
 def test_a_pydantic_class_gives_an_instance(engine, terse):
     class Cat(pydantic.BaseModel):
         kind: Literal["cat"]
@@ -77,7 +78,8 @@ def test_an_answer_that_a_validator_refuses_keeps_its_text(engine, terse, caplog
     assert reply.parsed is None and json.loads(reply.text) == {"a": 1} and "never" in caplog.text
 
 
-@pytest.mark.parametrize("kind", ["schema", pytest.param("call", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["schema", "call"])
 def test_drafts_and_company_change_no_id(engine, terse, monkeypatch, kind):
     call = {"tools": [tool("f", ANSWER["properties"], ANSWER["required"], strict=True)], "tool_choice": "f"}
     options = {"schema": ANSWER} if kind == "schema" else call | {"parallel_tool_calls": False}

@@ -25,6 +25,7 @@ def draft_logits(engine, session):
     return logits
 
 
+@pytest.mark.slow
 def test_every_route_gives_the_same_logits(folder, monkeypatch):
     stop_rounding(monkeypatch)
     with ds4mlx.load(folder, dtype="float32", kernels="ops") as engine:

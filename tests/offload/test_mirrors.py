@@ -24,6 +24,7 @@ def shard_of_experts(small, mirror):
         return mirror / engine.checkpoint.experts["layers.1.ffn.experts"][0].w1.parts[0].shard.path.name
 
 
+@pytest.mark.slow
 def test_a_mirror_shares_the_reads_and_its_loss_costs_a_warning_and_no_token(small, mirror, caplog):
     with ds4mlx.load(small) as engine:
         expected = ds4mlx.generate(engine, PROMPT, **OPTIONS).token_ids

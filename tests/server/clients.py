@@ -121,6 +121,7 @@ STATUS_ERRORS = openai.APIStatusError, anthropic.APIStatusError
 
 def connect(api, url, key="unused"):
     options = {"api_key": key, "max_retries": 0, "timeout": 300}
-    if api is Messages:  # trust_env would send loopback through the machine's proxy
-        return anthropic.Anthropic(base_url=url, http_client=anthropic.DefaultHttpxClient(trust_env=False), **options)
-    return openai.OpenAI(base_url=f"{url}/v1", http_client=openai.DefaultHttpxClient(trust_env=False), **options)
+    plain = {"trust_env": False, "verify": False}  # no proxy of this machine's, and no certificates to load
+    if api is Messages:
+        return anthropic.Anthropic(base_url=url, http_client=anthropic.DefaultHttpxClient(**plain), **options)
+    return openai.OpenAI(base_url=f"{url}/v1", http_client=openai.DefaultHttpxClient(**plain), **options)

@@ -127,6 +127,7 @@ def test_mistakes_are_refused_before_the_model_loads(run, scripted, flags, compl
     assert result.err.startswith("ds4mlx: error: ") and complaint in result.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", [signal.SIGPIPE, signal.SIGINT])
 def test_a_closed_pipe_and_ctrl_c_are_quiet(v41_tiny, ending):
     line = command(v41_tiny, "generate", "demo", "-p", "ramble", "--no-think")

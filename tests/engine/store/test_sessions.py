@@ -20,6 +20,7 @@ from tests.test_demo import TOOLS
 GREEDY = {"temperature": 0}
 
 
+@pytest.mark.slow
 def test_rewound_forked_and_restored_sessions_match_the_goldens(v41_tiny, tmp_path):
     with ds4mlx.load(v41_tiny, dtype="float32", kernels="ops") as engine:
         session = engine.session()
@@ -34,7 +35,7 @@ def test_rewound_forked_and_restored_sessions_match_the_goldens(v41_tiny, tmp_pa
             assert worst(each.logits(V41_IDS[start : start + 11]), V41["logits"][start : start + 11]) <= 1e-4
 
 
-@pytest.mark.parametrize("model", ["small", "v4_tiny"])
+@pytest.mark.parametrize("model", ["small", pytest.param("v4_tiny", marks=pytest.mark.slow)])
 def test_a_restored_session_goes_on_with_the_same_bits_and_drafts(request, model, tmp_path):
     def onward(engine, session):
         reply = session.generate(session.tokens, seed=1, max_tokens=5, draft=True)
@@ -91,6 +92,7 @@ def test_nothing_is_written_unless_asked(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_the_store_is_private_capped_and_survives_damage(demo, tmp_path, caplog):
     history, _ = first_turn(demo)
     (file,) = (folder := tmp_path / "prefixes").iterdir()

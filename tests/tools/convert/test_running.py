@@ -41,6 +41,7 @@ def test_native_gives_the_same_bits(model, request, tmp_path):
     assert same(run(convert(source, tmp_path).out, expert_slots=12), run(source))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "recipe"), [*(("small", recipe) for recipe in RECIPES), ("small_v4", "q3")])
 def test_a_recipe_gives_the_same_bits_resident_and_streamed(model, recipe, request, tmp_path):
     convert(request.getfixturevalue(model), tmp_path, recipe, **RECIPES[recipe])

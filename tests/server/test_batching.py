@@ -1,7 +1,6 @@
 """The server in front of a real engine: many clients at once, and its metrics."""
 
 import json
-import resource
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from http.client import HTTPConnection
 import pytest
 
 import ds4mlx
+from ds4mlx.engine.machine import raise_file_limit
 from tests.server.conftest import Served
 
 PATH = "/v1/completions"
@@ -74,10 +74,9 @@ def test_a_list_of_prompts_gets_the_replies_that_each_gets_alone(served):
 
 @pytest.mark.slow
 def test_with_256_descriptors_300_requests_at_once_get_only_200_and_429(small):
-    limited = "import resource, runpy; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 8192)); runpy.run_module('ds4mlx', run_name='__main__')"  # noqa: E501
-    command = [sys.executable, "-c", limited, "serve", small, "--port", "0", "--expert-slots", "4"]
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, 1024), hard))
+    serve = [sys.executable, "-m", "ds4mlx", "serve", small, "--port", "0", "--expert-slots", "4"]
+    command = ["sh", "-c", 'ulimit -Sn 256 && exec "$@"', "sh", *serve]
+    raise_file_limit()  # for the clients
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server, ThreadPoolExecutor(301) as threads:
         try:
             url = next(word for line in server.stderr for word in line.split() if word.startswith("http"))

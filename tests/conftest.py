@@ -1,9 +1,11 @@
 """Checkpoints that many tests share, and a private home for whatever the product stores."""
 
+import gc
 import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
 
 import pytest
@@ -21,6 +23,19 @@ DATA = Path(__file__).parent / "data"
 # No test uses TLS, and each HTTP client would spend 0.1 s on loading the system's certificates.
 os.environ.pop("SSL_CERT_FILE", None)
 os.environ["SSL_CERT_DIR"] = str(DATA)
+
+# Hundreds of tests start Python, and without bytecode each would compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+if sys.platform == "linux":  # or MLX's CPU thread preempts Python for each small operation that it is handed
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+def pytest_collection_finish():
+    """The tests' modules and the SDKs that they import live to the end, so the garbage collector need not scan them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,12 @@ def private_home(tmp_path_factory):
         for name in ("XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
             patch.setenv(name, str(tmp_path_factory.mktemp("home")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_remembered(private_home, tmp_path_factory, monkeypatch):
+    """Commands remember their model and their chats, which must not reach the next test."""
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,7 @@
 """An engine's scheduler, stepped by the test itself, so that what runs beside what does not depend on timing."""
 
+import itertools
+import time
 from contextlib import closing
 
 from ds4mlx.engine.request import Signal, Token
@@ -38,6 +40,9 @@ class Stepper:
         self.ended = []
         self.batches = []
         self.scheduler.step = lambda: False  # for the engine thread
+        if self.scheduler._clock is time.monotonic:  # it shares the steps by their times, so make those repeatable
+            self.scheduler._clock = itertools.count(0, 2**-10).__next__
+            self.scheduler._idle_since = 0
         executor = self.scheduler.executor
         step = type(executor).step
         executor.step = lambda batch: self.batches.append([s for s, _ in batch]) or step(executor, batch)

@@ -51,7 +51,7 @@ def test_only_a_long_prompt_takes_slots_away_and_no_token_changes(folder, engine
         other = stepper.add(IDS[20:24], 40)
         stepper.step(8)
         long = stepper.add(IDS, 12)
-        stepper.step(2)
+        stepper.step(3)  # until its prefill has had a turn
         while long.request.prefill:
             check("long")
             stepper.step()

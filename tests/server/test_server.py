@@ -154,7 +154,7 @@ def test_many_clients_get_their_own_replies_in_flat_memory(serve):
         list(pool.map(visit, range(200)))
     visit(1)  # by its end, all before it have left the queue
     gc.collect()
-    assert sum(isinstance(thing, Job) for thing in gc.get_objects()) <= 1
+    assert sum(type(thing) is Job for thing in gc.get_objects()) <= 1  # `isinstance` fails on a dead weak proxy
 
 
 def test_large_bodies_and_unknown_routes_are_refused(serve):

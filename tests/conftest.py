@@ -48,9 +48,12 @@ def private_home(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def _nothing_remembered(private_home, tmp_path_factory, monkeypatch):
+def _nothing_remembered(private_home, tmp_path_factory):
     """Commands remember their model and their chats, which must not reach the next test."""
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
+    # The `monkeypatch` fixture would end after `mac` from here, and so put the virtual Mac's own patches back.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.getbasetemp() / "data" / uuid.uuid4().hex))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

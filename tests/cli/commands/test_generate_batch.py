@@ -178,8 +178,7 @@ def test_a_file_of_each_format_is_continued(run, tmp_path, version, model):
     assert old == records(stored) and (new["line"], new["format"], len(new["weights"])) == (3, 2, 16)
 
 
-def test_the_default_model_does_not_continue_a_file_of_format_1_that_the_demo_began(run, small, tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+def test_the_default_model_does_not_continue_a_file_of_format_1_that_the_demo_began(run, small, tmp_path):
     (prompts := tmp_path / "prompts.jsonl").write_text('"one"')
     digest = hashlib.sha256(b'{"model": null, "system": null, "tools": null}"one"').hexdigest()[:16]
     (out := tmp_path / "replies.jsonl").write_text(json.dumps({"line": 1, "digest": digest, "text": "A toy's."}) + "\n")
